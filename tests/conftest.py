@@ -1,0 +1,17 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+
+from hypothesis import HealthCheck, settings
+
+# Seeded, and without deadlines: the first example of a test may compile a kernel.
+settings.register_profile(
+    "leantensor",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("leantensor")
