@@ -1,0 +1,76 @@
+"""Chooses the implementation of a node."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import onnx
+
+from leantensor.graph.operators.attributes import attribute_value
+from leantensor.graph.operators.base import Operator, UnsupportedOperatorError
+from leantensor.graph.operators.fallback import FallbackOperator
+from leantensor.graph.operators.native import NativeOperator
+from leantensor.graph.operators.registry import Definition, find_definition
+
+_GRAPH_TYPES = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
+
+
+class _Plan(NamedTuple):
+    """What all nodes of one operator at one opset share."""
+
+    schema: onnx.defs.OpSchema
+    attribute_names: frozenset[str]
+    required: frozenset[str]
+    definition: Definition | None
+    defaults: dict[str, Any]
+
+
+def bind(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Operator:
+    """Prepare a node for running; `opsets` maps domains, "" for the default one, to versions.
+
+    Raises UnsupportedOperatorError if neither we nor `onnx.reference` can compute it.
+    """
+    op_type = node.op_type
+    domain = "" if node.domain == "ai.onnx" else node.domain
+    if domain not in opsets:
+        raise UnsupportedOperatorError(f"{op_type}: the model imports no opset for {domain!r}")
+    plan = _plan(domain, op_type, opsets[domain])
+
+    names = set()
+    for attribute in node.attribute:
+        if attribute.type in _GRAPH_TYPES:
+            raise UnsupportedOperatorError(f"{op_type} holds a graph, so it is not one operator")
+        # ONNX reserves a leading "__" for tools' own notes.
+        if not attribute.name.startswith("__"):
+            names.add(attribute.name)
+    if unknown := names - plan.attribute_names:
+        raise UnsupportedOperatorError(
+            f"{op_type} has no attribute {min(unknown)!r} at opset {opsets[domain]}"
+        )
+    if missing := plan.required - names:
+        raise UnsupportedOperatorError(f"{op_type} lacks its attribute {min(missing)!r}")
+
+    if plan.definition is None or not names <= plan.definition.keywords:
+        return FallbackOperator(node, plan.schema, opsets)
+    given = {each.name: attribute_value(each) for each in node.attribute if each.name in names}
+    return NativeOperator(op_type, plan.definition, plan.defaults | given, len(node.output))
+
+
+@functools.cache
+def _plan(domain: str, op_type: str, opset: int) -> _Plan:
+    try:
+        schema = onnx.defs.get_schema(op_type, opset, domain)
+    except onnx.defs.SchemaError:
+        name = f"{domain}.{op_type}" if domain else op_type
+        raise UnsupportedOperatorError(
+            f"{name} is not a standard ONNX operator at opset {opset}"
+        ) from None
+    definition = None if domain else find_definition(op_type, schema.since_version)
+    declared = schema.attributes
+    defaults = {
+        name: attribute_value(attribute.default_value)
+        for name, attribute in declared.items()
+        if definition and name in definition.keywords and attribute.default_value.type
+    }
+    required = frozenset(name for name, attribute in declared.items() if attribute.required)
+    return _Plan(schema, frozenset(declared), required, definition, defaults)

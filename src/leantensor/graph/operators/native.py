@@ -1,0 +1,58 @@
+"""Runs one of our own functions as an `Operator`, handling the float types for it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from leantensor.graph.operators.base import Arithmetic, Operator, as_value, round_results
+from leantensor.graph.operators.dtypes import FLOAT32, FLOAT64, DType, dtype_of, widen
+from leantensor.graph.operators.registry import Definition
+
+
+class NativeOperator(Operator):
+    source = "leantensor"
+
+    def __init__(
+        self, op_type: str, definition: Definition, attributes: dict[str, Any], output_count: int
+    ) -> None:
+        rule = definition.arithmetic
+        super().__init__(op_type, rule if isinstance(rule, Arithmetic) else rule(attributes))
+        if "output_count" in definition.keywords:
+            attributes["output_count"] = output_count
+        self._definition = definition
+        self._attributes = attributes
+        self._output_count = output_count
+
+    def _run(self, inputs: Sequence[Any]) -> list[Any]:
+        if self.arithmetic is not Arithmetic.ROUNDS:
+            return self._call(inputs)
+        has_float64 = any(x is not None and x.dtype == FLOAT64 for x in inputs)
+        results = self._compute_in(FLOAT64 if has_float64 else FLOAT32, inputs)
+        return round_results(results, self._declared_types(inputs))
+
+    def _run_wide(
+        self, inputs: Sequence[Any], like: Sequence[Any]
+    ) -> tuple[list[Any], list[DType | None]]:
+        settings = self._definition.settings
+        inputs = [like[index] if index in settings else x for index, x in enumerate(inputs)]
+        return self._compute_in(FLOAT64, inputs), self._declared_types(like)
+
+    def _compute_in(self, work: DType, inputs: Sequence[Any]) -> list[Any]:
+        if "work" in self._definition.keywords:
+            return self._call(inputs, work=work)
+        return self._call([widen(x, work) for x in inputs])
+
+    def _call(self, inputs: Sequence[Any], **options: Any) -> list[Any]:
+        returned = self._definition.function(*inputs, **self._attributes, **options)
+        results = returned if isinstance(returned, tuple) else (returned,)
+        if len(results) < self._output_count:
+            raise ValueError(
+                f"{self.op_type} gives {len(results)} output(s), "
+                f"but the node lists {self._output_count}"
+            )
+        return [as_value(result) for result in results[: self._output_count]]
+
+    def _declared_types(self, inputs: Sequence[Any]) -> list[DType | None]:
+        rule = self._definition.result_types
+        if rule is None:
+            return [dtype_of(inputs[0])] * self._output_count
+        return list(rule(inputs, self._attributes)[: self._output_count])
