@@ -1,13 +1,22 @@
 """ONNX attributes as Python values."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
 from onnx import AttributeProto
 
 from leantensor.graph.operators.dtypes import Array
+
+Choice = TypeVar("Choice")
+
+
+def choose(attribute: str, value: str, /, **choices: Choice) -> Choice:
+    """Look up a string attribute's value, which must be one of those listed."""
+    if value not in choices:
+        raise ValueError(f"{attribute} is {value!r}, but must be one of {', '.join(choices)}")
+    return choices[value]
 
 
 def attribute_value(attribute: AttributeProto) -> Any:

@@ -23,6 +23,12 @@ class Arithmetic(enum.Enum):
     """Float to integer: may differ by one step near a tie."""
 
 
+MOVES = Arithmetic.MOVES
+DISCRETE = Arithmetic.DISCRETE
+ROUNDS = Arithmetic.ROUNDS
+QUANTIZES = Arithmetic.QUANTIZES
+
+
 class UnsupportedOperatorError(NotImplementedError):
     """The built-in backend has no implementation of a node that it can vouch for."""
 

@@ -6,6 +6,24 @@ from typing import Any, NamedTuple
 
 import onnx
 
+from leantensor.graph.operators import (  # noqa: F401  Importing them registers their operators.
+    activations,
+    casting,
+    containers,
+    convolution,
+    elementwise,
+    generators,
+    grid_sampling,
+    indexing,
+    matrices,
+    normalization,
+    pooling,
+    quantization,
+    recurrent,
+    reductions,
+    resizing,
+    shapes,
+)
 from leantensor.graph.operators.attributes import attribute_value
 from leantensor.graph.operators.base import Operator, UnsupportedOperatorError
 from leantensor.graph.operators.fallback import FallbackOperator

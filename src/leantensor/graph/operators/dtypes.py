@@ -61,6 +61,11 @@ def _round_to_odd_float32(values: Array) -> Array:
     return nearest
 
 
+def zero(dtype: DType) -> Array:
+    """What ONNX fills with: 0, False or the empty string."""
+    return np.array("", dtype) if dtype.kind in "OU" else np.zeros((), dtype)
+
+
 def value_range(dtype: DType) -> tuple[Any, Any]:
     """The lowest and highest value of a type, infinities included."""
     if is_float(dtype):

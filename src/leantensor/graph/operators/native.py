@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from leantensor.graph.operators.base import Arithmetic, Operator, as_value, round_results
-from leantensor.graph.operators.dtypes import FLOAT32, FLOAT64, DType, dtype_of, widen
+from leantensor.graph.operators.dtypes import FLOAT32, FLOAT64, DType, dtype_of, is_float, widen
 from leantensor.graph.operators.registry import Definition
 
 
@@ -34,7 +34,10 @@ class NativeOperator(Operator):
     ) -> tuple[list[Any], list[DType | None]]:
         settings = self._definition.settings
         inputs = [like[index] if index in settings else x for index, x in enumerate(inputs)]
-        return self._compute_in(FLOAT64, inputs), self._declared_types(like)
+        dtypes = self._declared_types(like)
+        # An integer result has no unrounded form, even if it was computed in floats.
+        integers = [None if dtype is None or is_float(dtype) else dtype for dtype in dtypes]
+        return round_results(self._compute_in(FLOAT64, inputs), integers), dtypes
 
     def _compute_in(self, work: DType, inputs: Sequence[Any]) -> list[Any]:
         if "work" in self._definition.keywords:

@@ -1,0 +1,170 @@
+"""Activation functions, and the Softmax family."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from leantensor.graph.operators.attributes import choose
+from leantensor.graph.operators.base import DISCRETE, MOVES, ROUNDS
+from leantensor.graph.operators.dtypes import FLOAT32, Array, widen
+from leantensor.graph.operators.registry import operator
+
+
+@operator("Relu", MOVES)
+def relu(x: Array) -> Any:
+    return np.maximum(x, np.zeros((), x.dtype))
+
+
+@operator("LeakyRelu", ROUNDS)
+def leaky_relu(x: Array, *, alpha: float) -> Array:
+    return prelu(x, np.asarray(alpha, x.dtype))
+
+
+@operator("PRelu", ROUNDS, since=7)
+def prelu(x: Array, slope: Array) -> Array:
+    result = np.where(x < 0, slope, np.ones((), x.dtype))
+    result *= x
+    return result
+
+
+@operator("ThresholdedRelu", DISCRETE)
+def thresholded_relu(x: Array, *, alpha: float) -> Array:
+    return np.where(widen(x, FLOAT32) > alpha, x, np.zeros((), x.dtype))
+
+
+@operator("Shrink", ROUNDS, settings=(0,))
+def shrink(x: Array, *, bias: float, lambd: float) -> Array:
+    return np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0))
+
+
+@operator("Elu", ROUNDS)
+def elu(x: Array, *, alpha: float) -> Array:
+    return np.where(x < 0, alpha * np.expm1(x), x)
+
+
+@operator("Selu", ROUNDS)
+def selu(x: Array, *, alpha: float, gamma: float) -> Array:
+    return gamma * elu(x, alpha=alpha)
+
+
+@operator("Celu", ROUNDS)
+def celu(x: Array, *, alpha: float) -> Array:
+    return np.where(x < 0, alpha * np.expm1(x / alpha), x)
+
+
+@operator("Sigmoid", ROUNDS)
+def sigmoid(x: Array) -> Array:
+    # Where exp overflows, the result is below the smallest normal number anyway.
+    result: Array = np.negative(x, out=np.empty_like(x))
+    np.exp(result, out=result)
+    result += 1
+    np.reciprocal(result, out=result)
+    return result
+
+
+@operator("HardSigmoid", ROUNDS)
+def hard_sigmoid(x: Array, *, alpha: float, beta: float) -> Array:
+    result: Array = np.multiply(x, alpha, out=np.empty_like(x))
+    result += beta
+    return np.clip(result, 0, 1, out=result)
+
+
+@operator("HardSwish", ROUNDS)
+def hard_swish(x: Array) -> Array:
+    result = hard_sigmoid(x, alpha=1 / 6, beta=0.5)
+    result *= x
+    return result
+
+
+@operator("Swish", ROUNDS)
+def swish(x: Array, *, alpha: float) -> Array:
+    result = sigmoid(x if alpha == 1 else np.asarray(alpha * x))
+    result *= x
+    return result
+
+
+@operator("SwiGLU", ROUNDS)
+def swiglu(gate: Array, value: Array, *, alpha: float) -> Any:
+    return swish(gate, alpha=alpha) * value
+
+
+@operator("Softplus", ROUNDS)
+def softplus(x: Array) -> Any:
+    return np.logaddexp(x, 0)
+
+
+@operator("Softsign", ROUNDS)
+def softsign(x: Array) -> Any:
+    return x / (1 + np.abs(x))
+
+
+@operator("Mish", ROUNDS)
+def mish(x: Array) -> Any:
+    return x * np.tanh(softplus(x))
+
+
+@operator("Erf", ROUNDS)
+def erf(x: Array) -> Array:
+    from leantensor.graph.operators import error_function
+
+    return error_function.erf(x)
+
+
+@operator("Gelu", ROUNDS)
+def gelu(x: Array, *, approximate: str) -> Any:
+    if choose("approximate", approximate, tanh=True, none=False):
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
+        return x * sigmoid(np.asarray(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)))
+    from leantensor.graph.operators import error_function
+
+    return error_function.gelu(x)
+
+
+@operator("GeGLU", ROUNDS)
+def geglu(gate: Array, value: Array, *, approximate: str) -> Any:
+    return gelu(gate, approximate=approximate) * value
+
+
+@operator("Softmax", ROUNDS, since=13)
+def softmax(x: Array, *, axis: int) -> Array:
+    result: Array = x - x.max(axis, keepdims=True, initial=-np.inf)
+    np.exp(result, out=result)
+    result /= result.sum(axis, keepdims=True)
+    return result
+
+
+@operator("LogSoftmax", ROUNDS, since=13)
+def log_softmax(x: Array, *, axis: int) -> Array:
+    peak = x.max(axis, keepdims=True, initial=-np.inf)
+    result: Array = x - peak
+    total = np.exp(result, out=result).sum(axis, keepdims=True)
+    np.subtract(x, peak, out=result)
+    result -= np.log(total)
+    return result
+
+
+@operator("Hardmax", DISCRETE, since=13)
+def hardmax(x: Array, *, axis: int) -> Array:
+    result = np.zeros(x.shape, x.dtype)
+    if x.size:
+        np.put_along_axis(result, x.argmax(axis, keepdims=True), 1, axis)
+    return result
+
+
+def _over_trailing_axes(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Before opset 13 the family treats every axis from `axis` on as one."""
+
+    def flattened(x: Array, *, axis: int) -> Array:
+        axis = normalize_axis_index(axis, x.ndim)
+        rows = x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+        return function(rows, axis=1).reshape(x.shape)
+
+    return flattened
+
+
+operator("Softmax", ROUNDS)(_over_trailing_axes(softmax))
+operator("LogSoftmax", ROUNDS)(_over_trailing_axes(log_softmax))
+operator("Hardmax", DISCRETE)(_over_trailing_axes(hardmax))

@@ -1,0 +1,71 @@
+"""Conversions between element types."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+
+from leantensor.graph.operators.base import DISCRETE
+from leantensor.graph.operators.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    Array,
+    DType,
+    dtype_from_onnx,
+    is_float,
+    round_to,
+    widen,
+)
+from leantensor.graph.operators.registry import operator
+
+
+@operator("Cast", DISCRETE, since=6)
+def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
+    return convert(x, dtype_from_onnx(to), saturate=saturate, round_mode=round_mode)
+
+
+@operator("CastLike", DISCRETE)
+def cast_like(x: Array, target: Array, *, saturate: int = 1, round_mode: str = "up") -> Array:
+    return convert(x, target.dtype, saturate=saturate, round_mode=round_mode)
+
+
+def convert(x: Array, dtype: DType, *, saturate: int, round_mode: str = "up") -> Array:
+    if x.dtype == dtype:
+        return x
+    if dtype.kind in "OU":
+        return _to_strings(x)
+    if x.dtype.kind in "OUS":
+        x = _from_strings(x, dtype)
+    elif x.dtype.isbuiltin != 1:
+        # Not every pair of ml_dtypes' types has a cast, but float32 holds all their values.
+        x = x.astype(FLOAT32 if is_float(x.dtype) else np.int8)
+    if dtype.isbuiltin == 1:
+        return x.astype(dtype, copy=False)
+    if not is_float(dtype):
+        return x.astype(np.int64).astype(dtype)
+
+    x = widen(x, FLOAT32) if is_float(x.dtype) else x.astype(FLOAT64)
+    if dtype == ml_dtypes.float8_e8m0fnu:
+        powers = onnx.numpy_helper.to_float8e8m0(x.reshape(-1), bool(saturate), round_mode)
+        return powers.reshape(x.shape)
+    if saturate and dtype.itemsize == 1:
+        largest = float(ml_dtypes.finfo(dtype).max)
+        x = np.asarray(np.clip(x, -largest, largest))
+    return round_to(x, dtype)
+
+
+def _to_strings(x: Array) -> Array:
+    if x.dtype == np.bool_:
+        x = x.astype(np.uint8)
+    strings = x.astype(str).astype(object)
+    for numpy_spelling, onnx_spelling in (("nan", "NaN"), ("inf", "INF"), ("-inf", "-INF")):
+        strings[strings == numpy_spelling] = onnx_spelling
+    return strings
+
+
+def _from_strings(x: Array, dtype: DType) -> Array:
+    if dtype.kind in "iu":
+        try:
+            return x.astype(str).astype(dtype)  # Exact beyond 2**53.
+        except (ValueError, OverflowError):
+            pass  # Such as "100.5".
+    return x.astype(str).astype(FLOAT64)

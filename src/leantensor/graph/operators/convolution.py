@@ -1,0 +1,142 @@
+"""Convolutions of any rank, as matrix products."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from leantensor.graph.operators.axes import spread
+from leantensor.graph.operators.base import ROUNDS
+from leantensor.graph.operators.dtypes import Array, DType, widen
+from leantensor.graph.operators.registry import operator
+from leantensor.graph.operators.windows import (
+    WindowAxis,
+    padding_before,
+    pads_automatically,
+    per_axis,
+    taps,
+    window_axes,
+)
+
+BLOCK_ELEMENTS = 1 << 20
+"""The size aimed at for a block of unfolded windows; one row of the output is the least."""
+
+
+@operator("Conv", ROUNDS)
+def conv(
+    x: Array,
+    weights: Array,
+    bias: Array | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    work: DType,
+    dilations: Sequence[int] | None = None,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Array:
+    _check_weights(x, weights, kernel_shape, group, channels=weights.shape[1] * group)
+    axes = window_axes(
+        x.shape[2:],
+        weights.shape[2:],
+        auto_pad=auto_pad,
+        dilations=dilations,
+        pads=pads,
+        strides=strides,
+    )
+    depth = math.prod(weights.shape[1:])
+    filters = widen(weights, work).reshape(group, len(weights) // group, depth)
+    first, *others = axes
+    row = math.prod(axis.count for axis in others)
+    result = np.empty((len(x), *filters.shape[:2], first.count * row), work)
+
+    rows = max(BLOCK_ELEMENTS // max(group * depth * row, 1), 1)
+    samples = max(rows // max(first.count, 1), 1)
+    for sample in range(0, len(x), samples):
+        batch = slice(sample, sample + samples)
+        for start in range(0, first.count, rows):
+            part = first.part(start, min(rows, first.count - start))
+            target = result[batch, ..., start * row : (start + part.count) * row]
+            columns = _unfold(x[batch], [part, *others], work)
+            columns = columns.reshape(len(target), group, depth, part.count * row)
+            np.matmul(filters, columns, out=target)
+
+    return _add_bias(result.reshape(len(x), len(weights), *(axis.count for axis in axes)), bias)
+
+
+def _unfold(x: Array, axes: Sequence[WindowAxis], work: DType) -> Array:
+    """What each kernel position sees in each window: (sample, channel, position, *windows)."""
+    if all(a.kernel == a.stride == 1 and a.before == 0 and a.count == a.length for a in axes):
+        return x.astype(work, copy=False)
+    positions = math.prod(axis.kernel for axis in axes)
+    columns = np.zeros((*x.shape[:2], positions, *(axis.count for axis in axes)), work)
+    for position, windows, inputs in taps(axes):
+        columns[:, :, position][windows] = x[inputs]
+    return columns
+
+
+@operator("ConvTranspose", ROUNDS)
+def conv_transpose(
+    x: Array,
+    weights: Array,
+    bias: Array | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    dilations: Sequence[int] | None = None,
+    kernel_shape: Sequence[int] | None = None,
+    output_padding: Sequence[int] | None = None,
+    output_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Array:
+    _check_weights(x, weights, kernel_shape, group, channels=len(weights))
+    rank = x.ndim - 2
+    dilations = per_axis("dilations", dilations, rank, 1)
+    strides = per_axis("strides", strides, rank, 1)
+    output_padding = per_axis("output_padding", output_padding, rank, 0)
+    pads = per_axis("pads", None if auto_pad == "VALID" else pads, 2 * rank, 0)
+
+    # These are the axes of the convolution being transposed: its windows are our input.
+    axes = []
+    for i, (count, kernel) in enumerate(zip(x.shape[2:], weights.shape[2:], strict=True)):
+        full = strides[i] * (count - 1) + (kernel - 1) * dilations[i] + 1 + output_padding[i]
+        if output_shape or pads_automatically(auto_pad):
+            length = output_shape[i - rank] if output_shape else count * strides[i]
+            before = padding_before(max(full - length, 0), auto_pad)
+        else:
+            length, before = full - pads[i] - pads[i + rank], pads[i]
+        after = full - length - before
+        axes.append(WindowAxis(length, kernel, strides[i], dilations[i], before, after, count))
+
+    inner, outer = len(weights) // group, weights.shape[1]
+    filters = weights.reshape(group, inner, outer, math.prod(weights.shape[2:]))
+    filters = np.ascontiguousarray(filters.transpose(3, 0, 2, 1))
+    sources = x.reshape(len(x), group, inner, math.prod(x.shape[2:]))
+    result = np.zeros((len(x), group * outer, *(axis.length for axis in axes)), x.dtype)
+    for position, windows, outputs in taps(axes):
+        for source, target in zip(sources, result, strict=True):
+            products = (filters[position] @ source).reshape(group * outer, *x.shape[2:])
+            target[outputs] += products[windows]
+    return _add_bias(result, bias)
+
+
+def _add_bias(result: Array, bias: Array | None) -> Array:
+    if bias is not None:
+        result += spread(bias.astype(result.dtype, copy=False), 1, result.ndim)
+    return result
+
+
+def _check_weights(
+    x: Array, weights: Array, kernel_shape: Sequence[int] | None, group: int, channels: int
+) -> None:
+    if x.ndim != weights.ndim or x.ndim < 3 or x.shape[1] != channels or len(weights) % group:
+        raise ValueError(
+            f"weights of shape {weights.shape} in {group} group(s) "
+            f"do not fit an input of shape {x.shape}"
+        )
+    if kernel_shape and tuple(kernel_shape) != weights.shape[2:]:
+        raise ValueError(
+            f"kernel_shape is {list(kernel_shape)}, but the weights have shape {weights.shape}"
+        )

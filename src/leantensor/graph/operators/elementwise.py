@@ -1,0 +1,145 @@
+"""Elementwise arithmetic, comparisons and logic."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from leantensor.graph.operators.attributes import choose
+from leantensor.graph.operators.base import DISCRETE, MOVES, ROUNDS, Arithmetic
+from leantensor.graph.operators.dtypes import FLOAT64, Array, is_float, round_to
+from leantensor.graph.operators.registry import operator
+
+_UFUNCS: dict[Arithmetic, dict[str, np.ufunc]] = {
+    MOVES: {"Abs": np.abs, "Neg": np.negative},
+    ROUNDS: {
+        "Acos": np.arccos,
+        "Acosh": np.arccosh,
+        "Add": np.add,
+        "Asin": np.arcsin,
+        "Asinh": np.arcsinh,
+        "Atan": np.arctan,
+        "Atanh": np.arctanh,
+        "Cos": np.cos,
+        "Cosh": np.cosh,
+        "Exp": np.exp,
+        "Expm1": np.expm1,
+        "Log": np.log,
+        "Log1p": np.log1p,
+        "Mul": np.multiply,
+        "Reciprocal": np.reciprocal,
+        "Sin": np.sin,
+        "Sinh": np.sinh,
+        "Sqrt": np.sqrt,
+        "Sub": np.subtract,
+        "Tan": np.tan,
+        "Tanh": np.tanh,
+    },
+    DISCRETE: {
+        "And": np.logical_and,
+        "BitwiseAnd": np.bitwise_and,
+        "BitwiseNot": np.invert,
+        "BitwiseOr": np.bitwise_or,
+        "BitwiseXor": np.bitwise_xor,
+        "Ceil": np.ceil,
+        "Equal": np.equal,
+        "Floor": np.floor,
+        "Greater": np.greater,
+        "GreaterOrEqual": np.greater_equal,
+        "IsNaN": np.isnan,
+        "Less": np.less,
+        "LessOrEqual": np.less_equal,
+        "Not": np.logical_not,
+        "Or": np.logical_or,
+        "Round": np.rint,
+        "Sign": np.sign,
+        "Xor": np.logical_xor,
+    },
+}
+
+
+def _without_out(ufunc: np.ufunc) -> Callable[..., Any]:
+    # A ufunc would take a malformed node's extra input for `out`, and write to it.
+    return lambda *operands: ufunc(*operands, out=None)
+
+
+for _arithmetic, _table in _UFUNCS.items():
+    for _op_type, _ufunc in _table.items():
+        operator(_op_type, _arithmetic)(_without_out(_ufunc))
+
+
+@operator("Div", ROUNDS)
+def divide(a: Array, b: Array) -> Any:
+    if is_float(a.dtype):
+        return a / b
+    # ONNX truncates where NumPy floors; without the remainder the two agree.
+    return (a - np.fmod(a, b)) // b
+
+
+@operator("Mod", DISCRETE)
+def modulo(a: Array, b: Array, *, fmod: int) -> Any:
+    return np.fmod(a, b) if fmod else np.mod(a, b)
+
+
+# A negative base has a power only while the exponent is exactly whole.
+@operator("Pow", ROUNDS, settings=(1,))
+def power(base: Array, exponent: Array) -> Any:
+    if is_float(base.dtype):
+        if exponent.ndim == 0 and exponent in (2, 3):  # Far faster than pow().
+            result = base * base
+            if exponent == 3:
+                result *= base
+            return result
+        return np.power(base, exponent)
+    if is_float(exponent.dtype):
+        return np.power(base, exponent, dtype=FLOAT64)
+    magnitude = np.power(base.astype(np.int64), np.abs(exponent).astype(np.int64))
+    return np.where((exponent < 0) & (np.abs(base) != 1), 0, magnitude)
+
+
+@operator("Sum", ROUNDS)
+def add_all(*terms: Array) -> Array:
+    return functools.reduce(np.add, terms)
+
+
+@operator("Mean", ROUNDS)
+def mean(*terms: Array) -> Array:
+    return add_all(*terms) / len(terms)
+
+
+@operator("Max", MOVES)
+def maximum(*operands: Array) -> Array:
+    return functools.reduce(np.maximum, operands)
+
+
+@operator("Min", MOVES)
+def minimum(*operands: Array) -> Array:
+    return functools.reduce(np.minimum, operands)
+
+
+@operator("Clip", MOVES, since=6)
+def clip(x: Array, min: Array | float | None = None, max: Array | float | None = None) -> Array:
+    # A missing bound is the type's finite limit, so infinities are clipped all the same.
+    limits = ml_dtypes.finfo(x.dtype) if is_float(x.dtype) else ml_dtypes.iinfo(x.dtype)
+    low = round_to(np.asarray(limits.min if min is None else min), x.dtype).reshape(())
+    high = round_to(np.asarray(limits.max if max is None else max), x.dtype).reshape(())
+    result: Array = np.maximum(x, low, out=np.empty_like(x))
+    np.minimum(result, high, out=result)
+    return result
+
+
+@operator("Where", MOVES)
+def where(condition: Array, x: Array, y: Array) -> Array:
+    return np.where(condition, x, y)
+
+
+@operator("IsInf", DISCRETE)
+def is_inf(x: Array, *, detect_negative: int, detect_positive: int) -> Any:
+    return np.isinf(x) & np.where(np.signbit(x), bool(detect_negative), bool(detect_positive))
+
+
+@operator("BitShift", DISCRETE)
+def bit_shift(x: Array, amount: Array, *, direction: str) -> Any:
+    return choose("direction", direction, LEFT=np.left_shift, RIGHT=np.right_shift)(x, amount)

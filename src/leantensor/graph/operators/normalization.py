@@ -1,0 +1,150 @@
+"""Normalizations. `stash_type` is the least precision for statistics; we never use less."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from leantensor.graph.operators.axes import spread
+from leantensor.graph.operators.base import ROUNDS
+from leantensor.graph.operators.dtypes import Array, DType, dtype_from_onnx
+from leantensor.graph.operators.registry import Attributes, operator
+
+
+def _mean_square(x: Array, axis: int) -> Array:
+    """The mean of x² over every axis from `axis` on, without an array of squares."""
+    axis = normalize_axis_index(axis, x.ndim)
+    count = math.prod(x.shape[axis:])
+    rows = x.reshape(*x.shape[:axis], count)
+    return np.reshape(np.vecdot(rows, rows) / count, x.shape[:axis] + (1,) * (x.ndim - axis))
+
+
+def _standardize(x: Array, axis: int, epsilon: float) -> tuple[Array, Array, Array]:
+    """Over every axis from `axis` on. Also gives the mean and the inverse standard deviation."""
+    axes = tuple(range(normalize_axis_index(axis, x.ndim), x.ndim))
+    mean = x.sum(axes, keepdims=True) / math.prod(x.shape[axis:])
+    result = x - mean
+    inverse_deviation = 1 / np.sqrt(_mean_square(result, axis) + epsilon)
+    result *= inverse_deviation
+    return result, mean, inverse_deviation
+
+
+def _layer_types(inputs: Sequence[Any], attributes: Attributes) -> list[DType]:
+    return [inputs[0].dtype, *[dtype_from_onnx(attributes["stash_type"])] * 2]
+
+
+@operator("LayerNormalization", ROUNDS, result_types=_layer_types)
+def layer_normalization(
+    x: Array, scale: Array, bias: Array | None = None, *, axis: int, epsilon: float, stash_type: int
+) -> tuple[Array, Array, Array]:
+    result, mean, inverse_deviation = _standardize(x, axis, epsilon)
+    result *= scale
+    if bias is not None:
+        result += bias
+    return result, mean, inverse_deviation
+
+
+@operator("RMSNormalization", ROUNDS, result_types=lambda inputs, _: [inputs[1].dtype])
+def rms_normalization(
+    x: Array, scale: Array, *, axis: int, epsilon: float, stash_type: int
+) -> Array:
+    result: Array = x / np.sqrt(_mean_square(x, axis) + epsilon)
+    result *= scale
+    return result
+
+
+@operator("InstanceNormalization", ROUNDS)
+def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
+    return group_normalization(x, scale, bias, epsilon=epsilon, num_groups=x.shape[1])
+
+
+@operator("GroupNormalization", ROUNDS, since=21)
+def group_normalization(
+    x: Array, scale: Array, bias: Array, *, epsilon: float, num_groups: int, stash_type: int = 1
+) -> Array:
+    if x.shape[1] % num_groups:
+        raise ValueError(f"{x.shape[1]} channels do not divide into {num_groups} groups")
+    groups = x.reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
+    result = _standardize(groups, 2, epsilon)[0].reshape(x.shape)
+    result *= spread(scale, 1, x.ndim)
+    result += spread(bias, 1, x.ndim)
+    return result
+
+
+@operator("GroupNormalization", ROUNDS)
+def group_normalization_scaled_by_group(
+    x: Array, scale: Array, bias: Array, *, epsilon: float, num_groups: int
+) -> Array:
+    scale, bias = (np.repeat(values, x.shape[1] // num_groups) for values in (scale, bias))
+    return group_normalization(x, scale, bias, epsilon=epsilon, num_groups=num_groups)
+
+
+def _batch_types(inputs: Sequence[Any], attributes: Attributes) -> list[DType]:
+    return [inputs[0].dtype, *[inputs[3].dtype] * 4]
+
+
+@operator("BatchNormalization", ROUNDS, since=14, result_types=_batch_types)
+def batch_normalization(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    variance: Array,
+    *,
+    epsilon: float,
+    momentum: float,
+    training_mode: int,
+) -> tuple[Array, ...]:
+    statistics: tuple[Array, ...] = ()
+    if training_mode:
+        axes = (0, *range(1 + mean.ndim, x.ndim))
+        batch_mean, batch_variance = x.mean(axes), x.var(axes)
+        running_mean = mean * momentum + batch_mean * (1 - momentum)
+        running_variance = variance * momentum + batch_variance * (1 - momentum)
+        statistics = running_mean, running_variance, batch_mean, batch_variance
+        mean, variance = batch_mean, batch_variance
+    shape = scale.shape + (1,) * (x.ndim - 1 - scale.ndim)
+    result = x - mean.reshape(shape)
+    result *= (scale / np.sqrt(variance + epsilon)).reshape(shape)
+    result += bias.reshape(shape)
+    return result, *statistics
+
+
+@operator("BatchNormalization", ROUNDS, since=7, result_types=_batch_types)
+def batch_normalization_by_outputs(
+    *inputs: Array, epsilon: float, momentum: float, output_count: int, spatial: int = 1
+) -> tuple[Array, ...]:
+    """Asking for statistics means training. `spatial` shows in the shape of the parameters."""
+    training = output_count > 1
+    return batch_normalization(*inputs, epsilon=epsilon, momentum=momentum, training_mode=training)
+
+
+@operator("LRN", ROUNDS)
+def local_response_normalization(
+    x: Array, *, alpha: float, beta: float, bias: float, size: int
+) -> Array:
+    squares = np.square(x)
+    total: Array = squares.copy()
+    for shift in range(1, (size - 1) // 2 + 1):
+        total[:, shift:] += squares[:, :-shift]
+    for shift in range(1, size // 2 + 1):
+        total[:, :-shift] += squares[:, shift:]
+    total *= alpha / size
+    total += bias
+    total **= -beta
+    total *= x
+    return total
+
+
+@operator("LpNormalization", ROUNDS)
+def lp_normalization(x: Array, *, axis: int, p: int) -> Any:
+    norm = np.linalg.norm(x, p, axis, keepdims=True)
+    return x / np.where(norm == 0, 1, norm)
+
+
+@operator("MeanVarianceNormalization", ROUNDS)
+def mean_variance_normalization(x: Array, *, axes: tuple[int, ...], epsilon: float = 1e-9) -> Any:
+    reduced = axes or None
+    return (x - x.mean(reduced, keepdims=True)) / (x.std(reduced, keepdims=True) + epsilon)

@@ -1,0 +1,223 @@
+"""Linear quantization, and products of quantized tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from leantensor.graph.operators.axes import spread
+from leantensor.graph.operators.base import DISCRETE, QUANTIZES, ROUNDS
+from leantensor.graph.operators.casting import convert
+from leantensor.graph.operators.convolution import conv
+from leantensor.graph.operators.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    Array,
+    DType,
+    dtype_from_onnx,
+    is_float,
+    round_to,
+    value_range,
+    widen,
+)
+from leantensor.graph.operators.matrices import multiply_by_blocks
+from leantensor.graph.operators.registry import Attributes, operator
+
+
+def _aligned(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array:
+    """A per-tensor, per-axis or blocked scale or zero point, made to broadcast against `x`."""
+    if parameter.size == 1:
+        return parameter.reshape(())
+    if block_size:
+        return np.take(parameter, np.arange(x.shape[axis]) // block_size, axis)
+    return spread(parameter, axis, x.ndim)
+
+
+def _to_integers(steps: Array, zero_point: Array, dtype: DType) -> Array:
+    """Round to even, shift and saturate. Overwrites `steps`."""
+    np.rint(steps, out=steps)
+    steps += zero_point.astype(steps.dtype)
+    np.clip(steps, *value_range(dtype), out=steps)
+    return steps.astype(dtype)
+
+
+@operator("QuantizeLinear", QUANTIZES)
+def quantize_linear(
+    x: Array,
+    scale: Array,
+    zero_point: Array | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Array:
+    if zero_point is None:
+        zero_point = np.zeros((), dtype_from_onnx(output_dtype) if output_dtype else np.uint8)
+    division = dtype_from_onnx(precision) if precision else scale.dtype
+    if not is_float(division) or division.itemsize == 1:  # A quotient needs a mantissa.
+        division = FLOAT32 if is_float(x.dtype) else FLOAT64
+    divisor = _aligned(round_to(scale, division), x, axis, block_size)
+    steps = widen(np.asarray(round_to(x, division) / divisor), FLOAT32)
+    offset = _aligned(zero_point, x, axis, block_size)
+    if not is_float(zero_point.dtype):
+        return _to_integers(steps, offset, zero_point.dtype)
+    offset = offset.astype(steps.dtype)
+    np.add(steps, offset, out=steps, where=offset != 0)  # Adding zero would turn -0 into 0.
+    return convert(steps, zero_point.dtype, saturate=saturate)
+
+
+def _dequantized_type(inputs: Sequence[Any], attributes: Attributes) -> list[DType]:
+    declared = attributes.get("output_dtype")
+    return [dtype_from_onnx(declared) if declared else inputs[1].dtype]
+
+
+@operator("DequantizeLinear", ROUNDS, result_types=_dequantized_type, settings=(0, 2))
+def dequantize_linear(
+    x: Array,
+    scale: Array,
+    zero_point: Array | None = None,
+    *,
+    work: DType,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Array:
+    result = x.astype(work)
+    if zero_point is not None:
+        result -= _aligned(zero_point.astype(work), x, axis, block_size)
+    result *= _aligned(scale.astype(work), x, axis, block_size)
+    return result
+
+
+@operator("DynamicQuantizeLinear", QUANTIZES)
+def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:
+    uint8 = np.dtype(np.uint8)
+    low, high = x.min(initial=0), x.max(initial=0)
+    # The formula divides by zero for an input of zeros, which any scale represents.
+    scale = np.asarray((high - low) / 255 if high != low else 1, x.dtype)
+    zero_point = _to_integers(np.asarray(-low / scale), np.zeros(()), uint8)
+    return _to_integers(np.asarray(x / scale), zero_point, uint8), scale, zero_point
+
+
+def _exact_type(depth: int) -> DType:
+    """The narrowest type in which BLAS sums `depth` products of 8-bit differences exactly."""
+    return FLOAT32 if depth * 255 * 255 <= 2**24 else FLOAT64
+
+
+def _centred(x: Array, zero_point: Array | None, work: DType) -> Array:
+    result = x.astype(work)
+    if zero_point is not None:
+        result -= zero_point.astype(work)
+    return result
+
+
+def _per_row(parameter: Array, a: Array) -> Array:
+    return _aligned(parameter, a, -2) if parameter.ndim <= 1 else parameter
+
+
+def _matmul_sums(a: Array, b: Array, a_zero: Array | None, b_zero: Array | None) -> Array:
+    work = FLOAT64 if is_float(a.dtype) or is_float(b.dtype) else _exact_type(a.shape[-1])
+    left = _centred(a, None if a_zero is None else _per_row(a_zero, a), work)
+    if b.ndim != 2:
+        return np.asarray(left @ _centred(b, b_zero, work))
+    zeros = np.broadcast_to(0 if b_zero is None else b_zero.reshape(-1), b.shape[1])
+    return multiply_by_blocks(left, b, lambda block, columns: _centred(block, zeros[columns], work))
+
+
+def _wrapped_to_int32(sums: Array) -> Array:
+    return sums.astype(np.int64).astype(np.int32)
+
+
+@operator("MatMulInteger", DISCRETE)
+def matmul_integer(
+    a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None
+) -> Array:
+    return _wrapped_to_int32(_matmul_sums(a, b, a_zero, b_zero))
+
+
+@operator("QLinearMatMul", QUANTIZES)
+def qlinear_matmul(
+    a: Array,
+    a_scale: Array,
+    a_zero: Array,
+    b: Array,
+    b_scale: Array,
+    b_zero: Array,
+    y_scale: Array,
+    y_zero: Array,
+) -> Array:
+    steps = _matmul_sums(a, b, a_zero, b_zero).astype(FLOAT64, copy=False)
+    steps *= _per_row(a_scale, a).astype(FLOAT64) * b_scale.astype(FLOAT64)
+    steps /= _per_row(y_scale, steps).astype(FLOAT64)
+    offset = _per_row(y_zero, steps)
+    if is_float(y_zero.dtype):
+        return convert(steps + offset.astype(FLOAT64), y_zero.dtype, saturate=1)
+    return _to_integers(steps, offset, y_zero.dtype)
+
+
+@operator("ConvInteger", DISCRETE)
+def conv_integer(
+    x: Array,
+    weights: Array,
+    x_zero: Array | None = None,
+    weight_zero: Array | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    dilations: Sequence[int] | None = None,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Array:
+    work = _exact_type(weights[:1].size)
+    sums = conv(
+        _centred(x, x_zero, np.dtype(np.int16)),
+        _centred(weights, None if weight_zero is None else _aligned(weight_zero, weights, 0), work),
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+        work=work,
+    )
+    return _wrapped_to_int32(sums)
+
+
+@operator("QLinearConv", QUANTIZES)
+def qlinear_conv(
+    x: Array,
+    x_scale: Array,
+    x_zero: Array,
+    weights: Array,
+    weight_scale: Array,
+    weight_zero: Array,
+    y_scale: Array,
+    y_zero: Array,
+    bias: Array | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    dilations: Sequence[int] | None = None,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Array:
+    steps = conv_integer(
+        x,
+        weights,
+        x_zero,
+        weight_zero,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    ).astype(FLOAT64)
+    if bias is not None:
+        steps += spread(bias, 1, steps.ndim)
+    steps *= _aligned(weight_scale, steps, 1).astype(FLOAT64) * x_scale.item() / y_scale.item()
+    return _to_integers(steps, y_zero, y_zero.dtype)
