@@ -1,0 +1,32 @@
+"""Our own executor as a backend: `numpy`, and `exact`, which computes each node in float64."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from leantensor.graph.backends.interface import Backend, Program
+from leantensor.graph.executor import Plan
+from leantensor.graph.serializing import with_outputs
+from leantensor.graph.structure import Graph, Value
+
+
+class BuiltinBackend(Backend):
+    @property
+    def version(self) -> str:
+        return np.__version__
+
+    def narrow(self, graph: Graph, outputs: Sequence[str]) -> Graph:
+        return with_outputs(graph, outputs)
+
+    def compile(self, graph: Graph, throwaway: bool) -> Program:
+        return _BuiltinProgram(graph, exact=self.name == "exact")
+
+
+class _BuiltinProgram:
+    def __init__(self, graph: Graph, *, exact: bool) -> None:
+        self.input_names = {spec.name for spec in graph.inputs + graph.optional_inputs}
+        self._plan = Plan(graph)
+        self._exact = exact
+
+    def run(self, feeds: Mapping[str, Value]) -> dict[str, Value]:
+        return self._plan.run(feeds, exact=self._exact)

@@ -1,0 +1,177 @@
+"""The operators that hold graphs: If, Loop, Scan and SequenceMap."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from onnx import helper
+
+from leantensor.graph.operators import Arithmetic, Operator, UnsupportedOperatorError
+from leantensor.graph.operators.dtypes import FLOAT64, DType, dtype_of, round_to, widen
+from leantensor.graph.structure import Array, Graph, Node, TensorSpec, Value
+
+# Runs the body in the named attribute on the values of its inputs.
+_Call: TypeAlias = Callable[[str, Sequence[Value]], list[Value]]
+
+_LOOSEST_FIRST = (Arithmetic.ROUNDS, Arithmetic.QUANTIZES, Arithmetic.DISCRETE)
+
+
+class Body(Protocol):
+    """A planned subgraph."""
+
+    graph: Graph
+    operators: tuple[Operator, ...]
+
+    def evaluate(self, feeds: Mapping[str, Value], exact: bool) -> list[Value]: ...
+
+
+class _ControlFlow(Operator):
+    """In `run_wide` and `run_exact`, each node of a body computes in float64 and then rounds."""
+
+    body_names: tuple[str, ...] = ("body",)
+
+    def __init__(self, node: Node, bodies: Mapping[str, Body]) -> None:
+        inner = [operator for body in bodies.values() for operator in body.operators]
+        kinds = {operator.arithmetic for operator in inner}
+        loosest = next((kind for kind in _LOOSEST_FIRST if kind in kinds), Arithmetic.MOVES)
+        super().__init__(node.op_type, loosest)
+        self.random = any(operator.random for operator in inner)
+        borrowed = (operator.source for operator in inner if operator.source != "leantensor")
+        self.source = next(borrowed, "leantensor")
+
+        self._node = node
+        self._bodies = bodies
+        self._attributes: dict[str, Any] = {
+            attribute.name: helper.get_attribute_value(attribute)
+            for attribute in node.proto.attribute
+        }
+
+    @abc.abstractmethod
+    def _drive(self, inputs: Sequence[Value], call: _Call) -> list[Value]: ...
+
+    def _run(self, inputs: Sequence[Value]) -> list[Value]:
+        return self._execute(inputs, exact=False)
+
+    def _run_wide(
+        self, inputs: Sequence[Value], like: Sequence[Value]
+    ) -> tuple[list[Value], list[DType | None]]:
+        # A body mixes its inputs with its own constants, so they must have their declared types.
+        declared = [
+            round_to(value, original.dtype) if isinstance(original, np.ndarray) else value
+            for value, original in zip(inputs, like, strict=True)
+        ]
+        results = self._execute(declared, exact=True)
+        return [widen(value, FLOAT64) for value in results], list(map(dtype_of, results))
+
+    def _execute(self, operands: Sequence[Value], exact: bool) -> list[Value]:
+        input_count = len(self._node.inputs)
+        captured = dict(zip(self._node.captured, operands[input_count:], strict=True))
+
+        def call(body_name: str, arguments: Sequence[Value]) -> list[Value]:
+            body = self._bodies[body_name]
+            if len(arguments) != len(body.graph.inputs):
+                raise ValueError(
+                    f"its {body_name} takes {len(body.graph.inputs)} inputs, not {len(arguments)}"
+                )
+            feeds = {name: captured[name] for name in captured if name not in body.graph.weights}
+            feeds.update(zip((spec.name for spec in body.graph.inputs), arguments, strict=True))
+            return body.evaluate(feeds, exact)
+
+        return self._drive(operands[:input_count], call)[: len(self._node.outputs)]
+
+
+class _If(_ControlFlow):
+    body_names = ("then_branch", "else_branch")
+
+    def _drive(self, inputs: Sequence[Value], call: _Call) -> list[Value]:
+        return call("then_branch" if inputs[0].item() else "else_branch", [])
+
+
+class _Loop(_ControlFlow):
+    def _drive(self, inputs: Sequence[Value], call: _Call) -> list[Value]:
+        trip_count, condition, *state = inputs
+        limit = float("inf") if trip_count is None else trip_count.item()
+        condition = np.array(True) if condition is None else condition
+        scanned = self._bodies["body"].graph.outputs[1 + len(state) :]
+        columns: list[list[Array]] = [[] for _ in scanned]
+
+        iteration = 0
+        while iteration < limit and condition.item():
+            condition, *results = call("body", [np.array(iteration, np.int64), condition, *state])
+            state, slices = results[: len(state)], results[len(state) :]
+            for column, value in zip(columns, slices, strict=True):
+                column.append(value)
+            iteration += 1
+        return [*state, *map(_stack, columns, scanned)]
+
+
+class _Scan(_ControlFlow):
+    def _drive(self, inputs: Sequence[Value], call: _Call) -> list[Value]:
+        state_count = len(inputs) - self._attributes["num_scan_inputs"]
+        state, sources = list(inputs[:state_count]), inputs[state_count:]
+        scanned = self._bodies["body"].graph.outputs[state_count:]
+        columns: list[list[Array]] = [[] for _ in scanned]
+
+        sources = [
+            np.moveaxis(source, axis, 0)[::step]
+            for source, (axis, step) in zip(
+                sources, self._walks("input", len(sources)), strict=True
+            )
+        ]
+        if len({len(source) for source in sources}) != 1:
+            raise ValueError("its scan inputs differ in length")
+        for position in range(len(sources[0])):
+            results = call("body", [*state, *(source[position, ...] for source in sources)])
+            state = results[:state_count]
+            for column, value in zip(columns, results[state_count:], strict=True):
+                column.append(value)
+
+        walks = self._walks("output", len(scanned))
+        return state + [
+            np.moveaxis(_stack(column[::step], spec), 0, axis)
+            for column, spec, (axis, step) in zip(columns, scanned, walks, strict=True)
+        ]
+
+    def _walks(self, side: str, count: int) -> list[tuple[int, int]]:
+        """The axis and the step, 1 or -1, of each scan input or output."""
+        axes = self._attributes.get(f"scan_{side}_axes", [0] * count)
+        directions = self._attributes.get(f"scan_{side}_directions", [0] * count)
+        return [(axis, -1 if back else 1) for axis, back in zip(axes, directions, strict=True)]
+
+
+class _SequenceMap(_ControlFlow):
+    def _drive(self, inputs: Sequence[Value], call: _Call) -> list[Value]:
+        columns = [each if isinstance(each, list) else [each] * len(inputs[0]) for each in inputs]
+        rows = [call("body", arguments) for arguments in zip(*columns, strict=True)]
+        return [[row[position] for row in rows] for position in range(len(self._node.outputs))]
+
+
+_OPERATORS: dict[str, type[_ControlFlow]] = {
+    "If": _If,
+    "Loop": _Loop,
+    "Scan": _Scan,
+    "SequenceMap": _SequenceMap,
+}
+
+
+def bind_control_flow(
+    node: Node, bodies: Mapping[str, Body], opsets: Mapping[str, int]
+) -> Operator:
+    if node.domain or node.op_type not in _OPERATORS:
+        raise UnsupportedOperatorError(f"{node.op_type} is not a known control-flow operator")
+    if node.op_type == "Scan" and opsets[""] < 9:
+        raise UnsupportedOperatorError("Scan with a batch axis (opset 8) is not implemented")
+    operator = _OPERATORS[node.op_type]
+    for name in operator.body_names:
+        if name not in bodies:
+            raise UnsupportedOperatorError(f"{node.op_type} lacks its attribute {name!r}")
+    return operator(node, bodies)
+
+
+def _stack(slices: Sequence[Array], spec: TensorSpec) -> Array:
+    if slices:
+        return np.stack(slices)
+    # With no iteration, only the declaration tells what a slice would have been.
+    shape = [dim if isinstance(dim, int) else 0 for dim in spec.shape or ()]
+    return np.empty((0, *shape), np.float32 if spec.dtype is None else spec.dtype)

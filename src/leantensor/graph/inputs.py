@@ -1,0 +1,127 @@
+"""Check the inputs that a user gives, and bring them into the form that backends take."""
+
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from leantensor.graph.errors import list_names, one_line
+from leantensor.graph.generating import generate_inputs
+from leantensor.graph.shapes import SymbolicSizes, unknown_input
+from leantensor.graph.structure import Array, Graph, TensorSpec, Value, format_shape
+
+__all__ = ["check_inputs", "generate_inputs"]
+
+
+def check_inputs(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Value]:
+    """`inputs` as native arrays of the declared types, copied only where they must be.
+
+    An array of another type is cast if no value changes. Python floats have no type of their
+    own, and are rounded to a declared float type. Raises ValueError for anything else.
+    """
+    if not isinstance(inputs, Mapping):
+        raise TypeError(
+            f"inputs must map names ({list_names(spec.name for spec in graph.inputs)}) "
+            f"to arrays, not be a {type(inputs).__name__}"
+        )
+    specs = {spec.name: spec for spec in graph.inputs + graph.optional_inputs}
+    for name in inputs:
+        if name not in specs:
+            raise unknown_input(name, graph)
+    missing = [spec for spec in graph.inputs if spec.name not in inputs and not spec.is_optional]
+    if missing:
+        raise ValueError(f"missing input {', '.join(map(_describe, missing))}")
+
+    sizes = SymbolicSizes()
+    checked: dict[str, Value] = {spec.name: None for spec in graph.inputs}
+    for name, value in inputs.items():
+        checked[name] = _check_value(specs[name], value, sizes)
+    return checked
+
+
+def _check_value(spec: TensorSpec, value: Any, sizes: SymbolicSizes) -> Value:
+    if value is None:
+        if spec.is_optional:
+            return None
+        raise ValueError(f"input {_describe(spec)} is None")
+    if spec.is_sequence:
+        if not isinstance(value, Sequence):
+            raise ValueError(
+                f"input {spec.name!r} must be a list of arrays, not {type(value).__name__}"
+            )
+        return [_check_tensor(spec, item) for item in value]
+    if spec.proto is not None and spec.proto.HasField("map_type"):
+        return value
+    array = _check_tensor(spec, value)
+    sizes.bind(spec, array.shape)
+    return array
+
+
+def _check_tensor(spec: TensorSpec, value: Any) -> Array:
+    try:
+        array = _as_array(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(f"input {spec.name!r} is not an array: {one_line(error)}") from error
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if spec.dtype is None:
+        return array
+    if spec.dtype.kind == "O":
+        return _check_strings(spec, array)
+    if array.dtype == spec.dtype:
+        return array.view(spec.dtype)  # int64 has two spellings, and runtimes know only one.
+
+    problem = f"input {spec.name!r} is {array.dtype}, but the model takes {spec.dtype}"
+    if array.dtype.kind in "OUSTMm" or array.dtype.names:
+        raise ValueError(problem)
+    cast = _cast(array, spec.dtype, may_round=not hasattr(value, "dtype"))
+    if cast is None:
+        raise ValueError(f"{problem}, and a cast would change its values")
+    return cast
+
+
+def _as_array(value: Any) -> Array:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    tensor = value.detach().resolve_conj().resolve_neg()
+    narrow_type = getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None)
+    if narrow_type is None:
+        return np.asarray(tensor.numpy())
+    bits = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.uint8)
+    return np.asarray(bits.numpy().view(narrow_type))
+
+
+def _check_strings(spec: TensorSpec, array: Array) -> Array:
+    if not all(isinstance(item, str | bytes) for item in array.flat):
+        raise ValueError(f"input {spec.name!r} is {array.dtype}, but the model takes strings")
+    try:
+        texts = [item.decode() if isinstance(item, bytes) else str(item) for item in array.flat]
+    except UnicodeDecodeError as error:
+        raise ValueError(f"input {spec.name!r} holds bytes that are not UTF-8") from error
+    return np.array(texts, dtype=object).reshape(array.shape)
+
+
+def _cast(array: Array, dtype: np.dtype[Any], *, may_round: bool) -> Array | None:
+    """`array` as `dtype`, or None if that changes a value."""
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", np.exceptions.ComplexWarning)
+        try:
+            cast = array.astype(dtype)
+            back = cast.astype(array.dtype)
+        except TypeError:
+            return None
+        if may_round and array.dtype.kind == "f" and "float" in dtype.name:
+            kept = np.isfinite(back) == np.isfinite(array)
+        else:
+            # The round trip alone would miss -1 wrapping to an unsigned maximum and back.
+            kept = ((back == array) & (cast == array)) | ((array != array) & (cast != cast))
+    return cast if np.all(kept) else None
+
+
+def _describe(spec: TensorSpec) -> str:
+    shape = "of any shape" if spec.shape is None else format_shape(spec.shape)
+    return f"{spec.name!r} ({'any type' if spec.dtype is None else spec.dtype} {shape})"

@@ -1,0 +1,114 @@
+"""Cut pieces out of a graph, so that they can run on their own."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+
+import numpy as np
+from onnx import NodeProto
+
+from leantensor.graph.ordering import sort_nodes
+from leantensor.graph.serializing import to_proto
+from leantensor.graph.structure import (
+    Array,
+    Graph,
+    Node,
+    TensorSpec,
+    Value,
+    local_names,
+    read_only,
+    subgraphs,
+)
+
+__all__ = ["cut", "rename_node", "require_inputs", "to_proto"]
+
+
+def cut(
+    graph: Graph,
+    nodes: Sequence[Node],
+    values: Mapping[str, Value],
+    outputs: Sequence[str] | None = None,
+    *,
+    constants: Mapping[str, Array] | None = None,
+) -> Graph:
+    """A graph of just `nodes`, which need not be connected. No array is copied.
+
+    A tensor that they read from outside becomes a weight if it is in `constants` (by default,
+    the weights of `graph`), and otherwise an input with the type and shape it has in `values`.
+    `outputs` defaults to all that the nodes write. They are left undeclared, so that a backend
+    works out their types and shapes for itself.
+    """
+    constants = graph.weights if constants is None else constants
+    written = dict.fromkeys(name for node in nodes for name in node.writes)
+    outputs = list(written if outputs is None else outputs)
+    used = dict.fromkeys([*(name for node in nodes for name in node.reads), *outputs])
+    outside = dict.fromkeys(name for name in used if name not in written)
+
+    weights = {name: read_only(constants[name]) for name in outside if name in constants}
+    inputs = tuple(_describe(name, values, graph) for name in outside if name not in weights)
+    return Graph(
+        nodes=sort_nodes(nodes, outside, outputs),
+        inputs=inputs,
+        outputs=tuple(map(TensorSpec, outputs)),
+        weights=MappingProxyType(weights),
+        opsets=graph.opsets,
+        ir_version=graph.ir_version,
+        value_types=MappingProxyType({spec.name: spec for spec in inputs}),
+    )
+
+
+def rename_node(
+    node: Node,
+    *,
+    reads: Mapping[str, str] | None = None,
+    writes: Mapping[str, str] | None = None,
+    name: str | None = None,
+) -> Node:
+    """A copy of `node` wired to other tensors, inside its subgraphs too. Other names are kept."""
+    proto = NodeProto()
+    proto.CopyFrom(node.proto)
+    renamed = {old: reads[old] for old in node.reads if old in reads} if reads else {}
+    _rename_reads(proto, renamed)
+    if writes:
+        proto.output[:] = [output and writes.get(output, output) for output in node.outputs]
+    return Node.from_proto(proto, name or node.name)
+
+
+def require_inputs(graph: Graph, names: Iterable[str]) -> Graph:
+    """A copy of `graph` in which these optional inputs have lost their defaults."""
+    required = set(names)
+    moved = tuple(spec for spec in graph.optional_inputs if spec.name in required)
+    weights = {name: array for name, array in graph.weights.items() if name not in required}
+    return replace(
+        graph,
+        inputs=graph.inputs + moved,
+        optional_inputs=tuple(spec for spec in graph.optional_inputs if spec.name not in required),
+        weights=MappingProxyType(weights),
+        path=None,
+    )
+
+
+def _rename_reads(proto: NodeProto, renamed: Mapping[str, str]) -> None:
+    proto.input[:] = [renamed.get(name, name) for name in proto.input]
+    for body in subgraphs(proto):
+        local = local_names(body)
+        visible = {old: new for old, new in renamed.items() if old not in local}
+        for inner in body.node:
+            _rename_reads(inner, visible)
+        for value in (*body.output, *body.value_info):
+            value.name = visible.get(value.name, value.name)
+
+
+def _describe(name: str, values: Mapping[str, Value], graph: Graph) -> TensorSpec:
+    if name not in values:
+        raise ValueError(f"the piece reads {name!r}, which is neither a constant nor in values")
+    value = values[name]
+    declared = graph.value_types.get(name, TensorSpec(name))
+    # An empty sequence or optional has no element to take a type from.
+    fallback = np.dtype(np.float32) if declared.dtype is None else declared.dtype
+    if value is None:
+        return TensorSpec(name, fallback, None, declared.is_sequence, is_optional=True)
+    if isinstance(value, list):
+        dtype = value[0].dtype if value else fallback
+        return TensorSpec(name, dtype, None, is_sequence=True, is_optional=declared.is_optional)
+    return TensorSpec(name, value.dtype, value.shape, is_optional=declared.is_optional)

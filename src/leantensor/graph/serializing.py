@@ -1,0 +1,129 @@
+"""From a `Graph` back to ONNX, for runtimes."""
+
+from collections.abc import Container, Sequence
+from dataclasses import replace
+
+from onnx import (
+    GraphProto,
+    ModelProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+    numpy_helper,
+)
+from onnx.checker import MAXIMUM_PROTOBUF
+
+from leantensor.graph.encoding import onnx_type_of, to_raw
+from leantensor.graph.errors import ModelError
+from leantensor.graph.structure import Array, Graph, TensorSpec
+
+# Before this version of the format, every weight had to be an input too.
+_FIRST_IR_WITH_CONSTANT_WEIGHTS = 4
+
+
+def with_outputs(graph: Graph, outputs: Sequence[str] | None) -> Graph:
+    """`graph` itself if these are all its own outputs; else just the part that computes them."""
+    names = graph.select_outputs(outputs)
+    if set(names) == set(graph.output_names):
+        return graph
+    nodes = graph.nodes_for(names)
+    used = {name for node in nodes for name in node.reads}.union(names)
+    present = used.union(name for node in nodes for name in node.writes)
+    return replace(
+        graph,
+        nodes=nodes,
+        inputs=tuple(spec for spec in graph.inputs if spec.name in used),
+        optional_inputs=tuple(spec for spec in graph.optional_inputs if spec.name in used),
+        outputs=tuple(graph.value_types.get(name, TensorSpec(name)) for name in names),
+        weights={name: array for name, array in graph.weights.items() if name in used},
+        value_types={name: spec for name, spec in graph.value_types.items() if name in present},
+        path=None,
+    )
+
+
+def to_proto(graph: Graph, outputs: Sequence[str] | None = None) -> ModelProto:
+    """A self-contained model that computes `outputs`. Raises ModelError past 2 GiB."""
+    model = ModelProto()
+    model.ParseFromString(to_bytes(with_outputs(graph, outputs)))
+    return model
+
+
+def to_bytes(graph: Graph, *, detached: Container[str] = ()) -> bytes:
+    """The serialised model, made with a single copy of each weight.
+
+    Weights in `detached` are written as external data, which the caller hands to the runtime.
+    """
+    # Protobuf merges concatenated messages. So weights can follow the rest as views of their
+    # arrays, where filling in a proto and serialising it would copy each three times.
+    chunks: list[bytes | memoryview] = [_model_without_weights(graph).SerializeToString()]
+    for name, array in graph.weights.items():
+        tensor = _tensor_chunks(name, array, name in detached)
+        initializer = _field(GraphProto.INITIALIZER_FIELD_NUMBER, tensor)
+        chunks += _field(ModelProto.GRAPH_FIELD_NUMBER, initializer)
+    size = sum(map(len, chunks))
+    if size > MAXIMUM_PROTOBUF:
+        raise ModelError(
+            f"this graph takes {size / 2**30:.1f} GiB, but an ONNX model in memory ends at 2 GiB"
+        )
+    return b"".join(chunks)
+
+
+def _model_without_weights(graph: Graph) -> ModelProto:
+    model = ModelProto(
+        ir_version=max(graph.ir_version, _FIRST_IR_WITH_CONSTANT_WEIGHTS),
+        opset_import=[helper.make_opsetid(*opset) for opset in graph.opsets.items()],
+        producer_name="leantensor",
+    )
+    proto = model.graph
+    proto.name = "graph"
+    for node in graph.nodes:
+        copy = proto.node.add()
+        copy.CopyFrom(node.proto)
+        copy.name = node.name
+
+    proto.input.extend(map(_value_info, graph.inputs))
+    if graph.ir_version >= _FIRST_IR_WITH_CONSTANT_WEIGHTS:
+        proto.input.extend(map(_value_info, graph.optional_inputs))
+    proto.output.extend(map(_value_info, graph.outputs))
+    declared = {value.name for value in (*proto.input, *proto.output)}
+    proto.value_info.extend(
+        _value_info(spec) for name, spec in graph.value_types.items() if name not in declared
+    )
+    return model
+
+
+def _value_info(spec: TensorSpec) -> ValueInfoProto:
+    if spec.proto is not None or spec.dtype is None:
+        return ValueInfoProto(name=spec.name, type=spec.proto)
+    value_type = helper.make_tensor_type_proto(onnx_type_of(spec.dtype), spec.shape)
+    if spec.is_sequence:
+        value_type = helper.make_sequence_type_proto(value_type)
+    if spec.is_optional:
+        value_type = helper.make_optional_type_proto(value_type)
+    return ValueInfoProto(name=spec.name, type=value_type)
+
+
+def _tensor_chunks(name: str, array: Array, detached: bool) -> list[bytes | memoryview]:
+    onnx_type = onnx_type_of(array.dtype)
+    if onnx_type == TensorProto.STRING:
+        return [numpy_helper.from_array(array.astype(object), name).SerializeToString()]
+    header = TensorProto(name=name, data_type=onnx_type, dims=array.shape)
+    if detached:
+        header.data_location = TensorProto.EXTERNAL
+        header.external_data.add(key="location", value="detached")
+        return [header.SerializeToString()]
+    raw_data = _field(TensorProto.RAW_DATA_FIELD_NUMBER, [to_raw(array).data])
+    return [header.SerializeToString(), *raw_data]
+
+
+def _field(number: int, content: list[bytes | memoryview]) -> list[bytes | memoryview]:
+    """A length-delimited protobuf field."""
+    return [_varint(number << 3 | 2) + _varint(sum(map(len, content))), *content]
+
+
+def _varint(number: int) -> bytes:
+    encoded = bytearray()
+    while number >= 0x80:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*encoded, number])

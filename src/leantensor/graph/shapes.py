@@ -1,0 +1,40 @@
+"""Match the names and shapes that a user gives against the inputs that a model declares."""
+
+from collections.abc import Sequence
+
+from leantensor.graph.errors import did_you_mean, list_names
+from leantensor.graph.structure import Graph, TensorSpec, format_shape
+
+
+class SymbolicSizes:
+    """The size of each named dimension, which all inputs must agree on."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[str, int] = {}
+        self._set_by: dict[str, str] = {}
+
+    def bind(self, spec: TensorSpec, shape: Sequence[int]) -> None:
+        """Check `shape` against the declaration and the shapes bound so far."""
+        if spec.shape is None:
+            return
+        problem = (
+            f"input {spec.name!r} has shape {format_shape(shape)}, "
+            f"but the model takes {format_shape(spec.shape)}"
+        )
+        if len(shape) != len(spec.shape):
+            raise ValueError(f"{problem}: {len(spec.shape)} dimensions, not {len(shape)}")
+        for dim, size in zip(spec.shape, shape, strict=True):
+            if isinstance(dim, int) and dim != size:
+                raise ValueError(problem)
+            if isinstance(dim, str):
+                set_by = self._set_by.setdefault(dim, spec.name)
+                if self.sizes.setdefault(dim, size) != size:
+                    raise ValueError(f"{problem}, and {dim} is {self.sizes[dim]} in {set_by!r}")
+
+
+def unknown_input(name: str, graph: Graph) -> ValueError:
+    known = [spec.name for spec in graph.inputs + graph.optional_inputs]
+    return ValueError(
+        f"the model has no input {name!r}{did_you_mean(name, known)}; "
+        f"it takes {list_names(spec.name for spec in graph.inputs)}"
+    )
