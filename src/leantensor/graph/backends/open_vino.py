@@ -47,7 +47,8 @@ class OpenVinoBackend(Backend):
             config["INFERENCE_PRECISION_HINT"] = self.options["precision"]
         if "threads" in self.options:
             config["INFERENCE_NUM_THREADS"] = int(self.options["threads"])
-        model = _core().read_model(to_bytes(graph) if graph.path is None else str(graph.path))
+        model = _read_model(graph)
+        _refuse_string_passthrough(model)
         positions = _input_positions(graph, model)
         compiled = _core().compile_model(model, self._device, config)
         return _OpenVinoProgram(self._ov, compiled, positions, graph.output_names)
@@ -68,13 +69,14 @@ class _OpenVinoProgram:
         self._compiled = compiled
         self._positions = positions
         self._outputs = outputs
+        self._has_string_output = any(map(_holds_strings, compiled.outputs))
 
     def run(self, feeds: Mapping[str, Value]) -> dict[str, Value]:
         # A request holds the buffers of one run, so it cannot be shared between threads.
         request = self._compiled.create_infer_request()
         for name, position in self._positions.items():
             request.set_input_tensor(position, self._to_tensor(name, feeds[name], position))
-        request.infer(share_outputs=True)
+        request.infer(share_outputs=not self._has_string_output)  # Sharing strings warns.
         # By position: outputs that it finds to be equal lose or swap their names.
         return {
             name: _to_array(request.get_output_tensor(position))
@@ -95,6 +97,31 @@ class _OpenVinoProgram:
         elif array.size:
             tensor.data.reshape(-1).view(np.uint8)[:] = to_raw(array)
         return tensor
+
+
+def _read_model(graph: Graph) -> Any:
+    if graph.path is not None:
+        try:
+            return _core().read_model(str(graph.path))
+        except RuntimeError as error:
+            # It does not follow a Hugging Face cache's links, which our loader has checked.
+            if "outside the base directory" not in str(error):
+                raise
+    return _core().read_model(to_bytes(graph))
+
+
+def _refuse_string_passthrough(model: Any) -> None:
+    """OpenVINO 2026.5 aborts the process when it frees strings that it did not have to copy."""
+    for port in filter(_holds_strings, model.outputs):
+        source = port.get_node()
+        while source.get_type_name() in ("Result", "Identity", "Reshape", "Squeeze", "Unsqueeze"):
+            source = source.input_value(0).get_node()
+        if source.get_type_name() == "Parameter":
+            raise ValueError("it crashes on a string input that passes straight to an output")
+
+
+def _holds_strings(port: Any) -> bool:
+    return bool(port.get_element_type().get_type_name() == "string")
 
 
 def _to_array(tensor: Any) -> Array:
