@@ -41,7 +41,7 @@ def convert(x: Array, dtype: DType, *, saturate: int, round_mode: str = "up") ->
     if dtype.isbuiltin == 1:
         return x.astype(dtype, copy=False)
     if not is_float(dtype):
-        return x.astype(np.int64).astype(dtype)
+        return (x if is_float(x.dtype) else x.astype(np.int64)).astype(dtype)
 
     x = widen(x, FLOAT32) if is_float(x.dtype) else x.astype(FLOAT64)
     if dtype == ml_dtypes.float8_e8m0fnu:

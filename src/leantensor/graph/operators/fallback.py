@@ -1,6 +1,5 @@
 """The long tail of operators, borrowed from `onnx.reference` one node at a time."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -66,11 +65,10 @@ class FallbackOperator(Operator):
     def _evaluate(self, inputs: Sequence[Any]) -> list[Any]:
         feeds = {name: x for name, x in zip(self._node.input, inputs, strict=True) if name}
         try:
-            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-                results = iter(self._evaluator.run(None, feeds))
+            results = iter(self._evaluator.run(None, feeds))
         except (NotImplementedError, ImportError) as error:
             raise _refusal(self.op_type, error) from error
-        return [as_value(next(results)) if name else None for name in self._node.output]
+        return [_adopted(next(results)) if name else None for name in self._node.output]
 
     def _infer_types(self, inputs: Sequence[Any]) -> list[DType | None] | None:
         """Each output's declared dtype, or None if ONNX's type inference cannot tell."""
@@ -94,6 +92,13 @@ class FallbackOperator(Operator):
             ]
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, KeyError):
             return None
+
+
+def _adopted(result: Any) -> Any:
+    """ONNX's strings are object arrays, which `onnx.reference` does not always return."""
+    value = as_value(result)
+    is_text = isinstance(value, np.ndarray) and value.dtype.kind == "U"
+    return value.astype(object) if is_text else value
 
 
 def _with_positional_names(node: onnx.NodeProto, domain: str) -> onnx.NodeProto:

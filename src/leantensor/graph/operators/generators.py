@@ -55,8 +55,12 @@ def number_range(start: Array, limit: Array, delta: Array, *, stash_type: int = 
     if step == 0:
         raise ValueError("delta must not be zero")
     if is_float(start.dtype):
-        return np.arange(math.ceil((end - first) / step), dtype=FLOAT64) * float(step) + first
-    return np.arange(-((first - end) // step), dtype=np.int64) * int(step) + first
+        result = np.arange(math.ceil((end - first) / step), dtype=FLOAT64)
+    else:
+        result = np.arange(-((first - end) // step), dtype=np.int64)
+    result *= step
+    result += first
+    return result
 
 
 @operator("Dropout", MOVES, since=7)

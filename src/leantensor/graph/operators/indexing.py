@@ -21,7 +21,7 @@ def gather(data: Array, indices: Array, *, axis: int) -> Any:
 
 def _element_index(indices: Array, axis: int) -> tuple[Array, ...]:
     """Each element's own position, but with `indices` along `axis`."""
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[normalize_axis_index(axis, indices.ndim)] = indices
     return tuple(index)
 
@@ -60,7 +60,7 @@ def _scatter(data: Array, index: tuple[Array, ...], updates: Array, reduction: s
         return _scatter_mean(data, index, updates)
     result = data.copy()
     if reduction == "none":
-        result[(*index, ...)] = updates
+        result[index] = updates
     else:
         combine: np.ufunc = choose(
             "reduction", reduction, add=np.add, mul=np.multiply, max=np.maximum, min=np.minimum

@@ -56,3 +56,7 @@ def prepare_for_reference(node: onnx.NodeProto, version: int) -> None:
         node.attribute.append(
             onnx.helper.make_attribute("coordinate_transformation_mode", "output_half_pixel")
         )
+    if node.op_type == "Attention" and "softmax_precision" in names:
+        # It would narrow the scores to that type, even from float64.
+        order = [attribute.name for attribute in node.attribute]
+        del node.attribute[order.index("softmax_precision")]

@@ -13,6 +13,17 @@ from leantensor.graph.operators.dtypes import Array, DType, dtype_from_onnx
 from leantensor.graph.operators.registry import Attributes, operator
 
 
+def _mean(x: Array, axes: tuple[int, ...]) -> Array:
+    """Unlike NumPy's, it does not warn of an empty input."""
+    return np.asarray(x.sum(axes, keepdims=True) / math.prod(x.shape[axis] for axis in axes))
+
+
+def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    mean = _mean(x, axes)
+    deviations = x - mean
+    return mean, _mean(np.square(deviations, out=deviations), axes)
+
+
 def _mean_square(x: Array, axis: int) -> Array:
     """The mean of x² over every axis from `axis` on, without an array of squares."""
     axis = normalize_axis_index(axis, x.ndim)
@@ -24,7 +35,7 @@ def _mean_square(x: Array, axis: int) -> Array:
 def _standardize(x: Array, axis: int, epsilon: float) -> tuple[Array, Array, Array]:
     """Over every axis from `axis` on. Also gives the mean and the inverse standard deviation."""
     axes = tuple(range(normalize_axis_index(axis, x.ndim), x.ndim))
-    mean = x.sum(axes, keepdims=True) / math.prod(x.shape[axis:])
+    mean = _mean(x, axes)
     result = x - mean
     inverse_deviation = 1 / np.sqrt(_mean_square(result, axis) + epsilon)
     result *= inverse_deviation
@@ -100,7 +111,7 @@ def batch_normalization(
     statistics: tuple[Array, ...] = ()
     if training_mode:
         axes = (0, *range(1 + mean.ndim, x.ndim))
-        batch_mean, batch_variance = x.mean(axes), x.var(axes)
+        batch_mean, batch_variance = (moment.squeeze(axes) for moment in _moments(x, axes))
         running_mean = mean * momentum + batch_mean * (1 - momentum)
         running_variance = variance * momentum + batch_variance * (1 - momentum)
         statistics = running_mean, running_variance, batch_mean, batch_variance
@@ -146,5 +157,5 @@ def lp_normalization(x: Array, *, axis: int, p: int) -> Any:
 
 @operator("MeanVarianceNormalization", ROUNDS)
 def mean_variance_normalization(x: Array, *, axes: tuple[int, ...], epsilon: float = 1e-9) -> Any:
-    reduced = axes or None
-    return (x - x.mean(reduced, keepdims=True)) / (x.std(reduced, keepdims=True) + epsilon)
+    mean, variance = _moments(x, axes or tuple(range(x.ndim)))
+    return (x - mean) / (np.sqrt(variance) + epsilon)

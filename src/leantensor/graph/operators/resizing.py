@@ -28,7 +28,7 @@ class _Axis:
 
     def coordinates(self, transformation: str, *, discrete: bool) -> Array:
         """Where in the input each output element lies."""
-        steps = np.arange(self.resized, dtype=FLOAT64)
+        steps: Array = np.arange(self.resized, dtype=FLOAT64)
         last = self.length - 1
         match transformation:
             case "asymmetric":

@@ -104,7 +104,7 @@ def slice_tensor(
     x: Array, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
 ) -> Any:
     count = len(ints(starts))
-    index = [slice(None)] * x.ndim
+    index: list[Any] = [slice(None)] * x.ndim
     for axis, start, end, step in zip(
         range(count) if axes is None else positive_axes(axes, x.ndim),
         ints(starts),
