@@ -43,7 +43,7 @@ class _Axis:
                 centred = steps + 0.5 - self.resized / 2
                 return self._unscaled(centred, discrete) + last / 2
             case "align_corners":
-                return steps * last / max(self.resized - 1, 1)
+                return np.asarray(steps * last / max(self.resized - 1, 1))
             case "tf_crop_and_resize" if self.resized == 1:
                 return steps + (self.start + self.end) * last / 2
             case "tf_crop_and_resize":
@@ -53,7 +53,7 @@ class _Axis:
 
     def _unscaled(self, positions: Array, discrete: bool) -> Array:
         if isinstance(self.scale, Fraction):
-            return positions * self.scale.denominator / self.scale.numerator
+            return np.asarray(positions * self.scale.denominator / self.scale.numerator)
         # float32(1/3) is not a third. To pick pixels, divide in the scale's own type, or every
         # coordinate falls just short of the pixel that it means.
         quotients = positions / self.scale
