@@ -5,6 +5,7 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 from huggingface_hub import hf_hub_download
 
 if TYPE_CHECKING:
@@ -92,3 +93,11 @@ def _build_resnet18() -> "torch.nn.Module":
             fc=nn.Linear(512, 1000),
         )
     )
+
+
+def token_inputs(batch: int, tokens: int) -> dict[str, np.ndarray]:
+    """MiniLM's inputs, with the last third of the last sentence padded."""
+    ids = np.random.default_rng(0).integers(1000, 30_000, (batch, tokens))
+    mask = np.ones_like(ids)
+    mask[-1, tokens * 2 // 3 :] = 0
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}

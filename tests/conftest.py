@@ -3,7 +3,10 @@ import os
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+import leantensor as lt
 
 # Seeded, and without deadlines: the first example of a test may compile a kernel.
 settings.register_profile(
@@ -15,3 +18,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("leantensor")
+
+
+@pytest.fixture
+def threads(monkeypatch):
+    """`lt.set_num_threads`, undone when the test ends."""
+    monkeypatch.setattr("leantensor.kernels.cpu.base.threads._chosen_count", None)
+    return lt.set_num_threads

@@ -1,0 +1,52 @@
+"""Tensor work without the temporaries, and proof that it is right."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+if _TYPE_CHECKING:
+    from leantensor.auditor.api import audit
+    from leantensor.auditor.report import AuditReport
+    from leantensor.comparison.statistics import Comparison, compare
+    from leantensor.graph.model import GraphModel
+    from leantensor.kernels.cpu.base.threads import get_num_threads, set_num_threads
+    from leantensor.segment.bags import embedding_bag
+    from leantensor.segment.reductions import sparse_segment_sum
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AuditReport",
+    "Comparison",
+    "GraphModel",
+    "audit",
+    "compare",
+    "embedding_bag",
+    "get_num_threads",
+    "set_num_threads",
+    "sparse_segment_sum",
+]
+
+# A name is imported on first use, so that nobody waits for onnx or LLVM who does not need them.
+_HOMES = {
+    "auditor.api": "audit",
+    "auditor.report": "AuditReport",
+    "comparison.statistics": "Comparison compare",
+    "graph.model": "GraphModel",
+    "kernels.cpu.base.threads": "get_num_threads set_num_threads",
+    "segment.bags": "embedding_bag",
+    "segment.reductions": "sparse_segment_sum",
+}
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not _TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names.split():
+                globals()[name] = value = getattr(_import_module(f"{__name__}.{home}"), name)
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Zero-copy views of users' arrays, and what is known about their dtypes."""

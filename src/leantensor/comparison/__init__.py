@@ -1,0 +1,1 @@
+"""How two arrays differ, in one pass and constant memory."""

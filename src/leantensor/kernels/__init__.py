@@ -1,0 +1,1 @@
+"""Bare loops that fill `out` and know no framework."""

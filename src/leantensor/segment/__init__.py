@@ -1,0 +1,1 @@
+"""Segment reductions: sum, average or take the extreme of groups of rows."""

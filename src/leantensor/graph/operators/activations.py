@@ -11,6 +11,7 @@ from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.base import DISCRETE, MOVES, ROUNDS
 from leantensor.graph.operators.dtypes import FLOAT32, Array, widen
 from leantensor.graph.operators.registry import operator
+from leantensor.kernels.cpu import error_function
 
 
 @operator("Relu", MOVES)
@@ -108,8 +109,6 @@ def mish(x: Array) -> Any:
 
 @operator("Erf", ROUNDS)
 def erf(x: Array) -> Array:
-    from leantensor.graph.operators import error_function
-
     return error_function.erf(x)
 
 
@@ -118,8 +117,6 @@ def gelu(x: Array, *, approximate: str) -> Any:
     if choose("approximate", approximate, tanh=True, none=False):
         # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
         return x * sigmoid(np.asarray(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)))
-    from leantensor.graph.operators import error_function
-
     return error_function.gelu(x)
 
 

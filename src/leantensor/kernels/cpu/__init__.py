@@ -1,0 +1,1 @@
+"""CPU kernels, written in the small vector language of `base`."""

@@ -1,0 +1,51 @@
+"""Auditing MiniLM, against dumping every tensor."""
+
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import Row, alternate, peak_mib, run
+from benchmarks.models import minilm, token_inputs
+
+BIN = Path(sys.executable).parent
+AUDIT = "import sys, leantensor as lt; assert lt.audit(sys.argv[1], sys.argv[2]).verdict == 'clean'"
+EXPOSE_EVERY_TENSOR = """
+import sys, numpy, onnx, onnxruntime
+model = onnx.load(sys.argv[1])
+names = {name for node in model.graph.node for name in node.output}
+names -= {value.name for value in model.graph.output}
+model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+session = onnxruntime.InferenceSession(model.SerializeToString())
+del model
+session.run(None, dict(numpy.load(sys.argv[2])))
+"""
+
+
+def rows() -> Iterator[Row]:
+    from polygraphy.json import save_json
+
+    model = minilm()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        np.savez(folder / "small.npz", **token_inputs(2, 19))
+        np.savez(folder / "large.npz", **token_inputs(8, 256))
+        save_json([token_inputs(2, 19)], str(folder / "inputs.json"))
+        polygraphy = [BIN / "polygraphy", "run", model, "--onnxrt", "--onnx-outputs", "mark", "all"]
+        polygraphy += ["--load-inputs", folder / "inputs.json"]
+
+        def dump_and_compare() -> None:
+            run(*polygraphy, "--save-outputs", folder / "outputs.json")
+            run(*polygraphy, "--load-outputs", folder / "outputs.json")
+
+        times = alternate(
+            lambda: run(BIN / "leantensor", "audit", model, "--inputs", folder / "small.npz"),
+            dump_and_compare,
+            rounds=3,
+        )
+        yield Row("`leantensor audit`, MiniLM 2 × 19", "Polygraphy, two runs", *times, target=1)
+        peaks = [peak_mib(x, model, folder / "large.npz") for x in (AUDIT, EXPOSE_EVERY_TENSOR)]
+        peer = "ONNX Runtime, every tensor exposed"
+        yield Row("`audit`, MiniLM 8 × 256, peak memory", peer, *peaks, "MiB", target=2)

@@ -1,0 +1,55 @@
+"""Find the nodes in which a copy of a model computes something else than the original."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+from leantensor.auditor.judging import Judgement, judge
+from leantensor.auditor.reference import Reference, Step
+from leantensor.graph.structure import Graph, Value
+
+# Both sides are exact, so a node with the same wiring has no rounding of its own to plead.
+_SAME_WIRING_EXCESS = 1 / 32
+
+
+class Conversion:
+    """Walks both graphs in step. A tensor that both have is compared, then set to the original's
+    value, so that no difference reaches the nodes after it."""
+
+    def __init__(
+        self, reference: Reference, model: Graph, original: Graph, feeds: Mapping[str, Value]
+    ) -> None:
+        self._model = reference.walk(model, feeds)
+        self.original = reference.walk(original, feeds)
+        self._original_steps = iter(self.original)
+        names = [{name for node in x.nodes for name in node.writes} for x in (model, original)]
+        self.shared = names[0] & names[1]
+        self._ahead: dict[str, Step] = {}
+
+    def changes(self, advance: Callable[[], None]) -> Iterator[tuple[Step, Judgement]]:
+        for step in self._model:
+            advance()
+            for name in self.shared.intersection(step.node.writes):
+                twin = self._original_step(name)
+                if name not in twin.written:
+                    continue
+                if not (step.doubt or twin.doubt):
+                    judgement = _judge_against(step, twin, name)
+                    if not judgement.is_right:
+                        yield step, judgement
+                self._model.live[name] = twin.written[name]
+        for _ in self._original_steps:
+            pass
+
+    def _original_step(self, name: str) -> Step:
+        while name not in self._ahead:
+            step = next(self._original_steps)
+            self._ahead.update(dict.fromkeys(self.shared.intersection(step.node.writes), step))
+        return self._ahead.pop(name)
+
+
+def _judge_against(step: Step, twin: Step, name: str) -> Judgement:
+    results = zip(twin.node.outputs, twin.results or (), strict=True)
+    judgement = judge(twin, [step.written[name] if n == name else x for n, x in results])
+    if (step.node.op_type, step.node.inputs) == (twin.node.op_type, twin.node.inputs):
+        return replace(judgement, excess=judgement.excess / _SAME_WIRING_EXCESS)
+    return judgement

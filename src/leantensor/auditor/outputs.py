@@ -1,0 +1,172 @@
+"""Judge a graph's final outputs: rounding at every node may add up to a large, harmless error."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from leantensor.arrays.dtypes import FLOAT64, Array, float_info
+from leantensor.auditor import rounding
+from leantensor.auditor.deviation import (
+    Allowance,
+    Deviation,
+    distance,
+    is_float,
+    measure,
+    root_mean_square,
+    roundoff,
+    tensor_pairs,
+    typical_size,
+    underflow,
+)
+from leantensor.auditor.reference import Reference, Step
+from leantensor.graph.operators import Arithmetic
+from leantensor.graph.operators.base import round_results
+from leantensor.graph.structure import Graph, Value
+
+Agreement = Literal["matches", "rounding", "differs"]
+
+# Each shaken node is this many roundoffs off: a little more than a real kernel on average.
+_WIDE_SHAKE, _NARROW_SHAKE = 8.0, 1.0
+# How far beyond the shaken runs a real one may lie.
+_MARGIN = 8.0
+_MOST_RUNS = 24
+_SMALL_INTEGER = 2**12
+
+
+class Outcome(NamedTuple):
+    agreement: Agreement
+    deviation: Deviation
+
+
+def compare_outputs(
+    reference: Reference,
+    graph: Graph,
+    feeds: Mapping[str, Value],
+    got: Mapping[str, Value],
+    expected: Mapping[str, Value],
+    *,
+    explain: bool = True,
+) -> dict[str, Outcome]:
+    """With `explain`, outputs that are not plainly close are held to what shaken runs reach."""
+    outcomes, spreads = {}, {}
+    for name in got:
+        spreads[name] = spread = _Spread(got[name], expected[name])
+        deviation = spread.measure()
+        outcomes[name] = Outcome("matches" if deviation.score <= 1 else "differs", deviation)
+    open_names = [name for name in got if outcomes[name].agreement == "differs"]
+    for run in range(_MOST_RUNS if explain else 0):
+        if not open_names:
+            break
+        shaken = _run_shaken(reference, graph, feeds, seed=run)
+        for name in list(open_names):
+            spreads[name].widen(shaken.get(name))
+            deviation = spreads[name].measure()
+            outcomes[name] = Outcome("rounding" if deviation.score <= 1 else "differs", deviation)
+            if deviation.score <= 1 or not spreads[name].may_still_grow(deviation, run):
+                open_names.remove(name)
+    return outcomes
+
+
+class _Spread:
+    """How far each element of one output has moved in the shaken runs."""
+
+    def __init__(self, got: Value, expected: Value) -> None:
+        self._pairs = list(tensor_pairs(got, expected))
+        self._expected = expected
+        self._moves: list[Array | None] = [None] * len(self._pairs)
+        self._reshaped = False
+
+    def widen(self, shaken: Value) -> None:
+        pairs = list(tensor_pairs(shaken, self._expected))
+        for position, (a, b) in enumerate(pairs if len(pairs) == len(self._pairs) else ()):
+            if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)) or b.dtype == object:
+                continue
+            if a.shape != b.shape:
+                self._reshaped = True
+                continue
+            move = distance(a, b) if is_float(b) else np.where(a != b, np.inf, 0)
+            known = self._moves[position]
+            self._moves[position] = move if known is None else np.maximum(known, move)
+
+    def measure(self) -> Deviation:
+        deviations = [
+            measure(got, expected, _allowance(expected, moves))
+            for (got, expected), moves in zip(self._pairs, self._moves, strict=True)
+        ]
+        worst = max(deviations, key=lambda each: each.score, default=Deviation())
+        # If rounding can change the shape, as before NonZero, no element can be compared.
+        return Deviation(error=worst.error) if worst.mismatch and self._reshaped else worst
+
+    def may_still_grow(self, deviation: Deviation, run: int) -> bool:
+        """A smooth spread is known after two runs; a near-tie may take many to tip."""
+        flips = any(x is not None and np.isinf(x).any() for x in self._moves)
+        small = all(getattr(expected, "size", 0) <= 4096 for _, expected in self._pairs)
+        return run < 2 or flips or small or deviation.score < 4
+
+
+def _allowance(expected: Value, moves: Array | None) -> Allowance:
+    if not is_float(expected):
+        return Allowance(each=moves)
+    units = rounding.WIDE_LIMIT if expected.itemsize >= 4 else rounding.NARROW_LIMIT / 2
+    relative = units * roundoff(expected.dtype)
+    absolute = relative * typical_size(expected) + underflow(expected.dtype)
+    if moves is None:
+        return Allowance(relative, absolute)
+    return Allowance(relative, absolute + _MARGIN * root_mean_square(moves), _MARGIN * moves)
+
+
+def _run_shaken(
+    reference: Reference, graph: Graph, feeds: Mapping[str, Value], seed: int
+) -> dict[str, Value]:
+    rng = np.random.default_rng(seed)
+    walk = reference.walk(graph, feeds)
+    for step in walk:
+        if not step.doubt and rounding.arithmetic_of(step) is Arithmetic.ROUNDS and step.operator:
+            with np.errstate(all="ignore"):
+                step.results = _shake(step, rng)
+            walk.live.update(step.written)
+    return walk.live
+
+
+def _shake(step: Step, rng: np.random.Generator) -> list[Value]:
+    """The node's results as another correct kernel might round them.
+
+    What is exact stays exact: noise in `1 - mask`, times -1e38, would explain anything.
+    """
+    assert step.operator
+    assert step.results is not None
+    floats = [x for x in step.results if is_float(x)]
+    if not floats:
+        return step.results
+    dtype = floats[0].dtype
+    strength = _WIDE_SHAKE if dtype.itemsize >= 4 else _NARROW_SHAKE
+    size = strength * roundoff(dtype)
+    pointwise = step.node.op_type in rounding.POINTWISE
+    operands = [
+        np.where(_is_small_integer(x), x, rounding.jitter(x, size, rng))
+        if is_float(x) and not pointwise
+        else x
+        for x in step.operands
+    ]
+    try:
+        wide, dtypes = step.operator.run_wide(operands, like=step.operands)
+    except (ValueError, IndexError, NotImplementedError):
+        return step.results
+    shaken = []
+    for value, rounded in zip(wide, step.results, strict=True):
+        if is_float(rounded) and value.shape == rounded.shape:
+            if pointwise and dtype != FLOAT64:
+                lost = value - rounded.astype(FLOAT64)
+                value = value + lost * strength * rng.uniform(-2, 2, value.shape)
+            else:
+                value = np.where(_is_small_integer(value), value, rounding.jitter(value, size, rng))
+            largest = float(float_info(rounded.dtype).max)
+            usable = np.isfinite(rounded) & np.isfinite(value)
+            value = np.where(usable, np.clip(value, -largest, largest), rounded.astype(FLOAT64))
+        shaken.append(value)
+    return round_results(shaken, dtypes)
+
+
+def _is_small_integer(array: Array) -> Array:
+    return np.asarray((np.abs(array) < _SMALL_INTEGER) & (np.floor(array) == array))

@@ -1,0 +1,117 @@
+"""The commands and their options. Each imports what it needs, so that `--help` is quick."""
+
+import re
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from leantensor.cli.terminal import progress_bar, say
+
+NOTHING_FOUND, FOUND, TROUBLE = 0, 1, 2
+
+app = typer.Typer(
+    help="Tensor work without the temporaries, and proof that it is right.",
+    epilog="Exit status: 0 if nothing was found, 1 if something was, 2 for trouble.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+_SPEC = "onnxruntime, openvino, numpy or exact, with options as in openvino:precision=f32."
+JsonFile = Annotated[Path | None, typer.Option("--json", metavar="F", help="Write it all as JSON.")]
+
+
+@app.command()
+def audit(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX file to audit.")],
+    inputs: Annotated[
+        Path | None,
+        typer.Option(metavar="F", help="An .npz or safetensors file. [default: generated]"),
+    ] = None,
+    backend: Annotated[
+        str | None, typer.Option(metavar="SPEC", help=f"{_SPEC} [default: onnxruntime]")
+    ] = None,
+    reference: Annotated[
+        str, typer.Option(metavar="SPEC", help="The backend whose results count as right.")
+    ] = "exact",
+    original: Annotated[
+        Path | None, typer.Option(metavar="MODEL", help="The model that this one was made from.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=2x128", help="The shape of a generated input. Repeatable."),
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="The seed of generated inputs.")] = 0,
+    json: JsonFile = None,
+) -> int:
+    """Name the nodes that a backend or a conversion gets wrong."""
+    from leantensor.auditor.api import run_audit
+    from leantensor.cli.audit_view import show_report
+    from leantensor.files.writing import check_writable
+
+    shapes = dict(map(_parse_shape, shape or ()))
+    if json:
+        check_writable(json)
+    with progress_bar() as progress:
+        report = run_audit(model, inputs, backend, reference, original, shapes, seed, progress)
+    show_report(report)
+    if json:
+        report.to_json(json)
+    return NOTHING_FOUND if report.ok else TROUBLE if report.verdict == "incomplete" else FOUND
+
+
+@app.command()
+def demo() -> int:
+    """Build a small model and a copy with one fault, and audit the copy."""
+    from leantensor.cli.demo_model import build_encoder
+
+    folder = Path(tempfile.mkdtemp(prefix="leantensor-demo-"))  # kept, so the command can be rerun
+    original, converted = folder / "original.onnx", folder / "converted.onnx"
+    original.write_bytes(build_encoder(faulty=False).SerializeToString())
+    converted.write_bytes(build_encoder(faulty=True).SerializeToString())
+    status = audit(converted, original=original)
+    say()
+    say("That was a small transformer, and a copy in which one Softmax has the wrong axis:")
+    command = ["leantensor", "audit", str(converted), "--original", str(original)]
+    say(("  " + shlex.join(command), "bold"))
+    return TROUBLE if status == TROUBLE else NOTHING_FOUND
+
+
+def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    if not (name and re.fullmatch(r"(\d+([xX,]\d+)*)?", sizes)):
+        raise ValueError(f"--shape is {text!r}; it must look like input_ids=2x128")
+    return name, tuple(map(int, re.findall(r"\d+", sizes)))
+
+
+def run_command(arguments: list[str] | None = None) -> int:
+    """The exit status. Trouble of any kind is one line, never a traceback."""
+    try:
+        return int(app(arguments, prog_name="leantensor", standalone_mode=False) or 0)
+    except (typer.Abort, KeyboardInterrupt):
+        return 130
+    except Exception as error:
+        if type(error).__name__ == "NoArgsIsHelpError":
+            print(error.format_message(), file=sys.stderr)  # type: ignore[attr-defined]
+        else:
+            say(("error: ", "bold red"), _explain(error), error=True)
+        return TROUBLE
+
+
+def _explain(error: Exception) -> str:
+    if hasattr(error, "format_message"):  # a usage error
+        return str(error.format_message())
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    message = " ".join(str(error).split())
+    expected = ValueError | TypeError | OSError | ImportError | RuntimeError
+    return message if isinstance(error, expected) else f"{type(error).__name__}: {message}"
+
+
+def main() -> None:
+    sys.exit(run_command())

@@ -1,0 +1,120 @@
+"""The `@kernel` decorator: specialise on the arguments, load or compile, run the tasks."""
+
+import ctypes
+import os
+import struct
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import binding
+
+from leantensor.arrays.views import address_of
+from leantensor.kernels.cpu.base import cache, threads
+from leantensor.kernels.cpu.base.host import target_machine
+
+_ENTRY = "leantensor_worker"
+_WORKER_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+# Less than this is done before a second thread has woken up.
+_BYTES_PER_TASK = 256 * 1024
+_MOST_TASKS = 256
+
+# (kernel name, "compiled" | "loaded" | "serial" | "pool" | "openmp"), so tests see what ran.
+events: Counter[tuple[str, str]] = Counter()
+
+_compile_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A fork in mid-compilation would leave the child with Numba's and LLVM's locks held.
+    os.register_at_fork(
+        before=_compile_lock.acquire,
+        after_in_parent=_compile_lock.release,
+        after_in_child=lambda: _compile_lock._at_fork_reinit(),  # type: ignore[attr-defined]
+    )
+
+
+def count_tasks(bytes_touched: int, at_most: int = _MOST_TASKS) -> int:
+    """Into how many tasks to cut some work: never by thread count, so results never follow it."""
+    return max(1, min(bytes_touched // _BYTES_PER_TASK, at_most, _MOST_TASKS))
+
+
+class Variant:
+    """A kernel compiled for one signature."""
+
+    def __init__(self, name: str, code: bytes, signature: tuple[Any, ...]) -> None:
+        self._name = name
+        # use_lmm keeps code and constants together, as the small code model assumes.
+        self._engine = binding.create_mcjit_compiler(
+            binding.parse_assembly(""), target_machine(), use_lmm=True
+        )
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        self._worker = _WORKER_TYPE(self._engine.get_function_address(_ENTRY))
+        words = "".join("d" if item is float else "q" for item in signature)
+        self._layout = struct.Struct(f"qq{words}")
+        self._job_type = ctypes.c_int64 * (len(signature) + 2)
+
+    def launch(self, tasks: int, *words: float) -> None:
+        """Run with one number for each argument: an array's address, and 0 for None."""
+        job = self._job_type()
+        self._layout.pack_into(job, 0, 0, tasks, *words)
+        events[self._name, threads.run(self._worker, job, tasks)] += 1
+
+
+class Kernel:
+    """Call as `kernel(tasks, *arguments)`; the function then runs as `function(task, *arguments)`.
+
+    Arrays arrive as `Pointer`s to their first element, integers as int64 and floats as float64.
+    It is compiled for each combination of dtypes, `None`s, and values of its UPPER_CASE
+    parameters, which are integer constants. It cannot allocate or raise.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+        self._name = function.__name__
+        code = function.__code__
+        self._is_constant = [name.isupper() for name in code.co_varnames[1 : code.co_argcount]]
+        self._variants: dict[tuple[Any, ...], Variant] = {}
+
+    def __call__(self, tasks: int, *arguments: Any) -> None:
+        signature: list[Any] = []
+        words: list[float] = []
+        for argument, is_constant in zip(arguments, self._is_constant, strict=True):
+            if isinstance(argument, np.ndarray):
+                signature.append(argument.dtype)
+                words.append(address_of(argument))
+            elif argument is None:
+                signature.append(None)
+                words.append(0)
+            else:
+                kind = float if isinstance(argument, float) else int
+                signature.append(int(argument) if is_constant else kind)
+                words.append(argument)
+        self.variant(tuple(signature)).launch(tasks, *words)
+
+    def variant(self, signature: tuple[Any, ...]) -> Variant:
+        """For each argument, `signature` has a dtype, None, `int`, `float`, or a constant."""
+        if variant := self._variants.get(signature):
+            return variant
+        with _compile_lock:
+            if signature not in self._variants:
+                self._variants[signature] = Variant(self._name, self._code(signature), signature)
+            return self._variants[signature]
+
+    def _code(self, signature: tuple[Any, ...]) -> bytes:
+        described = repr([(item, getattr(item, "str", None)) for item in signature])
+        path = cache.path_for(self._function.__code__.co_filename, self._name, described)
+        if path and (code := cache.read(path)):
+            events[self._name, "loaded"] += 1
+            return code
+        from leantensor.kernels.cpu.base.compiler import compile_kernel  # Numba imports slowly
+
+        code = compile_kernel(self._function, signature, _ENTRY)
+        events[self._name, "compiled"] += 1
+        if path:
+            cache.write(path, code)
+        return code
+
+
+kernel = Kernel

@@ -1,0 +1,142 @@
+"""Runs a compiled worker on several threads; safe from several callers and after a fork.
+
+Beside PyTorch we borrow its OpenMP team: those threads spin after each of its operations, and
+threads of our own would fight them for the cores. Anywhere else a plain pool serves, which
+unlike GNU OpenMP can be rebuilt in a forked child.
+"""
+
+import ctypes
+import operator
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+_OMP_PAUSE_HARD = 2
+_MOST_THREADS = 1024
+
+_chosen_count: int | None = None
+_pool: ThreadPoolExecutor | None = None
+_pool_lock = threading.Lock()
+_forked = False
+_borrowed: Any = None
+
+
+def set_num_threads(count: int) -> None:
+    """Set how many threads leantensor's CPU kernels use, for the whole process.
+
+    Results do not depend on it. The default is PyTorch's setting if torch is imported, else
+    `OMP_NUM_THREADS`, else the number of cores that this process may use.
+    """
+    global _chosen_count
+    if isinstance(count, bool) or not hasattr(count, "__index__"):
+        raise TypeError(f"count must be an integer, got {count!r}")
+    if not 1 <= count <= _MOST_THREADS:
+        raise ValueError(f"count must be between 1 and {_MOST_THREADS}, got {count}")
+    _chosen_count = operator.index(count)
+
+
+def get_num_threads() -> int:
+    """How many threads leantensor's CPU kernels use on large inputs."""
+    return _chosen_count or _torch_threads() or _default_count()
+
+
+def _torch_threads() -> int:
+    count = getattr(sys.modules.get("torch"), "get_num_threads", None)
+    return int(count()) if count else 0
+
+
+@cache
+def _default_count() -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if asked.isdecimal() and int(asked):
+        return min(int(asked), _MOST_THREADS)
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def run(worker: Callable[[Any], None], job: Any, tasks: int) -> str:
+    """Have threads call `worker(job)`, and wait for them. Returns which way it was done."""
+    torch_threads = _torch_threads() if tasks > 1 else 1
+    count = _chosen_count or torch_threads or _default_count()
+    if count == 1 or tasks == 1:
+        worker(job)
+        return "serial"
+    if torch_threads > 1 and not _forked and (openmp := _loaded_openmp()):
+        global _borrowed
+        _borrowed = openmp
+        # Always the full team: GNU OpenMP ends the threads that a smaller one leaves out.
+        openmp.GOMP_parallel(worker, job, count, 0)
+        return "openmp"
+    helpers = _start_helpers(worker, job, min(count, tasks) - 1)
+    try:
+        worker(job)
+    finally:
+        _wait_for(helpers)
+    return "pool"
+
+
+def _start_helpers(worker: Callable[[Any], None], job: Any, count: int) -> list[Future[None]]:
+    global _pool
+    helpers = []
+    with _pool_lock:
+        _pool = _pool or ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="leantensor")
+        try:
+            for _ in range(count):
+                helpers.append(_pool.submit(worker, job))
+        except RuntimeError:  # the interpreter is shutting down; the caller does the rest
+            pass
+    return helpers
+
+
+def _wait_for(helpers: list[Future[None]]) -> None:
+    """Wait even through Ctrl-C: the helpers write to arrays that unwinding would free."""
+    interrupt = None
+    while helpers:
+        try:
+            if not helpers[-1].cancel():
+                helpers[-1].result()
+            helpers.pop()
+        except KeyboardInterrupt as error:
+            interrupt = error
+    if interrupt:
+        raise interrupt
+
+
+@cache
+def _loaded_openmp() -> Any:
+    """The OpenMP runtime that torch brought, if this process can safely use it."""
+    if sys.platform != "linux":
+        return None
+    try:
+        # A fork before this module was imported leaves no other trace.
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+        if flags & _FORKED_WITHOUT_EXEC:
+            return None
+        library = ctypes.CDLL(sys.modules["torch"]._C.__file__, mode=os.RTLD_NOLOAD)
+        library.GOMP_parallel.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 2
+        library.GOMP_parallel.restype = None
+    except (OSError, AttributeError):
+        return None
+    return library
+
+
+def _before_fork() -> None:
+    # A team that we started would hang the child's first parallel torch operation.
+    if not _forked and hasattr(_borrowed, "omp_pause_resource_all"):
+        _borrowed.omp_pause_resource_all(_OMP_PAUSE_HARD)
+
+
+def _after_fork() -> None:
+    global _forked, _pool, _pool_lock
+    _forked, _pool, _pool_lock = True, None, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

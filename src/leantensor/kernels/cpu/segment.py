@@ -1,0 +1,240 @@
+"""Reduce gathered rows of a table, segment by segment."""
+
+import ctypes
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import TypeAlias
+
+import numpy as np
+
+from leantensor.arrays.dtypes import INT64, UINT64, Array, DType
+from leantensor.arrays.views import address_of
+from leantensor.kernels.cpu.base.formats import register_dtype
+from leantensor.kernels.cpu.base.launch import count_tasks, kernel
+from leantensor.kernels.cpu.base.memory import (
+    CACHE_LINE,
+    Pointer,
+    advance,
+    gather,
+    itemsize,
+    load,
+    prefetch,
+    store,
+)
+from leantensor.kernels.cpu.base.registry import primitive
+from leantensor.kernels.cpu.base.vectors import (
+    SCALAR,
+    Operand,
+    Scalar,
+    Vector,
+    constant,
+    multiply_add,
+    rarely,
+    reinterpret,
+    spread,
+    where,
+)
+from leantensor.kernels.cpu.bounds import segment_end, task_start
+
+SUM, MEAN, SQRT_N, MAX, MIN = range(5)
+NO_PADDING = -1
+
+Totals: TypeAlias = tuple[Vector, ...]  # one for each cache line of a row
+
+_MOST_TASKS = 64
+_MOST_HALF_BYTES = 256  # two such runs fill AVX2's registers
+_PREFETCH_BYTES = 4096
+# Long segments are summed in blocks, so that small terms still count when the total is large.
+_BLOCK_ROWS = 256
+
+
+def reduce_segments(
+    out: Array,
+    table: Array,
+    indices: Array | None,
+    bounds: Array,
+    weights: Array | None,
+    mode: int,
+    padding: int = NO_PADDING,
+    by_ids: bool = False,
+) -> bool:
+    """`out[s]` = the reduction of `table[indices[i]]` over segment `s`; False on a bad input.
+
+    `bounds` holds each segment's first position or, `by_ids`, each position's segment, sorted.
+    `out` and `table` are 2-D; `out`'s rows and the 1-D arrays are contiguous. Without `indices`,
+    rows are taken in order.
+    """
+    arrays = (out, table, indices, bounds, weights)
+    segments, width = out.shape
+    strided = width > 1 and table.strides[1] != table.itemsize
+    dtypes = (None if x is None else x.dtype for x in arrays)
+    launch = prepare_reduction(*dtypes, width, strided, mode, padding != NO_PADDING, by_ids)
+    addresses = (0 if x is None else address_of(x) for x in arrays)
+    count = len(table if indices is None else indices)
+    sizes = (segments, len(table), count, len(bounds), out.strides[0], *table.strides)
+    return launch(*addresses, *sizes, padding)
+
+
+@lru_cache(maxsize=256)
+def prepare_reduction(
+    out: DType, table: DType, indices: DType | None, bounds: DType, weights: DType | None,
+    width: int, strided: bool, mode: int, padded: bool, by_ids: bool,
+) -> Callable[..., bool]:  # fmt: skip
+    """`reduce_segments` as a function of bare addresses and sizes, for callers in a hurry."""
+    # Two runs of `half` columns cover a row, overlapping if need be, so no load is partial.
+    most = 4 if strided else _MOST_HALF_BYTES // max(4, table.itemsize)
+    half = min(most, 1 << max(0, (width - 1).bit_length() - 1))
+    constants = (mode, half, int(strided), int(padded), int(by_ids))
+    run = _reduce.variant(
+        (int, INT64, int, out, table, indices, bounds, weights, *[int] * 8, *constants)
+    ).launch
+    row_bytes = max(width * table.itemsize, 32)
+
+    def launch(*words: int) -> bool:
+        segments, count = words[5], words[7]
+        tasks = count_tasks((count + segments) * row_bytes, min(segments, _MOST_TASKS))
+        failed = ctypes.c_int64()
+        run(tasks, tasks, ctypes.addressof(failed), width, *words, *constants)
+        return not failed.value
+
+    return launch
+
+
+@primitive
+def row_at(indices: Pointer | None, position: Scalar) -> Scalar:
+    return position if indices is None else indices[position]
+
+
+@primitive
+def weight_at(weights: Pointer | None, position: Operand) -> Scalar:
+    return 1.0 if weights is None else weights[position]
+
+
+@primitive
+def outside(row: Scalar, rows: Scalar) -> Scalar:
+    return reinterpret(row, UINT64) >= reinterpret(rows, UINT64)  # negative wraps to huge
+
+
+@primitive
+def _identities(table: Pointer, mode: int, half: int) -> Totals:
+    dtype, lanes = register_dtype(table.dtype), _line_lanes(table, half)
+    start: float = 0
+    if mode in (MAX, MIN):
+        limits = (-math.inf, math.inf) if dtype.kind == "f" else _integer_limits(dtype)
+        start = limits[mode == MIN]
+    return (constant(start, dtype, lanes),) * (2 * half // lanes)
+
+
+def _integer_limits(dtype: DType) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+def _line_lanes(table: Pointer, half: int) -> int:
+    return min(half, CACHE_LINE // table.dtype.itemsize)
+
+
+def _combine(total: Vector, values: Vector, weight: Vector | None, mode: int) -> Vector:
+    if mode in (MAX, MIN):
+        beats = values > total if mode == MAX else values < total
+        return where(beats | (values != values), values, total)  # NaN wins, as in NumPy
+    return total + values if weight is None else multiply_add(values, weight, total)
+
+
+@primitive
+def _add_row(
+    totals: Totals, row: Pointer, coming: Pointer, high: Scalar, step: Scalar,
+    weights: Pointer | None, position: Scalar, mode: int, strided: int,
+) -> Totals:  # fmt: skip
+    """Take in two runs of columns, the second `high` columns on, and prefetch a later row's."""
+    weight = None if weights is None else weights[position]
+    lanes, count, combined = totals[0].lanes, len(totals) // 2, []
+    for number, total in enumerate(totals):
+        column = number % count * lanes + (high if number >= count else 0)
+        if strided:
+            values = gather(advance(row, step * column), step, lanes)
+        else:
+            values = load(row + column, lanes)
+        combined.append(_combine(total, values, weight, mode))
+        # One prefetch after each load: in a burst they are a fifth slower.
+        if not strided and (number == 0 or lanes * row.dtype.itemsize == CACHE_LINE):
+            prefetch(coming + column)
+    if not strided and lanes > 1:  # a row that is not aligned ends in one more line
+        prefetch(coming + (high + (count * lanes - 1)))
+    return tuple(combined)
+
+
+@primitive
+def _merge(totals: Totals, others: Totals, mode: int) -> Totals:
+    return tuple(_combine(a, b, None, mode) for a, b in zip(totals, others, strict=True))
+
+
+@primitive
+def _store_row(
+    row: Pointer, high: Scalar, totals: Totals, kept: Scalar, divisor: Scalar, mode: int
+) -> None:
+    lanes, count = totals[0].lanes, len(totals) // 2
+    for number, total in enumerate(totals):
+        if mode in (MAX, MIN):
+            total = where(spread(kept, INT64, SCALAR) > 0, total, 0)
+        elif mode != SUM:
+            total = where(divisor != 0, total / divisor, 0)
+        store(row + (number % count * lanes + (high if number >= count else 0)), total)
+
+
+@kernel
+def _reduce(
+    task: int, tasks: int, failed: Pointer, width: int,
+    out: Pointer, table: Pointer, indices: Pointer | None, bounds: Pointer, weights: Pointer | None,
+    segments: int, rows: int, count: int, bound_count: int,
+    out_step: int, row_step: int, column_step: int, padding: int,
+    MODE: int, HALF: int, STRIDED: int, PADDED: int, BY_IDS: int,
+) -> None:  # fmt: skip
+    first, stop = task_start(task, tasks, bounds, bound_count, segments, count, BY_IDS)
+    last, end = task_start(task + 1, tasks, bounds, bound_count, segments, count, BY_IDS)
+    distance = max(16, min(48, _PREFETCH_BYTES // (2 * HALF * itemsize(table))))
+    for segment in range(first, last):
+        start = stop
+        stop = segment_end(bounds, bound_count, segment, start, count, BY_IDS)
+        if start < 0 or stop < start or stop > count:
+            failed[0] = 1
+            return
+        ahead = min(distance, count - stop)
+        column = 0
+        while column < width:
+            high = min(column + HALF, width - HALF)
+            low = max(0, high - HALF)
+            columns = advance(table, low * column_step)
+            kept, divisor, position = 0, 0.0, start
+            earlier = _identities(table, MODE, HALF)
+            while True:
+                totals = _identities(table, MODE, HALF)
+                block_end = min(position + _BLOCK_ROWS, stop)
+                while position < block_end:
+                    index = row_at(indices, position)
+                    if rarely(outside(index, rows)):
+                        failed[0] = 1
+                        return
+                    if not (PADDED and index == padding):
+                        coming = advance(columns, row_at(indices, position + ahead) * row_step)
+                        totals = _add_row(
+                            totals, advance(columns, index * row_step), coming, high - low,
+                            column_step, weights, position, MODE, STRIDED,
+                        )  # fmt: skip
+                        weight = np.float64(weight_at(weights, position))
+                        divisor += weight * weight if MODE == SQRT_N else weight
+                        kept += 1
+                    position += 1
+                if rarely(stop - start > _BLOCK_ROWS):
+                    earlier = totals = _merge(earlier, totals, MODE)
+                if position == stop:
+                    break
+            if weights is None:
+                divisor = float(kept)
+            if MODE == SQRT_N:
+                divisor = math.sqrt(divisor)
+            result = advance(out, segment * out_step) + low
+            _store_row(result, high - low, totals, kept, divisor, MODE)
+            column += 2 * HALF
+    if stop != end or last < first:  # segment ids that are out of order or out of range
+        failed[0] = 1

@@ -1,0 +1,56 @@
+"""The checks that need only shapes and dtypes, so that they also run while torch traces."""
+
+import operator
+from typing import Any
+
+from leantensor.arrays.views import dtype_name
+from leantensor.kernels.cpu import segment as kernels
+
+MODES = {
+    "sum": kernels.SUM,
+    "mean": kernels.MEAN,
+    "sqrt_n": kernels.SQRT_N,
+    "max": kernels.MAX,
+    "min": kernels.MIN,
+}
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+
+
+def check_data(name: str, data: Any, mode: str) -> None:
+    if mode not in MODES:
+        raise ValueError(f"mode is {mode!r}; it must be one of {', '.join(map(repr, MODES))}")
+    dtype = dtype_name(data)
+    if dtype not in FLOATS and (dtype not in INTEGERS or mode in ("mean", "sqrt_n")):
+        allowed = ", ".join(FLOATS) + ("" if mode in ("mean", "sqrt_n") else " and integers")
+        raise TypeError(f"{name} has dtype {dtype}; mode {mode!r} takes {allowed}")
+    if data.ndim == 0:
+        raise ValueError(f"{name} is a scalar; it must have at least one axis")
+
+
+def check_ids(name: str, ids: Any, ranks: tuple[int, ...] = (1,)) -> None:
+    # An empty list has no dtype of its own.
+    if dtype_name(ids) not in INTEGERS and 0 not in ids.shape:
+        raise TypeError(f"{name} has dtype {dtype_name(ids)}; it must hold integers")
+    if ids.ndim not in ranks:
+        allowed = " or ".join(f"{rank}-D" for rank in ranks)
+        raise ValueError(f"{name} has shape {tuple(ids.shape)}; it must be {allowed}")
+
+
+def check_weights(name: str, weights: Any, shape: tuple[int, ...], data: Any, mode: str) -> None:
+    if mode in ("max", "min"):
+        raise ValueError(f"{name} was given with mode {mode!r}; it needs 'sum', 'mean' or 'sqrt_n'")
+    if tuple(weights.shape) != shape:
+        raise ValueError(f"{name} has shape {tuple(weights.shape)}; it must be {shape}, one per id")
+    allowed = INTEGERS if dtype_name(data) in INTEGERS else FLOATS + INTEGERS
+    if dtype_name(weights) not in allowed and 0 not in shape:
+        raise TypeError(
+            f"{name} has dtype {dtype_name(weights)}; with {dtype_name(data)} rows it must be "
+            f"one of {', '.join(allowed)}"
+        )
+
+
+def as_integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is {value!r}; it must be an integer")
+    return value if isinstance(value, int) else operator.index(value)

@@ -1,0 +1,64 @@
+"""Programs written against a release must keep working, so `public_api.txt` may only grow.
+
+After adding a name or an optional argument, rewrite it with `python -m tests.test_public_api`.
+"""
+
+import dataclasses
+import importlib
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import typer
+
+from leantensor.cli.main import app
+
+MODULES = ["leantensor"]
+PINNED = Path(__file__).with_name("public_api.txt")
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def public_objects():
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            yield f"{module.__name__}.{name}", getattr(module, name)
+
+
+def describe():
+    for name, value in public_objects():
+        if not callable(value):
+            yield name
+        elif dataclasses.is_dataclass(value):
+            yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
+        else:
+            yield name + signature(value)
+        ours = [x for x in getattr(value, "__mro__", ()) if x.__module__.startswith("leantensor")]
+        for member in sorted({x for owner in ours for x in vars(owner) if x[0] != "_"}):
+            found = getattr(value, member)
+            if callable(found) or isinstance(found, property):
+                yield f"{name}.{member}" + (signature(found) if callable(found) else "")
+    for name, command in typer.main.get_command(app).commands.items():
+        yield from (f"leantensor {name} {option.opts[0]}" for option in command.params)
+
+
+def test_public_names_and_signatures_are_pinned():
+    assert list(describe()) == PINNED.read_text().splitlines()
+
+
+def test_every_public_name_is_documented():
+    assert [name for name, value in public_objects() if not value.__doc__] == []
+
+
+def test_the_import_is_light():
+    heavy = "{'torch', 'onnx', 'onnxruntime', 'openvino', 'numba'}"
+    script = f"import sys, leantensor; leantensor.compare; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in describe()))
