@@ -183,3 +183,15 @@ def test_json_is_strict_and_keeps_every_field_of_format_1(tmp_path):
     for key in ("culprits", "nodes", "outputs"):
         assert stored[key][0].keys() <= now[key][0].keys()
     assert stored["culprits"][0].items() <= now["culprits"][0].items()
+
+
+def test_a_changed_weight_is_found_even_if_the_inputs_miss_it():
+    def lookup(last_row):
+        nodes = [node("Gather", ["table", "ids"], ["y"], name="embed")]
+        return model(
+            nodes, [tensor("ids", [1], np.int64)], ["y"], {"table": np.float32([1, last_row])}
+        )
+
+    (culprit,) = lt.audit(lookup(3), {"ids": [0]}, original=lookup(2)).culprits
+    assert (culprit.nodes, culprit.kind) == (["embed"], "conversion")
+    assert "'table' gives 3 for 2 at [1]" in culprit.message

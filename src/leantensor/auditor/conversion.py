@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
+from leantensor.auditor.deviation import Allowance, is_float, measure, roundoff, underflow
 from leantensor.auditor.judging import Judgement, judge
 from leantensor.auditor.reference import Reference, Step
 from leantensor.graph.structure import Graph, Value
 
 # Both sides are exact, so a node with the same wiring has no rounding of its own to plead.
 _SAME_WIRING_EXCESS = 1 / 32
+_WEIGHT_ROUNDINGS = 8
 
 
 class Conversion:
@@ -50,6 +52,20 @@ class Conversion:
 def _judge_against(step: Step, twin: Step, name: str) -> Judgement:
     results = zip(twin.node.outputs, twin.results or (), strict=True)
     judgement = judge(twin, [step.written[name] if n == name else x for n, x in results])
-    if (step.node.op_type, step.node.inputs) == (twin.node.op_type, twin.node.inputs):
-        return replace(judgement, excess=judgement.excess / _SAME_WIRING_EXCESS)
-    return judgement
+    if (step.node.op_type, step.node.inputs) != (twin.node.op_type, twin.node.inputs):
+        return judgement
+    judgement = replace(judgement, excess=judgement.excess / _SAME_WIRING_EXCESS)
+    return _changed_weight(step, twin) or judgement if judgement.is_right else judgement
+
+
+def _changed_weight(step: Step, twin: Step) -> Judgement | None:
+    """A change that these inputs do not reach: an embedding row, the weights of a dead channel."""
+    for name in sorted(step.constants & twin.constants):
+        ours, theirs = step.values[name], twin.values[name]
+        if is_float(theirs) and is_float(ours) and ours.dtype == theirs.dtype:
+            allowed = Allowance(_WEIGHT_ROUNDINGS * roundoff(ours.dtype), underflow(ours.dtype))
+            deviation = measure(ours, theirs, allowed)
+            if deviation.score > 1 and not deviation.mismatch:
+                text = f"its weight {name!r} {deviation.describe()}, unseen on these inputs"
+                return Judgement(replace(deviation, note=text), deviation.score)
+    return None

@@ -31,6 +31,7 @@ class Deviation:
     got: float | None = None
     expected: float | None = None
     mismatch: str | None = None  # another shape or type, which leaves nothing to measure
+    note: str | None = None  # said in place of the usual description
 
     @property
     def severity(self) -> float:
@@ -40,8 +41,8 @@ class Deviation:
         return math.inf if self.mismatch or stray else self.error
 
     def describe(self) -> str:
-        if self.mismatch:
-            return self.mismatch
+        if text := self.note or self.mismatch:
+            return text
         got, expected = (_format(x, self.got, self.expected) for x in (self.got, self.expected))
         place = f" at {list(self.index)}" if self.index else ""
         return f"gives {got} for {expected}{place}"
