@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from leantensor.auditor.api import audit
     from leantensor.auditor.report import AuditReport
+    from leantensor.comparison.asserting.api import assert_close
     from leantensor.comparison.statistics import Comparison, compare
     from leantensor.graph.model import GraphModel
     from leantensor.kernels.cpu.base.threads import get_num_threads, set_num_threads
@@ -18,6 +19,7 @@ __all__ = [
     "AuditReport",
     "Comparison",
     "GraphModel",
+    "assert_close",
     "audit",
     "compare",
     "embedding_bag",
@@ -30,6 +32,7 @@ __all__ = [
 _HOMES = {
     "auditor.api": "audit",
     "auditor.report": "AuditReport",
+    "comparison.asserting.api": "assert_close",
     "comparison.statistics": "Comparison compare",
     "graph.model": "GraphModel",
     "kernels.cpu.base.threads": "get_num_threads set_num_threads",

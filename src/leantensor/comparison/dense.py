@@ -2,7 +2,7 @@
 
 import math
 from fractions import Fraction
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,8 @@ _NEARLY_UNDERFLOWS = 2.0**-900
 def summarise_dense(
     actual: Array, expected: Array, rule: Rule, *, mismatches_only: bool = False
 ) -> Summary:
-    """With `mismatches_only`, maxima cover mismatches alone, and norms and ulps are skipped."""
+    """With `mismatches_only`, maxima cover mismatches alone, norms and ulps are skipped, and NaNs
+    and infinities are counted only if something is mismatched."""
     if not actual.size:
         return Summary()
     if is_extended(actual.dtype) or is_extended(expected.dtype):
@@ -30,8 +31,10 @@ def summarise_dense(
     counts, floats = summarise(
         actual, expected, rule, mismatches_only=mismatches_only, step_scale=step_scale
     )
+    first = min(counts[:, layout.FIRST_MISMATCH].tolist())
+    if mismatches_only and first == layout.NOWHERE:
+        return _all_close(actual.size)
     tallies = counts[:, layout.MISMATCHED : layout.EXPECTED_INF + 1].sum(axis=0).tolist()
-    first = int(counts[:, layout.FIRST_MISMATCH].min())
     max_abs = _peak(counts, floats, layout.MAX_ABS, actual.shape, exact=not steps_per_ulp)
     fields: dict[str, Any] = dict(zip(COUNTS, (actual.size, *tallies), strict=True))
     if not mismatches_only and max_abs:
@@ -44,6 +47,11 @@ def summarise_dense(
         max_rel=_peak(counts, floats, layout.MAX_REL, actual.shape, exact=False),
         **fields,
     )
+
+
+@lru_cache(maxsize=64)
+def _all_close(size: int) -> Summary:
+    return Summary(size=size)  # building one takes a tenth of a small comparison's time
 
 
 def _peak(

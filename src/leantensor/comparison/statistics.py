@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from leantensor.arrays.dtypes import kind_of
-from leantensor.arrays.views import as_numpy
-from leantensor.comparison.dense import summarise_dense
+from leantensor.comparison.operands import as_operand, summarise, value_dtype
 from leantensor.comparison.summary import Summary
 from leantensor.comparison.tolerances import check_tolerances, make_rule
 
@@ -89,7 +87,7 @@ def compare(
 
     Finite values are close if `|actual - expected| <= atol + rtol * |expected|`, and an infinity
     only to itself. The arrays may have any strides and different dtypes; integers are compared
-    exactly.
+    exactly. Sparse and quantized arrays are compared by value.
 
     Args:
         rtol, atol: Give both or neither. The defaults are those of `torch.testing.assert_close`
@@ -98,13 +96,10 @@ def compare(
         symmetric: Use PEP 485's bound, `max(atol, rtol * max(|actual|, |expected|))`.
     """
     check_tolerances(rtol, atol)
-    a, b = as_numpy(actual, "actual"), as_numpy(expected, "expected")
-    for name, array in (("actual", a), ("expected", b)):
-        if kind_of(array.dtype) == "other":
-            raise TypeError(
-                f"{name} has dtype {array.dtype}; allowed are float, complex, integer and bool"
-            )
+    a, b = as_operand(actual, "actual"), as_operand(expected, "expected")
     if a.shape != b.shape:
-        raise ValueError(f"actual has shape {a.shape} and expected {b.shape}; they must be equal")
-    rule = make_rule(rtol, atol, equal_nan, symmetric, a.dtype, b.dtype)
-    return to_comparison(summarise_dense(a, b, rule))
+        raise ValueError(
+            f"actual has shape {tuple(a.shape)} and expected {tuple(b.shape)}; they must be equal"
+        )
+    rule = make_rule(rtol, atol, equal_nan, symmetric, value_dtype(a), value_dtype(b))
+    return to_comparison(summarise(a, b, rule, mismatches_only=False))

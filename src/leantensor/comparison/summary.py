@@ -62,6 +62,10 @@ class Summary:
         size = _square_root(self.products**2 / (self.actual_squares * self.expected_squares))
         return min(size, 1.0) * (-1 if self.products < 0 else 1)
 
+    def shifted(self, origin: Sequence[int]) -> Self:
+        """The summary of a block, with indices into the array in which it begins at `origin`."""
+        return self.reindexed(lambda at: tuple(x + y for x, y in zip(at, origin, strict=True)))
+
     def reindexed(self, move: Callable[[Index], Index]) -> Self:
         """The summary of a piece, with `move` giving each index's place in the whole."""
         first = self.first_mismatch
