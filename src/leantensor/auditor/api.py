@@ -90,7 +90,8 @@ def run_audit(
         progress("replaying nodes", done, total)
 
     progress("comparing outputs", total, total)
-    outputs = _judge_outputs(oracle, graph, feeds, got, walk, explain=not findings.blames_backend)
+    explain = not findings.blames_backend
+    outputs = _judge_outputs(oracle, runner, graph, feeds, got, walk, explain)
     if source is not None:
         conversion = Conversion(oracle, graph, source, check_inputs(source, feeds))
         if not conversion.shared:
@@ -103,6 +104,9 @@ def run_audit(
         if not isinstance(got, BackendError):
             outputs = [_against_original(x, got, conversion.original) for x in outputs]
 
+    for option, used in runner.backend.ignored.items():
+        asked = f"{option}={runner.backend.options[option]}"
+        notes.append(f"{asked} was not tested: on this device {runner.backend.name} uses {used}.")
     nodes, culprits = findings.nodes(), findings.culprits()
     skipped = any(node.status == "unchecked" for node in nodes)
     verdict: Verdict = "clean"
@@ -149,6 +153,7 @@ def _feeds(
 
 def _judge_outputs(
     oracle: Reference,
+    runner: Runner,
     graph: Graph,
     feeds: Mapping[str, Value],
     got: Mapping[str, Value] | BackendError,
@@ -160,7 +165,7 @@ def _judge_outputs(
             OutputResult(name=n, status="unchecked", reason=str(got)) for n in graph.output_names
         ]
     known = {name: value for name, value in got.items() if name in walk.live}
-    outcomes = compare_outputs(oracle, graph, feeds, known, walk.live, explain=explain)
+    outcomes = compare_outputs(oracle, runner, graph, feeds, known, walk.live, explain=explain)
     results = []
     for name in got:
         agreement, deviation = outcomes.get(name, ("differs", None))

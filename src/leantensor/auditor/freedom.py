@@ -26,7 +26,7 @@ def in_canonical_order(step: Step, results: list[Value]) -> list[Value]:
     return [x if x is None else np.sort(x, axis=axis) for x in results]  # type: ignore[call-overload]
 
 
-def integer_allowance(step: Step, position: int, expected: Array) -> Allowance:
+def integer_allowance(step: Step, position: int, got: Array, expected: Array) -> Allowance:
     """How far each element of an integer result may be off. Usually not at all."""
     op_type = step.node.op_type
     if (
@@ -38,6 +38,12 @@ def integer_allowance(step: Step, position: int, expected: Array) -> Allowance:
         wide = step.operands[0].astype(FLOAT64)
         defined = (wide > lowest - 1.0) & (wide < highest + 1.0)
         return Allowance(each=np.where(defined, 0, np.inf))
+    if expected.dtype == np.int64 and step.constants.issuperset(step.node.reads):
+        # Exporters write "to the end" as int64's limit, and int32's means the same to Slice.
+        endless = (expected >= 2**63 - 1) | (expected <= 1 - 2**63)
+        if endless.any():
+            saturated = endless & (got == np.clip(expected, -(2**31), 2**31 - 1))
+            return Allowance(each=np.where(saturated, np.inf, 0))
     if op_type in ("Div", "Mod") and kind_of(expected.dtype) == "integer":
         return Allowance(
             each=np.where(np.broadcast_to(step.operands[1], expected.shape), 0, np.inf)

@@ -16,6 +16,7 @@ from leantensor.auditor.deviation import (
 )
 from leantensor.auditor.freedom import in_canonical_order, integer_allowance, near_ties
 from leantensor.auditor.reference import Step
+from leantensor.auditor.resizing import closest_resize
 from leantensor.graph.operators import Arithmetic
 from leantensor.graph.structure import Value
 
@@ -32,6 +33,7 @@ class Judgement:
 
 def judge(step: Step, got: list[Value], computed_in: DType | None = None) -> Judgement:
     """Hold `got` to the step's results; `computed_in` allows a narrower type's rounding."""
+    step = closest_resize(step, got)
     assert step.results is not None
     ours, theirs = in_canonical_order(step, step.results), in_canonical_order(step, got)
     judgements = [
@@ -53,7 +55,7 @@ def _judge_tensor(
     exact = measure(got, expected, Allowance()) if not is_float(expected) else None
     if exact is not None:
         if exact.score and not exact.mismatch:
-            exact = measure(got, expected, integer_allowance(step, position, expected))
+            exact = measure(got, expected, integer_allowance(step, position, got, expected))
         return Judgement(exact, exact.score)
     if is_float(got) and got.shape == expected.shape and np.array_equal(got, expected):
         return Judgement(Deviation(), 0.0)

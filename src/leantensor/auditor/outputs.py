@@ -19,7 +19,11 @@ from leantensor.auditor.deviation import (
     typical_size,
     underflow,
 )
+from leantensor.auditor.judging import judge
 from leantensor.auditor.reference import Reference, Step
+from leantensor.auditor.replay import run_side_by_side
+from leantensor.auditor.runner import Runner
+from leantensor.graph.errors import BackendError
 from leantensor.graph.operators import Arithmetic
 from leantensor.graph.operators.base import round_results
 from leantensor.graph.structure import Graph, Value
@@ -41,6 +45,7 @@ class Outcome(NamedTuple):
 
 def compare_outputs(
     reference: Reference,
+    runner: Runner,
     graph: Graph,
     feeds: Mapping[str, Value],
     got: Mapping[str, Value],
@@ -48,7 +53,7 @@ def compare_outputs(
     *,
     explain: bool = True,
 ) -> dict[str, Outcome]:
-    """With `explain`, outputs that are not plainly close are held to what shaken runs reach."""
+    """With `explain`, outputs that are not plainly close are held to what right runs reach."""
     outcomes, spreads = {}, {}
     for name in got:
         spreads[name] = spread = _Spread(got[name], expected[name])
@@ -65,6 +70,13 @@ def compare_outputs(
             outcomes[name] = Outcome("rounding" if deviation.score <= 1 else "differs", deviation)
             if deviation.score <= 1 or not spreads[name].may_still_grow(deviation, run):
                 open_names.remove(name)
+    differing = [name for name in got if outcomes[name].agreement == "differs"]
+    if explain and differing:
+        chained = _run_chained(reference, runner, graph, feeds)
+        for name in differing:
+            spreads[name].widen(chained.get(name))
+            deviation = spreads[name].measure()
+            outcomes[name] = Outcome("rounding" if deviation.score <= 1 else "differs", deviation)
     return outcomes
 
 
@@ -114,6 +126,28 @@ def _allowance(expected: Value, moves: Array | None) -> Allowance:
     if moves is None:
         return Allowance(relative, absolute)
     return Allowance(relative, absolute + _MARGIN * root_mean_square(moves), _MARGIN * moves)
+
+
+def _run_chained(
+    reference: Reference, runner: Runner, graph: Graph, feeds: Mapping[str, Value]
+) -> dict[str, Value]:
+    """A run that passes on the backend's own result for each node, wherever that is right.
+
+    Noise cannot imitate all that a right node may do: round a coordinate, tip a tie, or choose
+    what ONNX leaves open.
+    """
+    walk = reference.walk(graph, feeds)
+    for step in walk:
+        if step.doubt or (step.operator and step.operator.arithmetic is Arithmetic.MOVES):
+            continue
+        try:
+            (results,) = run_side_by_side(runner, graph, [step])
+        except BackendError:
+            continue
+        if judge(step, results).is_right:
+            step.results = results
+            walk.live.update(step.written)
+    return walk.live
 
 
 def _run_shaken(

@@ -1,10 +1,19 @@
 """Tell a node computed in a narrower type from one that is simply wrong."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from leantensor.arrays.dtypes import FLOAT16, FLOAT32, Array, DType, named_dtype
+from leantensor.arrays.dtypes import (
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    Array,
+    DType,
+    float_info,
+    named_dtype,
+)
 from leantensor.auditor.deviation import Allowance, is_float, measure
 from leantensor.auditor.judging import judge
 from leantensor.auditor.reference import Step
@@ -28,18 +37,32 @@ def find_narrowing(step: Step, got: list[Value]) -> Narrowing:
     """A small error alone proves nothing: a wrong epsilon or formula gives one too."""
     assert step.results is not None
     width = max((x.itemsize for x in (*step.operands, *step.results) if is_float(x)), default=0)
-    plausible = []
+    # An overflow looks the same in several formats, so the first that explains it proves nothing.
+    overflows = _error(got, step.results) == math.inf
+    plausible, evident = [], []
     for name, dtype in _FORMATS.items():
         if dtype.itemsize >= width:
             continue
-        fits = judge(step, got, computed_in=dtype).is_right
+        in_range = [_undo_overflow(*pair, name) for pair in zip(got, step.results, strict=True)]
+        fits = judge(step, in_range, computed_in=dtype).is_right
         if (fits and _results_are_rounded(step, got, name)) or _inputs_were_rounded(
             step, got, name, fits
         ):
-            return Narrowing(name, (name,))
-        if fits:
+            if not overflows:
+                return Narrowing(name, (name,))
+            evident.append(name)
+        elif fits:
             plausible.append(name)
-    return Narrowing(None, tuple(plausible))
+    return Narrowing(evident[0] if len(evident) == 1 else None, (*evident, *plausible))
+
+
+def _undo_overflow(got: Value, expected: Value, name: str) -> Value:
+    """`got`, put right where the format has no room and gives infinity or its largest value."""
+    if not (is_float(got) and is_float(expected) and got.shape == expected.shape):
+        return got
+    rounded, largest = _round(expected, name), float(float_info(_FORMATS[name]).max)
+    at_limit = (got == rounded) | (got == np.copysign(largest, expected.astype(FLOAT64)))
+    return np.where(np.isinf(rounded) & at_limit, expected, got)
 
 
 def _round(array: Array, name: str) -> Array:

@@ -57,7 +57,9 @@ class Reference:
                 step.doubt = step.doubt if step.operator else None
             elif step.operator:
                 run = step.operator.run_exact if self.name == "exact" else step.operator.run
-                step.results = run(step.operands)
+                # As from a backend, an output that the node leaves unnamed has no value.
+                pairs = zip(step.node.outputs, run(step.operands), strict=True)
+                step.results = [value if name else None for name, value in pairs]
         except MemoryError:
             raise
         except Exception as error:  # whatever NumPy makes of bad shapes or indices

@@ -9,11 +9,11 @@ and a node is right if no element is off by more than `limit` units.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from leantensor.arrays.dtypes import FLOAT64, Array, DType
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType
 from leantensor.auditor.deviation import (
     Allowance,
     distance,
@@ -23,6 +23,7 @@ from leantensor.auditor.deviation import (
     typical_size,
     underflow,
 )
+from leantensor.auditor.freedom import attribute
 from leantensor.auditor.reference import Step
 from leantensor.graph.operators import Arithmetic
 from leantensor.graph.structure import Value
@@ -44,6 +45,8 @@ _ROUNDS_NEAR_ONE = frozenset(
 )
 # They round a coordinate or a running total, whose error grows with the length of an axis.
 _ROUNDS_POSITIONS = frozenset(["Resize", "Upsample", "RoiAlign", "Range", "DFT", "STFT"])
+# ONNX defines them with float32 constants, whatever their type.
+_HAS_FLOAT32_CONSTANTS = frozenset(["HardSwish", "Gelu"])
 _SUMS_AN_AXIS = frozenset(["Softmax", "LogSoftmax", "CumSum", "LpNormalization"])
 _SUMS_PLANES = frozenset(
     "InstanceNormalization GroupNormalization LayerNormalization RMSNormalization "  # noqa: SIM905
@@ -70,15 +73,30 @@ def limit(step: Step, result: Array) -> float:
     elif op_type in _SUMS_PLANES:
         terms = math.prod(arrays[0].shape[2:]) or 1
     elif op_type in ("MatMul", "Gemm"):
-        terms = math.sqrt(arrays[0].size * arrays[1].size / result.size)
+        return max(WIDE_LIMIT, (arrays[0].size * arrays[1].size / result.size) ** 0.25)
+    elif op_type in ("AveragePool", "LpPool"):
+        terms = float(np.prod(np.asarray(attribute(step, "kernel_shape", 1))))
     else:
         terms = arrays[0].size / result.size
-    return max(WIDE_LIMIT, math.sqrt(terms))
+    # Equal terms, as in a blank image, all round the same way, so their errors do not cancel.
+    drift = terms * _share_of_commonest(arrays[0]) / 8 if terms > WIDE_LIMIT else 0
+    return max(WIDE_LIMIT, math.sqrt(terms) + drift)
+
+
+def _share_of_commonest(array: Array) -> float:
+    """Of the elements that change a sum: neither 0 nor infinite."""
+    if not (is_float(array) and array.size):
+        return 0.0
+    sample = array.flat[np.random.default_rng(0).choice(array.size, min(array.size, 4096), False)]
+    counts = np.unique(sample[(sample != 0) & np.isfinite(sample)], return_counts=True)[1]
+    return float(counts.max(initial=1) - 1) / sample.size
 
 
 def unit(step: Step, result: Array, dtype: DType, moved: Array | None = None) -> Allowance:
     """One unit of error for a result computed in `dtype`; `moved` is `d`, if it was measured."""
     eps, op_type = roundoff(dtype), step.node.op_type
+    if op_type in _HAS_FLOAT32_CONSTANTS:
+        eps = max(eps, roundoff(FLOAT32))
     absolute = underflow(dtype)
     if op_type not in POINTWISE:
         absolute += eps * (typical_size(result) + (op_type in _ROUNDS_NEAR_ONE))
@@ -98,16 +116,13 @@ def sensitivity(step: Step, dtype: DType) -> list[Array | None]:
     """`d` for each result, with inputs rounded as in `dtype`. None where it is not known."""
     if not step.operator:
         return [None] * len(step.node.outputs)
-    rng = np.random.default_rng(0)
     # A float64 cannot be scaled by its own roundoff, so take a larger step and scale back.
     eps = roundoff(dtype)
     size = max(eps, 2.0**-40)
     moves: list[Array | None] = [None] * len(step.node.outputs)
     try:
         base = step.operator.run_wide(step.operands)[0]
-        # One draw can cancel by luck, which only a large result averages out.
-        for _ in range(1 if _largest(base) > 256 else 6):
-            shaken = [jitter(x, size, rng) if is_float(x) else x for x in step.operands]
+        for shaken in _shaken_operands(step, size, _largest(base)):
             results = step.operator.run_wide(shaken, like=step.operands)[0]
             for position, (a, b) in enumerate(zip(results, base, strict=True)):
                 if is_float(b) and a.shape == b.shape:
@@ -116,6 +131,20 @@ def sensitivity(step: Step, dtype: DType) -> list[Array | None]:
     except (ValueError, IndexError, NotImplementedError):
         pass  # the rounding of an input changed a shape, or only another reference can run it
     return [None if x is None else np.where(np.isinf(x), 0, x) for x in moves]
+
+
+def _shaken_operands(step: Step, size: float, result_size: int) -> Iterator[list[Value]]:
+    rng = np.random.default_rng(0)
+    if step.node.op_type in POINTWISE:
+        # One input at a time: scaling both sides of a - b alike would hide that they cancel.
+        for chosen, operand in enumerate(step.operands):
+            if is_float(operand):
+                shaken = jitter(operand, size, rng)
+                yield [shaken if at == chosen else x for at, x in enumerate(step.operands)]
+        return
+    # One draw can cancel by luck, which only a large result averages out.
+    for _ in range(1 if result_size > 256 else 6):
+        yield [jitter(x, size, rng) if is_float(x) else x for x in step.operands]
 
 
 def _largest(values: Sequence[Value]) -> int:

@@ -33,6 +33,7 @@ class Backend(ABC):
     def __init__(self, name: str, options: Mapping[str, str]) -> None:
         self.name = name
         self.options = options
+        self.ignored: dict[str, str] = {}  # options that compiling overrode, with the value used
 
     @property
     def spec(self) -> str:

@@ -51,7 +51,16 @@ class OpenVinoBackend(Backend):
         _refuse_string_passthrough(model)
         positions = _input_positions(graph, model)
         compiled = _core().compile_model(model, self._device, config)
+        self._check_precision(compiled)
         return _OpenVinoProgram(self._ov, compiled, positions, graph.output_names)
+
+    def _check_precision(self, compiled: Any) -> None:
+        """The precision is only a hint: a device without the type silently takes another."""
+        key = "INFERENCE_PRECISION_HINT"
+        if "precision" in self.options and key in compiled.get_property("SUPPORTED_PROPERTIES"):
+            used = compiled.get_property(key).get_type_name()
+            if used != self.options["precision"]:
+                self.ignored["precision"] = used
 
     def explain(self, error: Exception) -> str:
         unsupported = _UNSUPPORTED_OPERATORS.search(str(error))

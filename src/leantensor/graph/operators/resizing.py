@@ -88,7 +88,9 @@ def resize(
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: str = "stretch",
+    nudges: Sequence[float] | None = None,
 ) -> Array:
+    """`nudges` is no attribute: it moves each axis's coordinates by that share, as rounding may."""
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     plan = _plan(x, roi if crops else None, scales, sizes, axes, keep_aspect_ratio_policy)
     if any(axis.resized == 0 for axis in plan):
@@ -104,6 +106,8 @@ def resize(
         if crops:
             beyond = (coordinates < 0) | (coordinates > axis.length - 1)
             outside.append(along(axis.index, x.ndim, beyond))
+        if nudges is not None and not _has_exact_steps(coordinates):
+            coordinates = coordinates + nudges[axis.index] * (np.abs(coordinates) + 1)
         if mode == "nearest":
             picked = choose("nearest_mode", nearest_mode, **_NEAREST)(coordinates)
             result = np.take(result, picked.astype(np.intp), axis.index, mode="clip")
@@ -135,6 +139,11 @@ def upsample(x: Array, scales: Array | Sequence[float], *, mode: str) -> Array:
     return x
 
 
+def _has_exact_steps(coordinates: Array) -> bool:
+    """Steps of a power of two are computed without rounding, by any formula."""
+    return len(coordinates) > 1 and math.frexp(coordinates[1] - coordinates[0])[0] == 0.5
+
+
 def _plan(
     x: Array,
     roi: Array | None,
@@ -159,8 +168,11 @@ def _plan(
             resized = [math.floor(factors[0] * length + Fraction(1, 2)) for length in lengths]
     elif scales is not None and scales.size == len(indices):
         factors = scales.tolist()
+        # float32(0.7) is less than 0.7: only a product in its own type takes 30 pixels to 21.
         resized = [
-            math.floor(length * (end - start) * factor)
+            math.floor(np.float32(length * (end - start) * factor))
+            if factor != 1 or end - start != 1
+            else length
             for length, (start, end), factor in zip(lengths, regions, factors, strict=True)
         ]
     else:
