@@ -7,6 +7,8 @@ if _TYPE_CHECKING:
     from leantensor.auditor.api import audit
     from leantensor.auditor.report import AuditReport
     from leantensor.comparison.asserting.api import assert_close
+    from leantensor import optim
+    from leantensor.sparse.slices import IndexedSlices
     from leantensor.comparison.statistics import Comparison, compare
     from leantensor.graph.model import GraphModel
     from leantensor.kernels.cpu.base.threads import get_num_threads, set_num_threads
@@ -21,6 +23,8 @@ __all__ = [
     "GraphModel",
     "assert_close",
     "audit",
+    "IndexedSlices",
+    "optim",
     "compare",
     "embedding_bag",
     "get_num_threads",
@@ -36,9 +40,11 @@ _HOMES = {
     "comparison.statistics": "Comparison compare",
     "graph.model": "GraphModel",
     "kernels.cpu.base.threads": "get_num_threads set_num_threads",
+    "sparse.slices": "IndexedSlices",
     "segment.bags": "embedding_bag",
     "segment.reductions": "sparse_segment_sum",
 }
+_SUBMODULES = ("optim",)
 
 
 def __dir__() -> list[str]:
@@ -48,6 +54,8 @@ def __dir__() -> list[str]:
 if not _TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return _import_module(f"{__name__}.{name}")
         for home, names in _HOMES.items():
             if name in names.split():
                 globals()[name] = value = getattr(_import_module(f"{__name__}.{home}"), name)

@@ -10,7 +10,7 @@ from leantensor.arrays.views import as_numpy, as_tensor, is_tensor
 from leantensor.kernels.cpu.segment import reduce_segments
 from leantensor.segment.checks import MODES
 from leantensor.segment.plan import Plan
-from leantensor.segment.rows import as_tables
+from leantensor.arrays.tables import as_tables
 
 
 def reduce_planned(data: Array, plan: Plan, mode: str) -> Array | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leantensor.arrays.dtypes import INT32, INT64, Array
-from leantensor.kernels.cpu.grouping import group_by_segment
+from leantensor.kernels.cpu.grouping import group
 from leantensor.kernels.cpu.segment import NO_PADDING
 
 MOST_SEGMENTS = 2**40  # more is a garbage id, not a result that would fit in memory
@@ -40,9 +40,11 @@ def plans_for_segments(
     if 0 <= segments <= MOST_SEGMENTS and (not len(ids) or 0 <= ids[0] <= ids[-1] < segments):
         yield Plan(segments, ids, indices, weights, by_ids=True)
     segments = _check_segment_ids(segment_ids, num_segments)
-    offsets, order = group_by_segment(ids, segments)
+    distinct, starts, order = group(ids, segments)
+    ordered = np.repeat(distinct, np.diff(starts, append=len(ids)))
     indices = order if indices is None else indices[order]
-    yield Plan(segments, offsets, indices, None if weights is None else weights[order], order=order)
+    weights = None if weights is None else weights[order]
+    yield Plan(segments, ordered, indices, weights, by_ids=True, order=order)
 
 
 def _check_segment_ids(ids: Array, num_segments: int | None) -> int:

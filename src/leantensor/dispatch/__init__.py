@@ -1,0 +1,1 @@
+"""Declares operations to PyTorch, and chooses the kernel for a device."""

@@ -1,0 +1,1 @@
+"""Sparse arrays on the host."""

@@ -1,0 +1,31 @@
+"""Sum the entries that share an index."""
+
+import numpy as np
+
+from leantensor.arrays.dtypes import Array, DType, kind_of, native
+from leantensor.arrays.tables import as_tables
+from leantensor.kernels.cpu.grouping import Groups, group, is_increasing
+from leantensor.kernels.cpu.segment import SUM, reduce_segments
+
+
+def coalesce_rows(
+    rows: Array, values: Array, limit: int, dtype: DType | None = None
+) -> tuple[Array, Array]:
+    """Sorted, distinct rows in [0, limit), and their sums. Nothing is copied if they are so already."""
+    if is_increasing(rows):
+        return rows, values
+    groups = group(np.ascontiguousarray(rows), limit)
+    return groups.ids, sum_groups(values, groups, dtype)
+
+
+def sum_groups(values: Array, groups: Groups, dtype: DType | None = None) -> Array:
+    """Each group's entries, added in their original order."""
+    out = np.empty((len(groups.starts), *values.shape[1:]), dtype or native(values.dtype))
+    kind = kind_of(values.dtype)
+    if values.dtype.kind in "iu" or (kind == "float" and values.itemsize in (2, 4, 8)):
+        for result, table in as_tables(out, values):
+            reduce_segments(result, table, groups.carried, groups.starts, None, SUM)
+    elif len(out):
+        with np.errstate(all="ignore"):
+            np.add.reduceat(values[groups.carried], groups.starts, axis=0, out=out)
+    return out

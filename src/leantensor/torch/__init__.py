@@ -1,0 +1,1 @@
+"""PyTorch modules and optimisers: see `leantensor.torch.nn` and `leantensor.torch.optim`."""
