@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.harness import Row, run_suite
 
-SUITES = ("comparison", "segment", "audit")
+SUITES = ("comparison", "segment", "audit", "diff")
 HEADER = "| Work | Peer | Ours | Theirs | Ratio | Target | Extra memory |\n" + "|---" * 7 + "|"
 
 

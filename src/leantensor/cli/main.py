@@ -23,6 +23,7 @@ app = typer.Typer(
 )
 
 _SPEC = "onnxruntime, openvino, numpy or exact, with options as in openvino:precision=f32."
+_CHECKPOINT = "Safetensors (a file, index or folder), .npy, .npz, PyTorch or ONNX."
 JsonFile = Annotated[Path | None, typer.Option("--json", metavar="F", help="Write it all as JSON.")]
 
 
@@ -63,6 +64,47 @@ def audit(
     if json:
         report.to_json(json)
     return NOTHING_FOUND if report.ok else TROUBLE if report.verdict == "incomplete" else FOUND
+
+
+@app.command()
+def diff(
+    a: Annotated[Path, typer.Argument(metavar="A", help=_CHECKPOINT)],
+    b: Annotated[Path, typer.Argument(metavar="B", help="The same; errors are relative to it.")],
+    rtol: Annotated[
+        float | None, typer.Option(metavar="R", help="Relative tolerance. [default: by dtype]")
+    ] = None,
+    atol: Annotated[
+        float | None, typer.Option(metavar="T", help="Absolute tolerance; goes with --rtol.")
+    ] = None,
+    include: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Only these names. Repeatable.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Not these names. Repeatable.")
+    ] = None,
+    strip_prefix: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="Drop this from the start of names. Repeatable."),
+    ] = None,
+    json: JsonFile = None,
+) -> int:
+    """Compare two checkpoints or dumps, tensor by tensor."""
+    from leantensor.cli.diff_view import show_diff
+    from leantensor.comparison.checkpoints.diffing import diff_checkpoints
+    from leantensor.comparison.checkpoints.names import Selection
+    from leantensor.files.writing import check_writable, to_strict_json, write_text
+
+    if json:
+        check_writable(json)
+        if json.exists() and any(x.exists() and json.samefile(x) for x in (a, b)):
+            raise ValueError(f"--json would overwrite {json}, which is being compared")
+    selection = Selection(include or (), exclude or (), strip_prefix or ())
+    with progress_bar() as progress:
+        report = diff_checkpoints(a, b, selection, rtol, atol, progress)
+    show_diff(report)
+    if json:
+        write_text(json, to_strict_json(report.to_dict()))
+    return {"same": NOTHING_FOUND, "different": FOUND, "incomplete": TROUBLE}[report.verdict]
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""Tensor files: `.npy`, `.npz` and safetensors, told apart by content and never unpickled."""
+"""Tensor files, told apart by content. No code in them is ever run."""
 
 from leantensor.files.entries import TensorEntry
 from leantensor.files.reading import open_tensors, read_tensors

@@ -2,11 +2,11 @@
 
 import io
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +45,44 @@ class TensorEntry:
                 raw[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
                 filled += len(chunk)
         return np.ndarray(self.shape, self.dtype, raw, order=self.order)
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedEntry:
+    """A tensor that another library decodes, whole. `storage` names a form other than dense."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    read: Callable[[], NDArray[Any]] = field(repr=False)
+    storage: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class PlainEntry:
+    """What a checkpoint holds beside its tensors, such as the epoch."""
+
+    name: str
+    value: object
+
+
+@dataclass(frozen=True, slots=True)
+class UnreadableEntry:
+    name: str
+    reason: str
+
+
+ArrayEntry: TypeAlias = TensorEntry | LoadedEntry
+Entry: TypeAlias = ArrayEntry | PlainEntry | UnreadableEntry
+_E = TypeVar("_E", bound=Entry)
+
+
+def by_name(entries: Iterable[_E]) -> dict[str, _E]:
+    named: dict[str, _E] = {}
+    for entry in entries:
+        if named.setdefault(entry.name, entry) is not entry:
+            raise ValueError(f"holds two tensors named {entry.name!r}")
+    return named
 
 
 @contextmanager

@@ -1,9 +1,6 @@
 """The index of an `.npy` file, or of the `.npy` members of an `.npz` archive."""
 
-import lzma
 import tokenize
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -12,10 +9,8 @@ from typing import IO
 
 from numpy.lib import format as npy
 
+from leantensor.files.archives import open_archive, open_member
 from leantensor.files.entries import TensorEntry, check_room, open_at
-
-# RuntimeError is how zipfile refuses encrypted members and unknown compression.
-_ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
 
 
 def index_npy(path: Path) -> list[TensorEntry]:
@@ -26,34 +21,16 @@ def index_npy(path: Path) -> list[TensorEntry]:
 @contextmanager
 def index_npz(path: Path) -> Iterator[list[TensorEntry]]:
     """The entries share one open archive, so they can be read until the context ends."""
-    try:
-        archive = zipfile.ZipFile(path)
-    except _ARCHIVE_ERRORS as error:
-        raise ValueError("is a truncated or damaged .npz archive") from error
-    with archive:
+    with open_archive(path) as archive:
         members = [member for member in archive.infolist() if not member.is_dir()]
-        if any(member.filename.endswith("data.pkl") for member in members):
-            raise ValueError("is a PyTorch pickle, which is never loaded; save it as safetensors")
         yield [
             _index_array(
                 member.filename.removesuffix(".npy"),
-                partial(_open_member, archive, member),
+                partial(open_member, archive, member),
                 member.file_size,
             )
             for member in members
         ]
-
-
-@contextmanager
-def _open_member(
-    archive: zipfile.ZipFile, member: zipfile.ZipInfo, offset: int
-) -> Iterator[IO[bytes]]:
-    try:
-        with archive.open(member) as stream:
-            stream.read(offset)  # Seeking would switch the checksum off.
-            yield stream
-    except _ARCHIVE_ERRORS as error:
-        raise ValueError(f"member {member.filename!r} cannot be read: {error}") from error
 
 
 def _index_array(

@@ -1,4 +1,4 @@
-"""Tell a tensor file's format from its first bytes, and read it."""
+"""Read a file of plain arrays: `.npy`, `.npz` or safetensors."""
 
 import os
 from collections.abc import Iterator
@@ -8,9 +8,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from leantensor.files.entries import TensorEntry
+from leantensor.files.detection import detect_format
+from leantensor.files.entries import TensorEntry, by_name
 from leantensor.files.numpy_format import index_npy, index_npz
-from leantensor.files.safetensors_format import LENGTH_BYTES, index_safetensors
+from leantensor.files.safetensors_format import index_safetensors
 
 
 def read_tensors(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
@@ -18,7 +19,7 @@ def read_tensors(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
 
     Raises FileNotFoundError for a missing file and ValueError for any other trouble.
     """
-    with open_tensors(path) as entries, _naming(path):
+    with open_tensors(path) as entries, naming(path):
         return {name: entry.read() for name, entry in entries.items()}
 
 
@@ -26,27 +27,27 @@ def read_tensors(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
 def open_tensors(path: str | os.PathLike[str]) -> Iterator[dict[str, TensorEntry]]:
     """The file's entries by name, with only their headers read. Use them inside the context."""
     with ExitStack() as stack:
-        with _naming(path):
-            entries = stack.enter_context(_index(Path(path)))
-        yield {entry.name: entry for entry in entries}
+        with naming(path):
+            entries = by_name(stack.enter_context(_index(Path(path))))
+        yield entries
 
 
 def _index(path: Path) -> AbstractContextManager[list[TensorEntry]]:
-    if path.exists() and not path.is_file():
-        raise ValueError("is a folder, not a file" if path.is_dir() else "is not a regular file")
-    with path.open("rb") as stream:
-        start = stream.read(LENGTH_BYTES + 1)
-    if start.startswith(b"\x93NUMPY"):
-        return nullcontext(index_npy(path))
-    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return index_npz(path)
-    if start[LENGTH_BYTES:] == b"{":
-        return nullcontext(index_safetensors(path))
-    raise ValueError("is not an .npz, .npy or safetensors file" if start else "is empty")
+    match detect_format(path):
+        case "npy":
+            return nullcontext(index_npy(path))
+        case "npz":
+            return index_npz(path)
+        case "safetensors":
+            return nullcontext(index_safetensors(path)[0])
+        case "pytorch":
+            raise ValueError("is a PyTorch pickle, which is not loaded here; use safetensors")
+    raise ValueError("is not an .npz, .npy or safetensors file")
 
 
 @contextmanager
-def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
+def naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Put the file's name in front of any trouble with it."""
     try:
         yield
     except FileNotFoundError:

@@ -5,38 +5,37 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
+from leantensor.arrays.dtypes import named_dtype
 from leantensor.files.entries import TensorEntry, check_room, open_at
 
 LENGTH_BYTES = 8
 _LARGEST_HEADER = 100_000_000  # The format's own limit.
 
-_DTYPES: dict[str, Any] = {
-    "BOOL": "?",
-    "U8": "u1",
-    "I8": "i1",
-    "U16": "<u2",
-    "I16": "<i2",
-    "U32": "<u4",
-    "I32": "<i4",
-    "U64": "<u8",
-    "I64": "<i8",
-    "F16": "<f2",
-    "F32": "<f4",
-    "F64": "<f8",
-    "C64": "<c8",
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+_DTYPES = {
+    "BOOL": "bool",
+    "U8": "uint8",
+    "I8": "int8",
+    "U16": "uint16",
+    "I16": "int16",
+    "U32": "uint32",
+    "I32": "int32",
+    "U64": "uint64",
+    "I64": "int64",
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "C64": "complex64",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
 }
 
 
-def index_safetensors(path: Path) -> list[TensorEntry]:
+def index_safetensors(path: Path) -> tuple[list[TensorEntry], dict[str, Any]]:
+    """The entries in the header's order, and its metadata."""
     file_size = path.stat().st_size
     with path.open("rb") as stream:
         header_size = int.from_bytes(stream.read(LENGTH_BYTES), "little")
@@ -49,11 +48,12 @@ def index_safetensors(path: Path) -> list[TensorEntry]:
             header = json.loads(stream.read(header_size))
         except (ValueError, RecursionError) as error:
             raise ValueError("has a safetensors header that is not valid JSON") from error
-    header.pop("__metadata__", None)
-    return [
+    metadata = header.pop("__metadata__", None)
+    entries = [
         _index_tensor(path, name, fields, LENGTH_BYTES + header_size, file_size)
         for name, fields in header.items()
     ]
+    return entries, metadata if isinstance(metadata, dict) else {}
 
 
 def _index_tensor(path: Path, name: str, fields: Any, start: int, file_size: int) -> TensorEntry:
@@ -68,7 +68,7 @@ def _index_tensor(path: Path, name: str, fields: Any, start: int, file_size: int
         raise ValueError(f"tensor {name!r} has the unsupported dtype {dtype!r}")
 
     open_bytes = partial(open_at, path, start + begin)
-    entry = TensorEntry(name, np.dtype(_DTYPES[dtype]), tuple(shape), open_bytes)
+    entry = TensorEntry(name, named_dtype(_DTYPES[dtype]), tuple(shape), open_bytes)
     if end - begin != entry.nbytes:
         raise ValueError(
             f"tensor {name!r} has {end - begin} bytes, but {dtype} {shape} takes {entry.nbytes}"

@@ -1,0 +1,1 @@
+"""Compare two checkpoints or dumps, tensor by tensor."""
