@@ -150,3 +150,12 @@ def test_nearest_may_not_use_another_mode(faulty_backend, scale, wrong):
     x, scales = RNG.standard_normal(30, np.float32), {"s": np.float32([scale])}
     report = audit_one("Resize", x, faulty_backend(edit), scales, ["x", "", "s"])
     assert [culprit.kind for culprit in report.culprits] == ["op"]
+
+
+@pytest.mark.parametrize("rounded", [["w"], ["w", "b"]])
+def test_weights_alone_in_bfloat16_are_a_precision_finding(wrapped_backend, rounded):
+    weights = {"w": RNG.standard_normal((9, 9), np.float32), "b": RNG.random(9, np.float32)}
+    shapes = [weights[name].shape for name in rounded]
+    backend = wrapped_backend(lambda x: to_bfloat16(x) if x.shape in shapes else x, np.asarray)
+    report = audit_one("Gemm", RNG.random((4, 9), np.float32), backend, weights, ["x", "w", "b"])
+    assert [culprit.kind for culprit in report.culprits] == ["precision"]

@@ -88,12 +88,13 @@ def _is_exact_in(array: Array, name: str) -> bool:
 
 
 def _inputs_were_rounded(step: Step, got: list[Value], name: str, fits: bool) -> bool:
-    """Whether rounding the inputs, or only the data and the weights, removes most of the error."""
+    """Whether rounding the inputs, or only the data or the weights, removes most of the error."""
     if not step.operator:
         return False
     floats = [position for position, x in enumerate(step.operands) if is_float(x)]
     before = _error(got, step.results or [])
-    for chosen in dict.fromkeys([tuple(floats), tuple(floats[:2]), tuple(floats[:1])]):
+    choices = [floats, floats[:2], floats[:1], floats[1:], floats[1:2]]
+    for chosen in dict.fromkeys(tuple(choice) for choice in choices if choice):
         operands = [_round(x, name) if at in chosen else x for at, x in enumerate(step.operands)]
         try:
             after = _error(got, step.operator.run_exact(operands))
