@@ -2,6 +2,7 @@ import json
 import pickle
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import ml_dtypes
@@ -232,6 +233,14 @@ def test_a_corrupt_member(trouble, kind):
     SAVERS[kind]("a", {"x": np.full(9000, 7, np.uint8)})
     Path("b").write_bytes(Path("a").read_bytes().replace(b"\7\7\7", b"\7\6\7", 1))
     assert "b: member" in trouble("a", "b")
+
+
+def test_a_storage_that_is_longer_than_its_record(trouble):
+    save_torch("a", {"x": np.ones(9), "y": np.ones(9)})
+    with zipfile.ZipFile("a") as whole, zipfile.ZipFile("b", "w") as cut:
+        for name in whole.namelist():
+            cut.writestr(name, whole.read(name)[: 8 if name.endswith("data/0") else None])
+    assert "b: is a truncated or damaged PyTorch file" in trouble("a", "b")
 
 
 def test_bad_shards(diff, trouble):

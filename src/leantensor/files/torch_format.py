@@ -4,6 +4,7 @@ import re
 import sys
 import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -21,25 +22,38 @@ _MOST_DENSIFIED_BYTES = 1 << 30
 
 def index_torch(path: Path) -> tuple[list[Entry], bool]:
     """The leaves, named by their dotted paths, and whether the file is one bare tensor."""
-    content = _load(path)
+    record_sizes = _verify_archive(path) if peek(path).startswith(b"PK") else Counter()
+    # torch goes by the suffix when it is given a path, and can map nothing but a path.
+    can_map = bool(record_sizes) and path.suffix != ".safetensors"
+    content = _load(path, can_map)
+    # A mapped storage can run past the end of its record. Unmapped, torch checks that itself.
+    if can_map and not _storage_sizes(_flatten(path, content)) <= record_sizes:
+        content = _load(path, can_map=False)
+    return [_leaf(*named) for named in _flatten(path, content)], is_tensor(content)
+
+
+def _storage_sizes(leaves: list[tuple[str, Any]]) -> Counter[int]:
+    dense = [x for _, x in leaves if is_tensor(x) and not (_is_sparse(x) or x.is_meta)]
+    storages = (x.untyped_storage() for x in dense if x.numel())
+    return Counter({x.data_ptr(): x.nbytes() for x in storages}.values())
+
+
+def _flatten(path: Path, content: Any) -> list[tuple[str, Any]]:
     if not isinstance(content, dict | list | tuple):
-        return [_leaf(path.stem, content)], is_tensor(content)
+        return [(path.stem, content)]
     try:
-        return list(_children("", content)), False
+        return list(_children("", content))
     except RecursionError:
         raise ValueError("holds a container that contains itself") from None
 
 
-def _load(path: Path) -> Any:
+def _load(path: Path, can_map: bool) -> Any:
     try:
         import torch
     except ImportError:
         raise ImportError(
             f"{path} is a PyTorch file, which needs torch: pip install 'leantensor[torch]'"
         ) from None
-    can_map = peek(path).startswith(b"PK") and _verify_archive(path)
-    # torch goes by the suffix when it is given a path, and can map nothing but a path.
-    can_map = can_map and path.suffix != ".safetensors"
     try:
         with warnings.catch_warnings(), path.open("rb") as stream:
             warnings.simplefilter("ignore")
@@ -50,8 +64,8 @@ def _load(path: Path) -> Any:
         raise ValueError(_explain(error)) from error
 
 
-def _verify_archive(path: Path) -> bool:
-    """Check the checksums, which torch does not. True if no member is compressed."""
+def _verify_archive(path: Path) -> Counter[int]:
+    """Check the checksums, which torch does not. The storages' sizes, if they can be mapped."""
     with open_archive(path) as archive:
         members = archive.infolist()
         if any(member.filename.endswith("/constants.pkl") for member in members):
@@ -61,7 +75,9 @@ def _verify_archive(path: Path) -> bool:
                 with open_member(archive, member) as stream:
                     while stream.read(_CHUNK_BYTES):
                         pass
-    return all(member.compress_type == zipfile.ZIP_STORED for member in members)
+    if any(member.compress_type != zipfile.ZIP_STORED for member in members):
+        return Counter()
+    return Counter(member.file_size for member in members if "/data/" in member.filename)
 
 
 def _explain(error: Exception) -> str:
@@ -78,12 +94,12 @@ def _explain(error: Exception) -> str:
     return f"is a truncated or damaged PyTorch file: {cause}"
 
 
-def _children(prefix: str, container: Any) -> Iterator[Entry]:
+def _children(prefix: str, container: Any) -> Iterator[tuple[str, Any]]:
     for key, value in container.items() if isinstance(container, dict) else enumerate(container):
         if isinstance(value, dict | list | tuple) and value:
             yield from _children(f"{prefix}{key}.", value)
         else:
-            yield _leaf(f"{prefix}{key}", value)
+            yield f"{prefix}{key}", value
 
 
 def _leaf(name: str, value: Any) -> Entry:
