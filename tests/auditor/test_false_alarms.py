@@ -159,3 +159,12 @@ def test_weights_alone_in_bfloat16_are_a_precision_finding(wrapped_backend, roun
     backend = wrapped_backend(lambda x: to_bfloat16(x) if x.shape in shapes else x, np.asarray)
     report = audit_one("Gemm", RNG.random((4, 9), np.float32), backend, weights, ["x", "w", "b"])
     assert [culprit.kind for culprit in report.culprits] == ["precision"]
+
+
+def test_a_scalar_that_rounds_alike_in_two_formats_does_not_name_the_other(wrapped_backend):
+    weights = {"a": np.float32(2**0.5), "b": np.float32(0.3), "c": np.float32(0.7)}
+    nodes = [node("Mul", ["x", name], [name.upper()]) for name in weights]
+    backend = wrapped_backend(lambda x: x if x.ndim else to_bfloat16(x), np.asarray)
+    scaled = model(nodes, [tensor("x", [99])], list("ABC"), weights)
+    (culprit,) = lt.audit(scaled, backend=backend).culprits
+    assert "in bfloat16;" in culprit.message

@@ -1,5 +1,6 @@
 """Collect the judgements of single nodes into culprits."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from leantensor.auditor.judging import Judgement, differs_only_through_nan, judge
@@ -53,7 +54,8 @@ class Findings:
 
     def culprits(self) -> list[Culprit]:
         faults = sorted(self._faults.values(), key=lambda fault: -fault.severity)
-        formats = {fault.narrowing.proven for fault in faults if fault.narrowing} - {None}
+        proofs = Counter(x.narrowing.proven for x in faults if x.narrowing and x.narrowing.proven)
+        formats = set(proofs)
         # Once some nodes prove a format, it also accounts for the others that it could explain.
         narrowed = [
             x for x in faults if x.narrowing and formats.intersection(x.narrowing.plausible)
@@ -64,8 +66,10 @@ class Findings:
             *(_culprit("conversion", [fault]) for fault in self._changes.values()),
         ]
         if narrowed:
-            names = " and ".join(sorted(map(str, formats)))
-            culprits.append(_culprit("precision", narrowed, f"computed in {names}; the worst "))
+            # A scalar such as √2 rounds alike in several formats, so name only the commonest.
+            ((name, _),) = proofs.most_common(1)
+            how = f"in {name}" if len(proofs) == 1 else f"mostly in {name}"
+            culprits.append(_culprit("precision", narrowed, f"computed {how}; the worst "))
         return sorted(culprits, key=lambda culprit: -culprit.error)
 
 
