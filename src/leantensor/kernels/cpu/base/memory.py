@@ -19,6 +19,7 @@ from leantensor.kernels.cpu.base.vectors import (
     call_intrinsic,
     convert,
     emit,
+    first_lanes,
     lane,
     llvm_type,
     spread,
@@ -156,3 +157,25 @@ def prefetch(pointer: Pointer) -> None:
     call_intrinsic(
         "llvm.prefetch.p0", ir.VoidType(), pointer.value, for_reading, every_cache_level, data
     )
+
+
+@primitive
+def load_first(pointer: Pointer, count: Operand, lanes: int) -> Vector:
+    """The first `count` of `lanes` adjacent elements, then zero bits. The others are not read."""
+    raw = bits_dtype(pointer.dtype)
+    blank, mask = spread(0, raw, lanes), first_lanes(count, lanes)
+    bits = call_intrinsic(
+        f"llvm.masked.load.{blank.suffix}.p0", blank.value.type,
+        pointer.bits_address(lanes), ir.IntType(32)(1), mask.value, blank.value,
+    )  # fmt: skip
+    return decode(blank.holding(bits), pointer.dtype)
+
+
+@primitive
+def store_first(pointer: Pointer, count: Operand, vector: Vector) -> None:
+    """Store the first `count` lanes side by side."""
+    bits, mask = encode(vector, pointer.dtype), first_lanes(count, vector.lanes)
+    call_intrinsic(
+        f"llvm.masked.store.{bits.suffix}.p0", ir.VoidType(),
+        bits.value, pointer.bits_address(vector.lanes), ir.IntType(32)(1), mask.value,
+    )  # fmt: skip

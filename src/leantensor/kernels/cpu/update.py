@@ -1,0 +1,196 @@
+"""Apply an update rule to a parameter and its states, in one pass over memory."""
+
+from typing import TypeAlias
+
+from leantensor.arrays.dtypes import FLOAT64, DType, accumulator_of, float_info
+from leantensor.kernels.cpu.base.launch import kernel
+from leantensor.kernels.cpu.base.memory import (
+    Pointer,
+    advance,
+    load,
+    load_first,
+    prefetch,
+    store,
+    store_first,
+)
+from leantensor.kernels.cpu.base.registry import inline, primitive
+from leantensor.kernels.cpu.base.vectors import (
+    SCALAR,
+    Scalar,
+    Vector,
+    constant,
+    convert,
+    lane_sum,
+    maximum,
+    spread,
+    sqrt,
+    where,
+)
+from leantensor.kernels.cpu.tiles import task_range
+from leantensor.kernels.update_rules import (
+    Coefficients,
+    Functions,
+    descent_gradient,
+    row_rate,
+    update,
+)
+
+# A gradient for every row; for some rows and zero for the rest; or for the only rows visited.
+DENSE, ALL_ROWS, GIVEN_ROWS = range(3)
+
+Table: TypeAlias = tuple[Pointer | None, Scalar, Scalar]  # with its row and column steps, in bytes
+Numbers: TypeAlias = tuple[Scalar, ...]  # the fields of `Coefficients`
+
+_FUNCTIONS = Functions(
+    sqrt=sqrt,
+    maximum=lambda a, b: where(a != a, a, maximum(a, b)),
+    choose=lambda flag, a, b: where(flag != 0, a, b),
+)
+
+
+def _cells(tables: tuple[Table, ...], row: Scalar, column: Scalar) -> list[Pointer]:
+    return [
+        advance(pointer, row * row_step + column * column_step)
+        for pointer, row_step, column_step in tables
+        if pointer is not None
+    ]
+
+
+def _load(pointer: Pointer, count: Scalar | None, lanes: int, dtype: DType) -> Vector:
+    vector = load(pointer, lanes) if count is None else load_first(pointer, count, lanes)
+    return convert(vector, dtype)
+
+
+def _coefficients(numbers: Numbers, dtype: DType, lanes: int) -> Coefficients:
+    return Coefficients(*(spread(number, dtype, lanes) for number in numbers))
+
+
+def _flushed(state: Vector) -> Vector:
+    """An idle row's state decays into subnormals and sticks there, at many times the cost."""
+    return where(abs(state) < float(float_info(state.dtype).tiny), 0, state)
+
+
+@primitive
+def _update_lanes(
+    tables: tuple[Table, ...], gradient: Pointer, row: Scalar, coming: Scalar, column: Scalar,
+    count: Scalar | None, numbers: Numbers, lr: Scalar, rule: int, lanes: int,
+) -> None:  # fmt: skip
+    """Update `count` columns, or all lanes, and prefetch the same columns of a coming row."""
+    cells = _cells(tables, row, column)
+    dtype, loaded = accumulator_of(cells[0].dtype), []
+    for cell, later in zip(cells, _cells(tables, coming, column), strict=True):
+        loaded.append(_load(cell, count, lanes, dtype))
+        prefetch(later)  # one after each load: in a burst they are a fifth slower
+    coefficients = _coefficients((lr, *numbers[1:]), dtype, lanes)
+    slope = _load(gradient, count, lanes, dtype)
+    parameter, states = update(rule, loaded[0], slope, loaded[1:], coefficients, _FUNCTIONS)
+    for cell, vector in zip(cells, (parameter, *map(_flushed, states)), strict=True):
+        if count is None:
+            store(cell, vector)
+        else:
+            store_first(cell, count, vector)
+
+
+@primitive
+def _prefetch_cells(tables: tuple[Table, ...], row: Scalar, column: Scalar) -> None:
+    for cell in _cells(tables, row, column):
+        prefetch(cell)
+
+
+@primitive
+def _no_squares(parameter: Pointer, lanes: int) -> Vector:
+    return constant(0, accumulator_of(parameter.dtype), lanes)
+
+
+@primitive
+def _add_squares(
+    squares: Vector, parameter: Pointer, gradient: Pointer, count: Scalar | None, numbers: Numbers
+) -> Vector:
+    dtype, lanes = squares.dtype, squares.lanes
+    values, slope = (_load(cell, count, lanes, dtype) for cell in (parameter, gradient))
+    slope = descent_gradient(values, slope, _coefficients(numbers, dtype, lanes), _FUNCTIONS)
+    return squares + slope * slope
+
+
+@primitive
+def _advance_total(total: Pointer, squares: Vector, width: Scalar, numbers: Numbers) -> Scalar:
+    dtype = squares.dtype
+    mean_square = lane_sum(squares) / convert(width, dtype)
+    lr, total[0] = row_rate(
+        total[0], mean_square, _coefficients(numbers, dtype, SCALAR), _FUNCTIONS
+    )
+    return convert(lr, FLOAT64)
+
+
+@inline
+def _count_below(rows: Pointer, count: int, row: int) -> int:
+    low, high = 0, count
+    while low < high:
+        middle = (low + high) // 2
+        if rows[middle] < row:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@kernel
+def update_rows(
+    task: int, tasks: int, visits: int, count: int, rows: Pointer,
+    gradient: Pointer, parameter: Pointer,
+    first: Pointer | None, second: Pointer | None, third: Pointer | None, totals: Pointer | None,
+    lr: float, sign: float, weight_decay: float, shrink: float, eps: float,
+    momentum_keep: float, momentum_take: float, square_keep: float, square_take: float,
+    root_scale: float, nesterov: float,
+    zeros: Pointer, walk: int, width: int, size: int, distance: int,
+    gradient_row: int, gradient_column: int, parameter_row: int, parameter_column: int,
+    first_row: int, first_column: int, second_row: int, second_column: int,
+    third_row: int, third_column: int, totals_row: int,
+    RULE: int, LANES: int,
+) -> None:  # fmt: skip
+    """`rows` holds `count` increasing row numbers. The last row ends after `size` elements."""
+    numbers = (
+        lr, sign, weight_decay, shrink, eps,
+        momentum_keep, momentum_take, square_keep, square_take, root_scale, nesterov,
+    )  # fmt: skip
+    tables = (
+        (parameter, parameter_row, parameter_column),
+        (first, first_row, first_column),
+        (second, second_row, second_column),
+        (third, third_row, third_column),
+    )
+    share = task_range(task, tasks, visits)
+    cursor = _count_below(rows, count, share.start) if walk == ALL_ROWS else 0
+    for visit in range(share.start, share.stop):
+        row, coming = visit, visit + distance
+        slopes, step = advance(gradient, visit * gradient_row), gradient_column
+        if walk == GIVEN_ROWS:
+            row, coming = rows[visit], rows[min(coming, count - 1)]
+        elif walk == ALL_ROWS:
+            if cursor < count and rows[cursor] == row:
+                slopes = advance(gradient, cursor * gradient_row)
+                cursor += 1
+            else:
+                slopes, step = zeros, 0
+        columns = min(width, size - row * width)
+        whole = columns - columns % LANES
+        rate = lr
+        if totals is not None:
+            values, squares = advance(parameter, row * parameter_row), _no_squares(parameter, LANES)
+            for column in range(0, whole, LANES):
+                cell = advance(values, column * parameter_column)
+                squares = _add_squares(squares, cell, advance(slopes, column * step), None, numbers)
+            if whole < columns:
+                slope = advance(slopes, whole * step)
+                squares = _add_squares(squares, values + whole, slope, columns - whole, numbers)
+            prefetch(advance(totals, coming * totals_row))
+            rate = _advance_total(advance(totals, row * totals_row), squares, width, numbers)
+        for column in range(0, whole, LANES):
+            slope = advance(slopes, column * step)
+            prefetch(advance(slope, distance * gradient_row))
+            _update_lanes(tables, slope, row, coming, column, None, numbers, rate, RULE, LANES)
+        if whole < columns:
+            slope, left = advance(slopes, whole * step), columns - whole
+            _update_lanes(tables, slope, row, coming, whole, left, numbers, rate, RULE, LANES)
+        if LANES > 1:  # a row that is not aligned ends in one more line
+            _prefetch_cells(tables, coming, columns - 1)

@@ -1,0 +1,127 @@
+"""What a step works on, and the little that differs between ndarrays and tensors."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, INT64, Array, DType, accumulator_of
+from leantensor.arrays.views import address_of, as_numpy, dtype_name
+from leantensor.kernels.update_rules import Functions
+from leantensor.sparse.slices import IndexedSlices
+from leantensor.sparse.summing import coalesce_rows
+
+_ALIGNMENT = 64  # a row that straddles cache lines costs one more of them
+_STATE_DTYPES = {"float16": FLOAT32, "bfloat16": FLOAT32, "float32": FLOAT32, "float64": FLOAT64}
+
+
+class Gradient(NamedTuple):
+    values: Any
+    rows: Any  # increasing and in range; None if the gradient is dense
+    shape: tuple[int, ...]
+
+
+def state_dtype(array: Any, name: str) -> DType:
+    """The dtype in which `array` is updated. Raises unless it is one of the four floats."""
+    dtype = _STATE_DTYPES.get(dtype_name(array))
+    if dtype is None:
+        raise TypeError(
+            f"{name} has dtype {dtype_name(array)}; it must be one of {', '.join(_STATE_DTYPES)}"
+        )
+    return dtype
+
+
+def check_rows(rows: Any, height: int, name: str) -> None:
+    if len(rows) and (rows.min() < 0 or rows.max() >= height):
+        position = int((((rows < 0) | (rows >= height)) * 1).argmax())
+        raise IndexError(
+            f"index {position} of {name} is {int(rows[position])}; it must be in [0, {height})"
+        )
+
+
+def sum_duplicates(rows: Array, values: Array, shape: tuple[int, ...], name: str) -> Gradient:
+    check_rows(rows, shape[0], name)
+    rows, values = coalesce_rows(rows, values, shape[0], accumulator_of(values.dtype))
+    return Gradient(values, np.ascontiguousarray(rows, INT64), shape)
+
+
+def check_no_overlap(
+    shape: tuple[int, ...], strides: tuple[int, ...], item: int, name: str
+) -> None:
+    if _may_overlap(shape, strides, item):
+        raise ValueError(
+            f"{name} has shape {tuple(shape)} and strides {strides}, so its elements may share "
+            "memory; it must be a copy, not an expanded or windowed view"
+        )
+
+
+@lru_cache(maxsize=1024)
+def _may_overlap(shape: tuple[int, ...], strides: tuple[int, ...], extent: int) -> bool:
+    for step, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and step < extent:
+            return 0 not in shape
+        extent += step * (size - 1)
+    return False
+
+
+def empty_in_order(shape: Sequence[int], strides: Sequence[int], dtype: DType) -> Array:
+    """An aligned array with its axes in the order of `strides`. NumPy asks for huge pages."""
+    order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
+    size = math.prod(shape)
+    room = np.empty(size + _ALIGNMENT // dtype.itemsize, dtype)
+    start = -address_of(room) % _ALIGNMENT // dtype.itemsize
+    ordered = room[start : start + size].reshape([shape[axis] for axis in order])
+    return ordered.transpose([order.index(axis) for axis in range(len(shape))])
+
+
+class Library:
+    """How to handle ndarrays. The PyTorch front end has a subclass for tensors."""
+
+    functions = Functions(np.sqrt, np.maximum, lambda flag, a, b: a if flag else b)
+
+    def check_writable(self, array: Any, name: str) -> None:
+        if not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray):
+            raise TypeError(f"{name} is a {type(array).__name__}; it must be a NumPy array")
+        if not array.flags.writeable:
+            raise ValueError(f"{name} is read-only; it must be writable")
+        check_no_overlap(array.shape, array.strides, array.itemsize, name)
+
+    def gradient(self, given: Any, name: str) -> Gradient:
+        """Check a gradient and sum its duplicate rows."""
+        if isinstance(given, IndexedSlices):
+            state_dtype(given.values, name)
+            return sum_duplicates(given.indices, given.values, given.shape, name)
+        values = as_numpy(given, name)
+        state_dtype(values, name)
+        return Gradient(values, None, values.shape)
+
+    def for_kernel(self, array: Any) -> Array | None:
+        """A view for the CPU kernel, if there can be one."""
+        return np.asarray(array)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+        return empty_in_order(shape, like.strides, dtype)
+
+    def cast(self, array: Any, dtype: DType) -> Any:
+        return array.astype(dtype, copy=False)
+
+    def round_like(self, array: Any, model: Any) -> Any:
+        return array.astype(model.dtype, copy=False)
+
+    def count_below(self, rows: Any, row: int) -> int:
+        return int(np.searchsorted(rows, row))
+
+    def counter(self, step: float) -> Any:
+        return int(step)
+
+    def saved_state(self, saved: Any, name: str) -> Any:
+        """A state from a `state_dict`, as something that can be assigned to an array."""
+        return as_numpy(saved, name)
+
+    def written(self, arrays: list[Any]) -> None:
+        """Called with the arrays that a step changes."""
+
+
+NUMPY = Library()

@@ -1,0 +1,108 @@
+"""Fits the shared step and saved state to `torch.optim.Optimizer`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, overload
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from leantensor.optim._methods import Method
+from leantensor.optim._saving import FORMAT, FORMAT_KEY, check_format, restore
+from leantensor.optim._stepping import State, take_step
+from leantensor.torch.optim._tensors import TENSORS
+
+# These only pick among torch's implementations, so state saved with them is the same.
+_IMPLEMENTATIONS = {"foreach": None, "fused": None, "capturable": False}
+
+
+def _refuse_unsupported(options: Mapping[str, Any]) -> None:
+    for name in (*_IMPLEMENTATIONS, "differentiable"):
+        if options.get(name):
+            raise ValueError(
+                f"{name}={options[name]!r} is not supported by leantensor's optimisers; "
+                "leave it out or pass False"
+            )
+
+
+class Optimizer(torch.optim.Optimizer):
+    _method: ClassVar[Method]
+
+    def __init__(self, params: ParamsT, **defaults: Any) -> None:
+        self._check_options(defaults)
+        super().__init__(params, defaults)
+
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        _refuse_unsupported(options)
+        self._method.recipe(options, 1)
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters with options of their own, which are checked first."""
+        if isinstance(param_group, dict):
+            self._check_options({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Update the parameters that have a gradient. If it raises, nothing has changed."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._update()
+        return loss
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.no_grad()
+    def _update(self) -> None:
+        for group in self.param_groups:
+            _refuse_unsupported(group)
+        parameters = self._parameters()
+        gradients = [parameter.grad for parameter in parameters]
+        states = {number: self.state.get(x, {}) for number, x in enumerate(parameters)}
+        changed = take_step(TENSORS, self._method, self.param_groups, gradients, states)
+        for number, state in changed.items():
+            self.state[parameters[number]].update(state)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The options and the state, which torch's optimiser of the same name can load."""
+        return {**super().state_dict(), FORMAT_KEY: FORMAT}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take the options and a copy of the state. If it raises, nothing has changed."""
+        states: dict[int, State] = {}
+
+        # torch would round the state to the parameter's dtype. So it is taken out after the
+        # caller's pre-hooks, and put in before the caller's post-hooks.
+        def take_out(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            groups, copies = restore(TENSORS, self._method, self.param_groups, saved)
+            for group, stored in zip(groups, saved["param_groups"], strict=True):
+                group.update({k: x for k, x in _IMPLEMENTATIONS.items() if k in group})
+                group["params"] = stored["params"]
+                _refuse_unsupported(group)
+            states.update(copies)
+            return {"state": {}, "param_groups": groups}
+
+        def put_in(_: Any) -> None:
+            parameters = self._parameters()
+            self.state.update({parameters[number]: state for number, state in states.items()})
+
+        with (
+            self.register_load_state_dict_pre_hook(take_out),
+            self.register_load_state_dict_post_hook(put_in, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), FORMAT_KEY: FORMAT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format(state)
+        super().__setstate__({key: x for key, x in state.items() if key != FORMAT_KEY})

@@ -1,0 +1,74 @@
+"""Clip dense and row-sparse gradients as torch clips dense ones."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from leantensor.optim._methods import checked_number
+from leantensor.optim._norms import checked_order, clip_factor, norm_is_zero
+from leantensor.optim._operands import Gradient
+from leantensor.torch.optim._tensors import TENSORS
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scale the gradients so that their joint norm is at most `max_norm`; return the norm before.
+
+    A sparse gradient with duplicate rows is replaced by its coalesced form.
+    """
+    limit, order = checked_number("max_norm", max_norm, below=None), checked_order(norm_type)
+    gradients = _summed(parameters)
+    entries = [x.values.new_zeros(1) if norm_is_zero(x, order) else x.values for _, x in gradients]
+    total = torch.nn.utils.get_total_norm(entries, order, foreach=foreach)
+    factor = clip_factor(total, limit, order, error_if_nonfinite)
+    if not (factor.is_cpu and factor == 1):  # on another device, asking would mean waiting
+        _change(gradients, lambda values: values.mul_(factor.to(values.device)))
+    return total
+
+
+@torch.no_grad()
+def clip_grad_value_(
+    parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
+) -> None:
+    """Clamp every entry of the gradients to [-clip_value, clip_value].
+
+    A sparse gradient with duplicate rows is replaced by its coalesced form.
+    """
+    limit = checked_number("clip_value", clip_value, below=None)
+
+    def clamp(values: Tensor) -> None:
+        if limit <= torch.finfo(values.dtype).max:
+            values.clamp_(-limit, limit)
+
+    _change(_summed(parameters), clamp)
+
+
+def _summed(parameters: Tensor | Iterable[Tensor]) -> list[tuple[Tensor, Gradient]]:
+    gradients = []
+    for number, parameter in enumerate([parameters] if torch.is_tensor(parameters) else parameters):
+        if parameter.grad is not None:
+            name = f"the gradient of parameter {number}"
+            gradient = TENSORS.gradient(parameter.grad, name)
+            if gradient.rows is not None and 0 in gradient.values.stride():
+                # torch's backward of a sum hands on one expanded number.
+                gradient = gradient._replace(values=gradient.values.clone())
+            TENSORS.check_writable(gradient.values, name)
+            gradients.append((parameter, gradient))
+    return gradients
+
+
+def _change(gradients: list[tuple[Tensor, Gradient]], change: Callable[[Tensor], object]) -> None:
+    for parameter, (values, rows, shape) in gradients:
+        change(values)
+        old = parameter.grad
+        if old is not None and rows is not None and values.data_ptr() != old._values().data_ptr():
+            parameter.grad = torch.sparse_coo_tensor(
+                rows[None], values.to(old.dtype), shape, is_coalesced=True, check_invariants=False
+            )
