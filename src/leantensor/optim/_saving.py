@@ -37,7 +37,9 @@ def restore(
         recipe = method.recipe(options, 1)
         for position, key in enumerate(stored["params"]):
             name = f"the saved state of {parameter_name(group, group_number, position)}"
-            entries = {k: x for k, x in saved["state"].get(key, {}).items() if x is not None}
+            # JSON turns the keys into strings, and older SGDs store a momentum of None.
+            stored_state = saved["state"].get(key) or saved["state"].get(str(key), {})
+            entries = {k: x for k, x in stored_state.items() if x is not None}
             if entries:
                 _check_complete(method, recipe, entries, name)
                 states[number] = _copy(library, recipe, group["params"][position], entries, name)

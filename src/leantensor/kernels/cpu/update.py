@@ -108,8 +108,8 @@ def _add_squares(
 ) -> Vector:
     dtype, lanes = squares.dtype, squares.lanes
     values, slope = (_load(cell, count, lanes, dtype) for cell in (parameter, gradient))
-    slope = descent_gradient(values, slope, _coefficients(numbers, dtype, lanes), _FUNCTIONS)
-    return squares + slope * slope
+    full: Vector = descent_gradient(values, slope, _coefficients(numbers, dtype, lanes), _FUNCTIONS)
+    return squares + full * full
 
 
 @primitive
