@@ -27,7 +27,7 @@ def race(table: torch.Tensor, offsets: torch.Tensor, mode: str, by_ids: bool) ->
         ours,
         lambda ids: embedding_bag(ids, table, offsets, mode=mode),
         fresh=lambda: [torch.randint(len(table), (count,))],
-        rounds=100,
+        rounds=60,
     )
 
 
@@ -44,3 +44,14 @@ def rows() -> Iterator[Row]:
     torch.manual_seed(0)
     yield from over_tables("`embedding_bag` sum", torch.float32, "sum")
     yield from over_tables("`sparse_segment_sum`", torch.float32, "sum", by_ids=True)
+    yield from over_tables("`embedding_bag` mean", torch.float32, "mean")
+    for mode in ("sum", "mean"):
+        yield from over_tables(f"`embedding_bag` {mode}, bfloat16", torch.bfloat16, mode)
+    even = torch.arange(BAGS) * LENGTH
+    for count, width in ((1_000_000, 1), (1_000_000, 50), (300_000, 300)):
+        times = race(torch.rand(count, width), even, "sum", by_ids=False)
+        yield Row(f"`embedding_bag` sum, {count:,} × {width}", PEER, *times, target=1)
+    lengths = torch.distributions.Pareto(1.0, 1.1).sample((BAGS,)).double()
+    skewed = ((lengths.cumsum(0) - lengths) / lengths.sum() * BAGS * LENGTH).long()
+    times = race(torch.rand(1_000_000, 64), skewed, "sum", by_ids=False)
+    yield Row("`embedding_bag` sum, 1,000,000 × 64, Pareto bag lengths", PEER, *times, target=1)

@@ -1,8 +1,13 @@
 """Helpers that tests of several packages share."""
 
+import json
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
+import pytest
+
+from leantensor.arrays.dtypes import named_dtype
 
 MIB = 2**20
 
@@ -27,3 +32,16 @@ def scrambled(array, rng):
     view = room.transpose(np.argsort(order))
     view[...] = array
     return view
+
+
+def golden_cases(name):
+    """TensorFlow's and Keras's results, as pytest parameters with arrays decoded."""
+
+    def decode(item):
+        if item.keys() != {"dtype", "shape", "data"}:
+            return item
+        values = [float(x) if isinstance(x, str) else x for x in item["data"]]
+        return np.array(values, named_dtype(item["dtype"])).reshape(item["shape"])
+
+    text = (Path(__file__).parent / "data" / "golden" / f"{name}.json").read_text()
+    return [pytest.param(x, id=x["name"]) for x in json.loads(text, object_hook=decode)["cases"]]

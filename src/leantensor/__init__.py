@@ -4,16 +4,28 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
+    from leantensor import optim
     from leantensor.auditor.api import audit
     from leantensor.auditor.report import AuditReport
     from leantensor.comparison.asserting.api import assert_close
-    from leantensor import optim
-    from leantensor.sparse.slices import IndexedSlices
     from leantensor.comparison.statistics import Comparison, compare
     from leantensor.graph.model import GraphModel
     from leantensor.kernels.cpu.base.threads import get_num_threads, set_num_threads
     from leantensor.segment.bags import embedding_bag
-    from leantensor.segment.reductions import sparse_segment_sum
+    from leantensor.segment.gradients import sparse_segment_grad, sparse_segment_weights_grad
+    from leantensor.segment.reductions import (
+        segment_max,
+        segment_mean,
+        segment_min,
+        segment_sqrt_n,
+        segment_sum,
+        sparse_segment_max,
+        sparse_segment_mean,
+        sparse_segment_min,
+        sparse_segment_sqrt_n,
+        sparse_segment_sum,
+    )
+    from leantensor.sparse.slices import IndexedSlices
 
 __version__ = "0.1.0"
 
@@ -21,15 +33,26 @@ __all__ = [
     "AuditReport",
     "Comparison",
     "GraphModel",
+    "IndexedSlices",
     "assert_close",
     "audit",
-    "IndexedSlices",
-    "optim",
     "compare",
     "embedding_bag",
     "get_num_threads",
+    "optim",
+    "segment_max",
+    "segment_mean",
+    "segment_min",
+    "segment_sqrt_n",
+    "segment_sum",
     "set_num_threads",
+    "sparse_segment_grad",
+    "sparse_segment_max",
+    "sparse_segment_mean",
+    "sparse_segment_min",
+    "sparse_segment_sqrt_n",
     "sparse_segment_sum",
+    "sparse_segment_weights_grad",
 ]
 
 # A name is imported on first use, so that nobody waits for onnx or LLVM who does not need them.
@@ -42,7 +65,11 @@ _HOMES = {
     "kernels.cpu.base.threads": "get_num_threads set_num_threads",
     "sparse.slices": "IndexedSlices",
     "segment.bags": "embedding_bag",
-    "segment.reductions": "sparse_segment_sum",
+    "segment.gradients": "sparse_segment_grad sparse_segment_weights_grad",
+    "segment.reductions": (
+        "segment_sum segment_mean segment_sqrt_n segment_max segment_min sparse_segment_sum "
+        "sparse_segment_mean sparse_segment_sqrt_n sparse_segment_max sparse_segment_min"
+    ),
 }
 _SUBMODULES = ("optim",)
 

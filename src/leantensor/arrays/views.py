@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from leantensor.arrays.dtypes import Array, DType, is_ml_dtype, named_dtype
+from leantensor.arrays.dtypes import Array, DType, is_ml_dtype, named_dtype, native
 
 
 def is_tensor(value: object) -> bool:
@@ -37,6 +37,31 @@ def address_of(array: Array) -> int:
 def as_array(value: Any, name: str) -> Any:
     """A tensor as it is, and anything else as an ndarray."""
     return value if is_tensor(value) else as_numpy(value, name)
+
+
+def as_kind_of(model: Any, value: Any, name: str) -> Any:
+    """`value` as a tensor on `model`'s device if that is a tensor, and else as an ndarray."""
+    if not is_tensor(model):
+        if getattr(value, "requires_grad", False):
+            raise TypeError(f"{name} requires a gradient, which a NumPy result cannot carry")
+        return as_numpy(value, name)
+    if not is_tensor(value):
+        torch = sys.modules["torch"]
+        if isinstance(value, list | tuple | int | float):
+            # Python floats are float64, and torch would round them to float32.
+            tensor = torch.as_tensor(value, device=model.device)
+            return (
+                torch.as_tensor(value, dtype=torch.float64, device=model.device)
+                if tensor.is_floating_point()
+                else tensor
+            )
+        array = as_numpy(value, name)
+        return as_tensor(array.astype(native(array.dtype), order="C")).to(model.device)
+    if value.device != model.device:
+        raise ValueError(
+            f"{name} is on {value.device}; it must be on {model.device}, like the data"
+        )
+    return value
 
 
 def as_numpy(value: Any, name: str) -> Array:

@@ -1,12 +1,12 @@
-"""`embedding_bag`: segment reductions whose segments are given by offsets, as in PyTorch."""
+"""Segment reductions with PyTorch's arguments, whose segments are given by offsets."""
 
 from typing import Any
 
+from leantensor.arrays.views import as_array, as_kind_of
 from leantensor.kernels.cpu.segment import NO_PADDING
 from leantensor.segment.checks import as_integer, check_data, check_ids, check_weights
-from leantensor.segment.forward import like, reduce_planned, view
-from leantensor.segment.plan import check_indices as raise_for_indices
-from leantensor.segment.plan import check_offsets, plan_bags
+from leantensor.segment.request import CLOSED_OFFSETS, LOOKUP, OFFSETS, ROWS, Request
+from leantensor.segment.running import run
 from leantensor.segment.shortcut import reduce_at_once
 
 
@@ -22,36 +22,62 @@ def embedding_bag(
     sparse: bool = False,
     check_indices: bool = True,
 ) -> Any:
-    """Reduce bags of rows of `weight`, without gathering them first."""
+    """Reduce bags of rows of `weight`, without gathering them first. Empty bags give 0.
+
+    Args:
+        input: Row ids: 2-D with one bag a row, or 1-D with `offsets`.
+        weight: The table. The result has its kind (ndarray or tensor, with autograd) and dtype.
+        offsets: Where each bag starts, from 0 and never decreasing.
+        mode: "sum", "mean", "sqrt_n", "max" or "min", as in `sparse_segment_<mode>`.
+        per_sample_weights: A factor for each id, for the first three modes.
+        padding_idx: An id that is left out of its bag, the bag's count and the gradient.
+        include_last_offset: Whether `offsets` also holds the end of the last bag.
+        sparse: Whether a tensor's gradient is row-sparse and coalesced, not dense.
+        check_indices: False only spares a GPU from reporting a bad index. None is ever read.
+
+    Raises:
+        IndexError: If an id is not a row of `weight`.
+        ValueError: If offsets or shapes are wrong.
+    """
     if per_sample_weights is None and padding_idx is None:
         result = reduce_at_once(weight, input, offsets, mode, False, None, include_last_offset)
         if result is not None:
             return result
-    ids, table = view(input, "input"), view(weight, "weight")
-    starts, factors = view(offsets, "offsets"), view(per_sample_weights, "per_sample_weights")
+    table = as_array(weight, "weight")
     check_data("weight", table, mode)
+    ids, grouping = as_kind_of(table, input, "input"), ROWS
     check_ids("input", ids, (1, 2))
-    if (ids.ndim == 2) != (starts is None):
+    if (ids.ndim == 2) != (offsets is None):
         raise ValueError(f"input is {ids.ndim}-D; offsets go with 1-D input, and only with that")
-    if starts is not None:
-        check_ids("offsets", starts)
-        if include_last_offset and not len(starts):
+    if offsets is not None:
+        offsets = as_kind_of(table, offsets, "offsets")
+        grouping = CLOSED_OFFSETS if include_last_offset else OFFSETS
+        check_ids("offsets", offsets)
+        if include_last_offset and offsets.shape[0] == 0:
             raise ValueError("offsets is empty; with include_last_offset it needs at least one")
+    factors = per_sample_weights
     if factors is not None:
-        check_weights("per_sample_weights", factors, ids.shape, table, mode)
-    padding = NO_PADDING
-    if padding_idx is not None:
-        if not -len(table) <= as_integer("padding_idx", padding_idx) < len(table):
-            raise ValueError(
-                f"padding_idx is {padding_idx}; it must be in [{-len(table)}, {len(table)})"
-            )
-        padding = padding_idx % len(table)
-    result = reduce_planned(
-        table, plan_bags(ids, starts, factors, include_last_offset, padding), mode
-    )
-    if result is None:
-        if starts is not None:
-            check_offsets(starts, ids.size)
-        raise_for_indices("input", ids, len(table))
-        raise RuntimeError("input changed while it was being read")
-    return like(weight, result)
+        factors = as_kind_of(table, factors, "per_sample_weights")
+        check_weights("per_sample_weights", factors, tuple(ids.shape), table, mode)
+    padding = _padding_row(padding_idx, table.shape[0])
+    request = Request(ids, offsets, factors, None, grouping, mode, padding, bool(check_indices))
+    return run(table, request, sparse)
+
+
+def look_up(input: Any, table: Any, padding_idx: int | None, sparse: bool) -> Any:
+    """`table[input]`, with the gradient of bags of one."""
+    check_data("weight", table, "sum")
+    ids = as_kind_of(table, input, "input")
+    check_ids("input", ids, (ids.ndim,))
+    padding = _padding_row(padding_idx, table.shape[0])
+    rows = run(table, Request(ids.reshape(-1), None, None, None, LOOKUP, "sum", padding), sparse)
+    return rows.reshape(*ids.shape, *table.shape[1:])
+
+
+def _padding_row(padding_idx: int | None, rows: int) -> int:
+    if padding_idx is None:
+        return NO_PADDING
+    row = as_integer("padding_idx", padding_idx)
+    if not -rows <= row < rows:
+        raise ValueError(f"padding_idx is {row}; it must be in [{-rows}, {rows})")
+    return row + rows if row < 0 else row

@@ -17,9 +17,13 @@ FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 
 
-def check_data(name: str, data: Any, mode: str) -> None:
+def check_mode(mode: str) -> None:
     if mode not in MODES:
         raise ValueError(f"mode is {mode!r}; it must be one of {', '.join(map(repr, MODES))}")
+
+
+def check_data(name: str, data: Any, mode: str) -> None:
+    check_mode(mode)
     dtype = dtype_name(data)
     if dtype not in FLOATS and (dtype not in INTEGERS or mode in ("mean", "sqrt_n")):
         allowed = ", ".join(FLOATS) + ("" if mode in ("mean", "sqrt_n") else " and integers")
@@ -53,4 +57,5 @@ def check_weights(name: str, weights: Any, shape: tuple[int, ...], data: Any, mo
 def as_integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} is {value!r}; it must be an integer")
-    return value if isinstance(value, int) else operator.index(value)
+    symbolic = type(value).__name__ == "SymInt"  # asking for its value would fix it
+    return value if isinstance(value, int) or symbolic else operator.index(value)

@@ -1,40 +1,77 @@
-"""Run a planned segment reduction on the CPU."""
-
-import sys
-from typing import Any
+"""Segment reductions of NumPy arrays. The kernel finds bad values; errors are worded after."""
 
 import numpy as np
 
 from leantensor.arrays.dtypes import Array, native
-from leantensor.arrays.views import as_numpy, as_tensor, is_tensor
-from leantensor.kernels.cpu.segment import reduce_segments
-from leantensor.segment.checks import MODES
-from leantensor.segment.plan import Plan
 from leantensor.arrays.tables import as_tables
+from leantensor.kernels.cpu.grouping import group
+from leantensor.kernels.cpu.segment import NO_PADDING, reduce_segments
+from leantensor.segment.checks import MODES
+from leantensor.segment.request import (
+    IDS,
+    LOOKUP,
+    MOST_SEGMENTS,
+    Request,
+    as_ids,
+    bag_count,
+    bag_offsets,
+    check_offsets,
+    check_rows,
+    check_segment_ids,
+)
 
 
-def reduce_planned(data: Array, plan: Plan, mode: str) -> Array | None:
-    """The result, or None if the kernel met a bad index or offset."""
-    out = np.empty((plan.segments, *data.shape[1:]), native(data.dtype))
-    for result, table in as_tables(out, data):
-        arguments = (
-            plan.indices,
-            plan.bounds,
-            plan.weights,
-            MODES[mode],
-            plan.padding,
-            plan.by_ids,
-        )
-        if not reduce_segments(result, table, *arguments):
-            return None
+def reduce(data: Array, request: Request) -> Array:
+    indices = None if request.indices is None else as_ids(request.indices)
+    weights = None if request.weights is None else np.ascontiguousarray(request.weights).reshape(-1)
+    if request.grouping == IDS:
+        out = _reduce_by_ids(data, indices, weights, request)
+    else:
+        offsets = bag_offsets(request)
+        out = None
+        if not (len(offsets) and offsets[0]):
+            out = _launch(data, indices, offsets, weights, bag_count(request), request)
+        if request.bounds is not None and (out is None or not out.size):
+            check_offsets(request.bounds, request.indices.size)
+    if request.indices is not None and (out is None or not out.size):
+        check_rows(request.indices, len(data), request.grouping)
+    if out is None:
+        raise RuntimeError("the indices changed while they were being read")
     return out
 
 
-def view(value: Any, name: str) -> Any:
-    if getattr(value, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
-        raise ValueError(f"{name} requires a gradient, which this function cannot give yet")
-    return None if value is None else as_numpy(value, name)
+def _reduce_by_ids(
+    data: Array, indices: Array | None, weights: Array | None, request: Request
+) -> Array | None:
+    ids, segments = as_ids(request.bounds), request.segments
+    if len(ids) and data.size:
+        # Take the ids to be sorted, as they mostly are: the kernel notices if they are not.
+        guess = int(ids[-1]) + 1 if segments is None else segments
+        if 0 <= ids[0] <= ids[-1] < guess <= MOST_SEGMENTS:
+            out = _launch(data, indices, ids, weights, guess, request)
+            if out is not None:
+                return out
+    segments = check_segment_ids(request.bounds, segments)
+    distinct, starts, order = group(ids, segments)
+    ordered = np.repeat(distinct, np.diff(starts, append=len(ids)))
+    indices = order if indices is None else indices[order]
+    return _launch(
+        data, indices, ordered, None if weights is None else weights[order], segments, request
+    )
 
 
-def like(data: Any, result: Array) -> Any:
-    return as_tensor(result) if is_tensor(data) else result
+def _launch(
+    data: Array,
+    indices: Array | None,
+    bounds: Array,
+    weights: Array | None,
+    segments: int,
+    request: Request,
+) -> Array | None:
+    out = np.empty((segments, *data.shape[1:]), native(data.dtype))
+    padding = NO_PADDING if request.grouping == LOOKUP else request.padding
+    mode, by_ids = MODES[request.mode], request.grouping == IDS
+    for result, table in as_tables(out, data) if out.size else ():
+        if not reduce_segments(result, table, indices, bounds, weights, mode, padding, by_ids):
+            return None
+    return out

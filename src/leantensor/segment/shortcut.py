@@ -14,9 +14,10 @@ import numpy as np
 
 from leantensor.arrays.dtypes import INT32, INT64, Array, DType, named_dtype
 from leantensor.arrays.views import address_of
+from leantensor.dispatch.tracing import torch_is_watching
 from leantensor.kernels.cpu.segment import NO_PADDING, prepare_reduction
 from leantensor.segment.checks import FLOATS, MODES
-from leantensor.segment.plan import MOST_SEGMENTS
+from leantensor.segment.request import MOST_SEGMENTS
 
 
 def reduce_at_once(
@@ -29,11 +30,11 @@ def reduce_at_once(
     last_offset_included: bool = False,
 ) -> Any:
     """The result for valid, contiguous CPU arrays that need no gradient; otherwise None."""
-    kind = type(table)
-    if type(indices) is not kind or not (type(bounds) is kind or (bounds is None and not by_ids)):
+    kind = type(indices)
+    if not isinstance(table, kind) or not (type(bounds) is kind or (bounds is None and not by_ids)):
         return None
     listed = indices if bounds is None else bounds
-    if kind is np.ndarray:
+    if kind is type(table) is np.ndarray:
         if not (
             table.flags.c_contiguous and indices.flags.c_contiguous and listed.flags.c_contiguous
         ):
@@ -41,7 +42,11 @@ def reduce_at_once(
         address: Callable[[Any], int] = address_of
     else:
         torch = sys.modules.get("torch")
-        if torch is None or not _are_plain(torch, table, indices, listed):
+        if (
+            torch is None
+            or torch_is_watching(torch)
+            or not _are_plain(torch, table, indices, listed)
+        ):
             return None
         address = torch.Tensor.data_ptr
     table_shape, index_shape = table.shape, indices.shape
@@ -84,8 +89,10 @@ def reduce_at_once(
 
 def _are_plain(torch: Any, table: Any, indices: Any, bounds: Any) -> bool:
     return bool(
-        type(table) is torch.Tensor
+        type(indices) is torch.Tensor
+        and type(table) in (torch.Tensor, torch.nn.Parameter)
         and not (table.requires_grad and torch.is_grad_enabled())
+        and not (table.is_nested or indices.is_nested or bounds.is_nested)
         and table.is_cpu
         and indices.is_cpu
         and bounds.is_cpu

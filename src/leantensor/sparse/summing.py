@@ -11,7 +11,7 @@ from leantensor.kernels.cpu.segment import SUM, reduce_segments
 def coalesce_rows(
     rows: Array, values: Array, limit: int, dtype: DType | None = None
 ) -> tuple[Array, Array]:
-    """Sorted, distinct rows in [0, limit), and their sums. Nothing is copied if they are so already."""
+    """Sorted, distinct rows in [0, limit), and their sums. Nothing is copied needlessly."""
     if is_increasing(rows):
         return rows, values
     groups = group(np.ascontiguousarray(rows), limit)

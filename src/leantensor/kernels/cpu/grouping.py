@@ -29,11 +29,11 @@ def group(ids: Array, limit: int, payload: Array | None = None, payload_limit: i
     # An id and its payload share one word, so the sort moves nothing else.
     passes = -(-bits // _DIGIT_BITS)
     digit = -(-bits // passes)
-    keys, spare, starts = (np.empty(count, INT64) for _ in range(3))
+    keys, spare, starts = np.empty((3, count), INT64)  # together they get huge pages sooner
     tallies, found = np.zeros(passes << digit, INT64), np.zeros(1, INT64)
     _radix_sort(1, keys, spare, starts, found, tallies, ids, payload, count, shift, digit, passes)
     carried, distinct = (spare, keys) if passes % 2 else (keys, spare)
-    return Groups(distinct[: found[0]], starts[: found[0]], carried)
+    return Groups(distinct[: found[0]].copy(), starts[: found[0]], carried)
 
 
 def is_increasing(ids: Array) -> bool:

@@ -84,7 +84,7 @@ def prepare_reduction(
     """`reduce_segments` as a function of bare addresses and sizes, for callers in a hurry."""
     # Two runs of `half` columns cover a row, overlapping if need be, so no load is partial.
     most = 4 if strided else _MOST_HALF_BYTES // max(4, table.itemsize)
-    half = min(most, 1 << max(0, (width - 1).bit_length() - 1))
+    half = min(most, 1 << (width - 1).bit_length() >> 1)  # 0 for a single column
     constants = (mode, half, int(strided), int(padded), int(by_ids))
     run = _reduce.variant(
         (int, INT64, int, out, table, indices, bounds, weights, *[int] * 8, *constants)
@@ -123,7 +123,7 @@ def _identities(table: Pointer, mode: int, half: int) -> Totals:
     if mode in (MAX, MIN):
         limits = (-math.inf, math.inf) if dtype.kind == "f" else _integer_limits(dtype)
         start = limits[mode == MIN]
-    return (constant(start, dtype, lanes),) * (2 * half // lanes)
+    return (constant(start, dtype, lanes),) * max(1, 2 * half // lanes)
 
 
 def _integer_limits(dtype: DType) -> tuple[int, int]:
@@ -131,7 +131,7 @@ def _integer_limits(dtype: DType) -> tuple[int, int]:
 
 
 def _line_lanes(table: Pointer, half: int) -> int:
-    return min(half, CACHE_LINE // table.dtype.itemsize)
+    return min(max(half, 1), CACHE_LINE // table.dtype.itemsize)
 
 
 def _combine(total: Vector, values: Vector, weight: Vector | None, mode: int) -> Vector:
@@ -148,7 +148,7 @@ def _add_row(
 ) -> Totals:  # fmt: skip
     """Take in two runs of columns, the second `high` columns on, and prefetch a later row's."""
     weight = None if weights is None else weights[position]
-    lanes, count, combined = totals[0].lanes, len(totals) // 2, []
+    lanes, count, combined = totals[0].lanes, (len(totals) + 1) // 2, []
     for number, total in enumerate(totals):
         column = number % count * lanes + (high if number >= count else 0)
         if strided:
@@ -159,7 +159,7 @@ def _add_row(
         # One prefetch after each load: in a burst they are a fifth slower.
         if not strided and (number == 0 or lanes * row.dtype.itemsize == CACHE_LINE):
             prefetch(coming + column)
-    if not strided and lanes > 1:  # a row that is not aligned ends in one more line
+    if not strided and len(totals) > 1:  # a row that is not aligned ends in one more line
         prefetch(coming + (high + (count * lanes - 1)))
     return tuple(combined)
 
@@ -173,7 +173,7 @@ def _merge(totals: Totals, others: Totals, mode: int) -> Totals:
 def _store_row(
     row: Pointer, high: Scalar, totals: Totals, kept: Scalar, divisor: Scalar, mode: int
 ) -> None:
-    lanes, count = totals[0].lanes, len(totals) // 2
+    lanes, count = totals[0].lanes, (len(totals) + 1) // 2
     for number, total in enumerate(totals):
         if mode in (MAX, MIN):
             total = where(spread(kept, INT64, SCALAR) > 0, total, 0)
@@ -192,7 +192,7 @@ def _reduce(
 ) -> None:  # fmt: skip
     first, stop = task_start(task, tasks, bounds, bound_count, segments, count, BY_IDS)
     last, end = task_start(task + 1, tasks, bounds, bound_count, segments, count, BY_IDS)
-    distance = max(16, min(48, _PREFETCH_BYTES // (2 * HALF * itemsize(table))))
+    distance = max(16, min(48, _PREFETCH_BYTES // max(2 * HALF * itemsize(table), 1)))
     for segment in range(first, last):
         start = stop
         stop = segment_end(bounds, bound_count, segment, start, count, BY_IDS)
@@ -235,6 +235,6 @@ def _reduce(
                 divisor = math.sqrt(divisor)
             result = advance(out, segment * out_step) + low
             _store_row(result, high - low, totals, kept, divisor, MODE)
-            column += 2 * HALF
+            column += max(2 * HALF, 1)
     if stop != end or last < first:  # segment ids that are out of order or out of range
         failed[0] = 1

@@ -1,0 +1,58 @@
+"""Register a function of NumPy arrays as a torch operator. Importing this imports torch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from leantensor.arrays.views import as_numpy, as_tensor
+
+_LIBRARY = torch.library.Library("leantensor", "FRAGMENT")
+
+
+def define(
+    schema: str,
+    *,
+    cpu: Callable[..., Any],
+    shapes: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    remember: Callable[..., None] | None = None,
+) -> Any:
+    """`torch.ops.leantensor.<name>`. `shapes` gives its results without data, for tracing.
+
+    `remember(ctx, inputs, output)` and `backward(ctx, *gradients)` are its autograd formula.
+    """
+    name = schema.partition("(")[0]
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+
+    def on_cpu(*arguments: Any) -> Any:
+        results = cpu(*(as_numpy(x, name) if isinstance(x, torch.Tensor) else x for x in arguments))
+        return (
+            as_tensor(results)
+            if isinstance(results, np.ndarray)
+            else tuple(map(as_tensor, results))
+        )
+
+    _LIBRARY.impl(name, on_cpu, "CPU")
+    torch.library.register_fake(f"leantensor::{name}", shapes, lib=_LIBRARY)
+    operator = getattr(torch.ops.leantensor, name).default
+
+    def refuse(*_: Any) -> None:
+        raise RuntimeError(
+            f"leantensor::{name} has no derivative, so this gradient has none either"
+        )
+
+    torch.library.register_autograd(
+        operator, backward or refuse, setup_context=remember, lib=_LIBRARY
+    )
+    return operator
+
+
+def refuse_forward_mode(*tensors: torch.Tensor | None) -> None:
+    """torch would silently drop the tangents of an operator like ours."""
+    forward_ad = torch.autograd.forward_ad
+    if forward_ad._current_level >= 0 and any(
+        x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
+    ):
+        raise NotImplementedError("leantensor's operators have no forward-mode derivatives")

@@ -1,0 +1,68 @@
+"""Gradients of segment reductions, for those who have no autograd."""
+
+from typing import Any
+
+from leantensor.arrays.dtypes import native
+from leantensor.arrays.views import as_kind_of, dtype_name, is_tensor
+from leantensor.segment import backward
+from leantensor.segment.checks import FLOATS
+from leantensor.segment.reductions import by_ids
+from leantensor.segment.request import Request
+from leantensor.sparse.slices import IndexedSlices
+
+
+def sparse_segment_grad(
+    grad: Any,
+    data: Any,
+    indices: Any,
+    segment_ids: Any,
+    *,
+    mode: str = "sum",
+    weights: Any = None,
+    sparse: bool = False,
+) -> Any:
+    """The gradient of `sparse_segment_<mode>` for `data`, given the gradient `grad` of its result.
+
+    It is dense or, with `sparse`, a coalesced `IndexedSlices` (for tensors, a COO tensor).
+    With `indices=None` it is the gradient of `segment_<mode>`.
+    """
+    grad, data, request = _checked(grad, data, indices, segment_ids, weights, mode)
+    if is_tensor(data):
+        from leantensor.segment import torch_operators
+
+        return torch_operators.table_gradient(grad.to(data.dtype), data, len(data), request, sparse)
+    rows, values = backward.table_gradient(
+        grad, data, len(data), native(data.dtype), request, sparse
+    )
+    return IndexedSlices(values, rows, data.shape, copy=False) if sparse else values
+
+
+def sparse_segment_weights_grad(
+    grad: Any, data: Any, indices: Any, segment_ids: Any, weights: Any, *, mode: str = "sum"
+) -> Any:
+    """The gradient of `sparse_segment_<mode>` for `weights`; see `sparse_segment_grad`."""
+    grad, data, request = _checked(grad, data, indices, segment_ids, weights, mode)
+    if request.weights is None or dtype_name(request.weights) not in FLOATS:
+        given = None if request.weights is None else dtype_name(request.weights)
+        raise TypeError(f"weights is {given}; only floats have a gradient")
+    if is_tensor(data):
+        from leantensor.segment import torch_operators
+
+        return torch_operators.weights_gradient(grad, data, *request)
+    return backward.weights_gradient(grad, data, request)
+
+
+def _checked(
+    grad: Any, data: Any, indices: Any, segment_ids: Any, weights: Any, mode: str
+) -> tuple[Any, Any, Request]:
+    data, request = by_ids(data, indices, segment_ids, None, weights, mode)
+    grad = as_kind_of(data, grad, "grad")
+    for name, array in (("data", data), ("grad", grad)):
+        if dtype_name(array) not in FLOATS:
+            raise TypeError(
+                f"{name} has dtype {dtype_name(array)}; allowed are {', '.join(FLOATS)}"
+            )
+    if grad.ndim != data.ndim or grad.shape[1:] != data.shape[1:]:
+        allowed = ", ".join(["segments", *map(str, data.shape[1:])])
+        raise ValueError(f"grad has shape {tuple(grad.shape)}; it must be ({allowed})")
+    return grad, data, request
