@@ -11,7 +11,6 @@ from leantensor.kernels.cpu.base.memory import (
     load_first,
     prefetch,
     store,
-    store_first,
 )
 from leantensor.kernels.cpu.base.registry import inline, primitive
 from leantensor.kernels.cpu.base.vectors import (
@@ -73,22 +72,19 @@ def _flushed(state: Vector) -> Vector:
 @primitive
 def _update_lanes(
     tables: tuple[Table, ...], gradient: Pointer, row: Scalar, coming: Scalar, column: Scalar,
-    count: Scalar | None, numbers: Numbers, lr: Scalar, rule: int, lanes: int,
+    numbers: Numbers, lr: Scalar, rule: int, lanes: int,
 ) -> None:  # fmt: skip
-    """Update `count` columns, or all lanes, and prefetch the same columns of a coming row."""
+    """Update `lanes` columns, and prefetch the same columns of a coming row."""
     cells = _cells(tables, row, column)
     dtype, loaded = accumulator_of(cells[0].dtype), []
     for cell, later in zip(cells, _cells(tables, coming, column), strict=True):
-        loaded.append(_load(cell, count, lanes, dtype))
+        loaded.append(convert(load(cell, lanes), dtype))
         prefetch(later)  # one after each load: in a burst they are a fifth slower
     coefficients = _coefficients((lr, *numbers[1:]), dtype, lanes)
-    slope = _load(gradient, count, lanes, dtype)
+    slope = convert(load(gradient, lanes), dtype)
     parameter, states = update(rule, loaded[0], slope, loaded[1:], coefficients, _FUNCTIONS)
     for cell, vector in zip(cells, (parameter, *map(_flushed, states)), strict=True):
-        if count is None:
-            store(cell, vector)
-        else:
-            store_first(cell, count, vector)
+        store(cell, vector)
 
 
 @primitive
@@ -188,9 +184,14 @@ def update_rows(
         for column in range(0, whole, LANES):
             slope = advance(slopes, column * step)
             prefetch(advance(slope, distance * gradient_row))
-            _update_lanes(tables, slope, row, coming, column, None, numbers, rate, RULE, LANES)
-        if whole < columns:
-            slope, left = advance(slopes, whole * step), columns - whole
-            _update_lanes(tables, slope, row, coming, whole, left, numbers, rate, RULE, LANES)
-        if LANES > 1:  # a row that is not aligned ends in one more line
-            _prefetch_cells(tables, coming, columns - 1)
+            _update_lanes(tables, slope, row, coming, column, numbers, rate, RULE, LANES)
+        if LANES > 1:
+            # Narrower vectors finish the row: a masked store would stall the next row's load.
+            quads = columns - columns % 4
+            for column in range(whole, quads, 4):
+                slope = advance(slopes, column * step)
+                _update_lanes(tables, slope, row, coming, column, numbers, rate, RULE, 4)
+            for column in range(quads, columns):
+                slope = advance(slopes, column * step)
+                _update_lanes(tables, slope, row, coming, column, numbers, rate, RULE, 1)
+            _prefetch_cells(tables, coming, columns - 1)  # an unaligned row ends in one more line

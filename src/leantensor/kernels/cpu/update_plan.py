@@ -14,7 +14,6 @@ from leantensor.kernels.cpu.update import ALL_ROWS, DENSE, GIVEN_ROWS, update_ro
 from leantensor.kernels.update_rules import ROWWISE_ADAGRAD, Coefficients
 
 _LANES = 16
-_NARROW = 4  # shorter rows are faster one element at a time
 _FLAT_WIDTH = 512  # the rows into which one long run is cut, to share it among tasks
 _PREFETCH_BYTES = 2048
 _MOST_STATES = 3
@@ -85,7 +84,7 @@ def _plan(
     if len(axes) > 2:
         return None
     down, across = axes
-    lanes = _LANES if across.steps == adjacent.steps and across.size >= _NARROW else 1
+    lanes = _LANES if across.steps == adjacent.steps and across.size > 1 else 1
     absent = _MOST_STATES + 2 - len(dtypes)
     steps = (*(x for pair in zip(down.steps, across.steps, strict=True) for x in pair),)
     distance = max(1, min(16, _PREFETCH_BYTES // (across.size * dtypes[1].itemsize)))

@@ -169,13 +169,3 @@ def load_first(pointer: Pointer, count: Operand, lanes: int) -> Vector:
         pointer.bits_address(lanes), ir.IntType(32)(1), mask.value, blank.value,
     )  # fmt: skip
     return decode(blank.holding(bits), pointer.dtype)
-
-
-@primitive
-def store_first(pointer: Pointer, count: Operand, vector: Vector) -> None:
-    """Store the first `count` lanes side by side."""
-    bits, mask = encode(vector, pointer.dtype), first_lanes(count, vector.lanes)
-    call_intrinsic(
-        f"llvm.masked.store.{bits.suffix}.p0", ir.VoidType(),
-        bits.value, pointer.bits_address(vector.lanes), ir.IntType(32)(1), mask.value,
-    )  # fmt: skip
