@@ -14,7 +14,7 @@ import typer
 
 from leantensor.cli.main import app
 
-MODULES = ["leantensor", "leantensor.optim", "leantensor.torch.nn", "leantensor.torch.optim"]
+MODULES = ["leantensor", "leantensor.ops", "leantensor.optim", "leantensor.torch.nn", "leantensor.torch.optim"]
 PINNED = Path(__file__).with_name("public_api.txt")
 
 

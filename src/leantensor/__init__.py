@@ -4,7 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
-    from leantensor import optim
+    from leantensor import ops, optim
     from leantensor.auditor.api import audit
     from leantensor.auditor.report import AuditReport
     from leantensor.comparison.asserting.api import assert_close
@@ -26,6 +26,7 @@ if _TYPE_CHECKING:
         sparse_segment_sum,
     )
     from leantensor.sparse.slices import IndexedSlices
+    from leantensor.sparse.tensor import SparseTensor
 
 __version__ = "0.1.0"
 
@@ -34,11 +35,13 @@ __all__ = [
     "Comparison",
     "GraphModel",
     "IndexedSlices",
+    "SparseTensor",
     "assert_close",
     "audit",
     "compare",
     "embedding_bag",
     "get_num_threads",
+    "ops",
     "optim",
     "segment_max",
     "segment_mean",
@@ -63,6 +66,7 @@ _HOMES = {
     "comparison.statistics": "Comparison compare",
     "graph.model": "GraphModel",
     "kernels.cpu.base.threads": "get_num_threads set_num_threads",
+    "sparse.tensor": "SparseTensor",
     "sparse.slices": "IndexedSlices",
     "segment.bags": "embedding_bag",
     "segment.gradients": "sparse_segment_grad sparse_segment_weights_grad",
@@ -71,7 +75,7 @@ _HOMES = {
         "sparse_segment_mean sparse_segment_sqrt_n sparse_segment_max sparse_segment_min"
     ),
 }
-_SUBMODULES = ("optim",)
+_SUBMODULES = ("ops", "optim")
 
 
 def __dir__() -> list[str]:

@@ -2,14 +2,15 @@
 
 import bisect
 import math
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from leantensor.arrays.blocks import Block
 from leantensor.arrays.dtypes import INT64, Array
-from leantensor.arrays.views import as_numpy, is_tensor
+from leantensor.arrays.views import is_tensor
+from leantensor.sparse.base import SparseArray
+from leantensor.sparse.interop import from_torch, is_scipy_sparse, is_torch_sparse
 
 
 class Entries(NamedTuple):
@@ -47,19 +48,16 @@ class Entries(NamedTuple):
         return Entries(places, self.values.reshape(len(places), *self.shape[rank:]), self.shape)
 
 
-def is_scipy_sparse(value: object) -> bool:
-    sparse = sys.modules.get("scipy.sparse")
-    return sparse is not None and bool(sparse.issparse(value))
-
-
 def is_sparse(value: Any) -> bool:
-    return "sparse" in str(value.layout) if is_tensor(value) else is_scipy_sparse(value)
+    return isinstance(value, SparseArray) or is_torch_sparse(value) or is_scipy_sparse(value)
 
 
 def entries_of(array: Any) -> Entries:
+    if isinstance(array, SparseArray):
+        return Entries(array._stored.coordinates().T, array._stored.values, array.shape)
     if is_tensor(array):
-        coo = array.detach().cpu().to_sparse_coo()
-        places, values = as_numpy(coo._indices(), "indices").T, as_numpy(coo._values(), "values")
+        coordinates, values = from_torch(array.cpu())
+        places = coordinates.T
     else:
         coo = array.tocoo()
         places, values = np.stack(coo.coords, axis=1).astype(INT64), coo.data

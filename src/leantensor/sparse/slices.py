@@ -1,70 +1,72 @@
 """`IndexedSlices`: some rows of a dense array."""
 
-import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from leantensor.arrays.dtypes import INT64, Array, DType, kind_of
-from leantensor.arrays.views import as_numpy
-from leantensor.sparse.summing import coalesce_rows
+from leantensor.arrays.dtypes import INT64, Array
+from leantensor.sparse import interop
+from leantensor.sparse.base import (
+    SparseArray,
+    check_in_range,
+    checked_indices,
+    checked_shape,
+    checked_values,
+    read_only,
+)
+from leantensor.sparse.tensor import SparseTensor
 
 
-class IndexedSlices:
-    """An array of `dense_shape` whose row `indices[i]` is `values[i]`, and whose other rows are 0.
+class IndexedSlices(SparseArray):
+    """An immutable array whose row `indices[i]` is `values[i]`, and whose other rows are 0.
 
-    Indices may repeat, and their rows then add up. It cannot be changed. With `copy=False` it
-    shares the caller's arrays, which must then stay as they are.
+    Indices may be unsorted and may repeat; repeated rows add up. With `copy=False` it shares the
+    caller's arrays, which must then stay as they are.
     """
 
     def __init__(
         self, values: Any, indices: Any, dense_shape: Sequence[int], *, copy: bool = True
     ) -> None:
-        data, rows = as_numpy(values, "values"), as_numpy(indices, "indices")
-        self._shape = tuple(map(operator.index, dense_shape))
-        if rows.size and kind_of(rows.dtype) != "integer":
-            raise TypeError(f"indices has dtype {rows.dtype}; it must hold integers")
-        if not self._shape or rows.ndim != 1 or data.shape != (len(rows), *self._shape[1:]):
+        self._shape, rows = checked_shape(dense_shape), checked_indices(indices)
+        self._values = checked_values(values, copy)
+        if not self._shape:
+            raise ValueError("dense_shape is (); it must have at least the axis of the rows")
+        if rows.ndim != 1:
+            raise ValueError(f"indices has shape {rows.shape}; it must be 1-D")
+        needed = (len(rows), *self._shape[1:])
+        if self._values.shape == (0,) == rows.shape:  # an empty list has no trailing shape
+            self._values = self._values.reshape(needed)
+        if self._values.shape != needed:
             raise ValueError(
-                f"values has shape {data.shape} and indices {rows.shape}; "
-                f"for dense_shape {self._shape} they must be (n, *dense_shape[1:]) and (n,)"
+                f"values has shape {self._values.shape}; with {len(rows)} indices and "
+                f"dense_shape {self._shape} it must be {needed}"
             )
-        if rows.size and (rows.min() < 0 or rows.max() >= self._shape[0]):
-            position = np.argmax((rows < 0) | (rows >= self._shape[0]))
-            raise IndexError(
-                f"indices[{position}] is {rows[position]}; it must be in [0, {self._shape[0]})"
-            )
-        self._values = (data.copy() if copy else data).view()
-        self._indices = rows.astype(INT64, copy=copy).view()
-        self._values.flags.writeable = self._indices.flags.writeable = False
-
-    @property
-    def values(self) -> Array:
-        return self._values
+        check_in_range(rows, self._shape)
+        self._keys = np.array(rows, INT64, copy=copy or None, order="C")
 
     @property
     def indices(self) -> Array:
-        return self._indices
+        """The row of each entry, read-only."""
+        return read_only(self._keys)
 
-    @property
-    def dense_shape(self) -> tuple[int, ...]:
-        return self._shape
+    def to_torch(self) -> Any:
+        """A COO tensor with one sparse axis, which shares this array's memory."""
+        return interop.to_torch(self._keys[None], self._values, self._shape)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._shape
+    @classmethod
+    def from_torch(cls, tensor: Any) -> Self:
+        """From a sparse CPU tensor. A COO tensor with one sparse axis is not copied."""
+        coordinates, values = interop.from_torch(tensor)
+        if len(coordinates) == 1:
+            return cls(values, coordinates[0], tensor.shape, copy=False)
+        return cls._from_stored(SparseTensor.from_torch(tensor)._stored.by_row())
 
-    @property
-    def dtype(self) -> DType:
-        return self._values.dtype
+    def to_scipy(self) -> Any:
+        """A SciPy `coo_array` of the stored rows' elements."""
+        return SparseTensor._from_stored(self._stored.by_element()).to_scipy()
 
-    def coalesce(self) -> "IndexedSlices":
-        """The same array with sorted, distinct indices."""
-        rows, values = coalesce_rows(self._indices, self._values, self._shape[0])
-        return IndexedSlices(values, rows, self._shape, copy=False)
-
-    def to_dense(self) -> Array:
-        dense, distinct = np.zeros(self._shape, self.dtype), self.coalesce()
-        dense[distinct.indices] = distinct.values
-        return dense
+    @classmethod
+    def from_scipy(cls, matrix: Any) -> Self:
+        """The rows of a SciPy sparse array that store anything."""
+        return cls._from_stored(SparseTensor.from_scipy(matrix)._stored.by_row())

@@ -18,12 +18,16 @@ def coalesce_rows(
     return groups.ids, sum_groups(values, groups, dtype)
 
 
+def is_summable(dtype: DType) -> bool:
+    """Whether the segment kernel takes it."""
+    return dtype.kind in "iu" or (kind_of(dtype) == "float" and dtype.itemsize in (2, 4, 8))
+
+
 def sum_groups(values: Array, groups: Groups, dtype: DType | None = None) -> Array:
     """Each group's entries, added in their original order."""
     out = np.empty((len(groups.starts), *values.shape[1:]), dtype or native(values.dtype))
-    kind = kind_of(values.dtype)
-    if values.dtype.kind in "iu" or (kind == "float" and values.itemsize in (2, 4, 8)):
-        for result, table in as_tables(out, values):
+    if is_summable(values.dtype):
+        for result, table in as_tables(out, values) if out.size else ():
             reduce_segments(result, table, groups.carried, groups.starts, None, SUM)
     elif len(out):
         with np.errstate(all="ignore"):

@@ -11,10 +11,12 @@ from leantensor.comparison.asserting.attributes import check_attributes, device_
 from leantensor.comparison.asserting.messages import array_failure, attribute_failure
 from leantensor.comparison.asserting.options import Failure, Options, UnsupportedError
 from leantensor.comparison.asserting.scalars import describe_numbers
+from leantensor.comparison.entries import is_sparse
 from leantensor.comparison.operands import as_operand, summarise, value_dtype
 from leantensor.comparison.summary import Summary, merge
 from leantensor.comparison.tolerances import make_rule
 from leantensor.kernels.summary import Rule
+from leantensor.sparse.base import SparseArray
 
 # The index arrays of each sparse layout, by torch's names.
 _INDEX_ARRAYS = {
@@ -32,6 +34,8 @@ def check_arrays(actual: Any, expected: Any, options: Options) -> Failure | None
             if getattr(actual, name) != getattr(expected, name):
                 return attribute_failure(name, getattr(actual, name), getattr(expected, name))
         actual, expected = shards
+    if isinstance(actual, SparseArray) or isinstance(expected, SparseArray):
+        options = options._replace(sparse_by_value=True, check_stride=False)
     layouts = layout_of(actual), layout_of(expected)
     devices = device_of(actual), device_of(expected)
     try:
@@ -73,7 +77,7 @@ def _check_values(a: Any, b: Any, subject: str | None, options: Options) -> Fail
         f"Quantized {plain.lower()}" if getattr(a, "is_quantized", False) else plain
     )
     if a.ndim == 0:
-        x, y = ((z.to_dense() if getattr(z, "is_sparse", False) else z).item() for z in (a, b))
+        x, y = ((z.to_dense() if is_sparse(z) else z).item() for z in (a, b))
         return describe_numbers(subject, x, y, tolerances, options.symmetric)
     is_float8 = dtypes[0].itemsize == 1 and kind_of(dtypes[0]) == "float"
     return array_failure(subject, summary, tolerances, options, name_first=is_float8)

@@ -9,7 +9,7 @@ from leantensor.arrays.dtypes import native
 from leantensor.arrays.views import is_tensor
 from leantensor.comparison.asserting.messages import attribute_failure
 from leantensor.comparison.asserting.options import Failure, Options, UnsupportedError
-from leantensor.comparison.entries import is_scipy_sparse
+from leantensor.sparse.interop import is_scipy_sparse
 
 _LAYOUTS = ("strided", "jagged", "coo", "csr", "csc", "bsr", "bsc")
 

@@ -11,7 +11,8 @@ from leantensor.comparison.asserting.arrays import check_arrays
 from leantensor.comparison.asserting.messages import Path, keys_failure, located
 from leantensor.comparison.asserting.options import Failure, Options, UnsupportedError
 from leantensor.comparison.asserting.scalars import check_numbers
-from leantensor.comparison.entries import is_scipy_sparse
+from leantensor.sparse.base import SparseArray
+from leantensor.sparse.interop import is_scipy_sparse
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _ARRAY_PROTOCOLS = ("__array__", "__dlpack__", "__array_interface__")
@@ -123,10 +124,9 @@ def _may_meet(actual: Any, expected: Any, options: Options) -> bool:
     if not options.check_type:
         convertible = (_is_array(x) or _is_sequence(x) or isinstance(x, _NUMBERS) for x in sides)
         return any(map(_is_array, sides)) and all(convertible)
-    # SciPy gives each layout a class, and its dense counterpart is the ndarray.
-    if all(map(is_scipy_sparse, sides)):
-        return True
-    if any(map(is_scipy_sparse, sides)) and any(isinstance(x, np.ndarray) for x in sides):
+    # Each sparse layout has a class of its own, and their dense counterpart is the ndarray.
+    sparse = [isinstance(x, SparseArray) or is_scipy_sparse(x) for x in sides]
+    if all(sparse) or (any(sparse) and any(isinstance(x, np.ndarray) for x in sides)):
         return True
     related = isinstance(actual, type(expected)) or isinstance(expected, type(actual))
     return options.allow_subclasses and related and _is_array(actual) and _is_array(expected)
