@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.harness import Row, run_suite
 
-SUITES = ("comparison", "segment", "training", "sparse", "audit", "diff")
+SUITES = ("comparison", "segment", "training", "sparse", "masked", "audit", "diff")
 HEADER = "| Work | Peer | Ours | Theirs | Ratio | Target | Extra memory |\n" + "|---" * 7 + "|"
 
 

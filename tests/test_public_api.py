@@ -14,7 +14,14 @@ import typer
 
 from leantensor.cli.main import app
 
-MODULES = ["leantensor", "leantensor.ops", "leantensor.optim", "leantensor.torch.nn", "leantensor.torch.optim"]
+MODULES = [
+    "leantensor",
+    "leantensor.masked",
+    "leantensor.ops",
+    "leantensor.optim",
+    "leantensor.torch.nn",
+    "leantensor.torch.optim",
+]
 PINNED = Path(__file__).with_name("public_api.txt")
 
 

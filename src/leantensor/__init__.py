@@ -4,7 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
-    from leantensor import ops, optim
+    from leantensor import masked, ops, optim
     from leantensor.auditor.api import audit
     from leantensor.auditor.report import AuditReport
     from leantensor.comparison.asserting.api import assert_close
@@ -41,6 +41,7 @@ __all__ = [
     "compare",
     "embedding_bag",
     "get_num_threads",
+    "masked",
     "ops",
     "optim",
     "segment_max",
@@ -75,7 +76,7 @@ _HOMES = {
         "sparse_segment_mean sparse_segment_sqrt_n sparse_segment_max sparse_segment_min"
     ),
 }
-_SUBMODULES = ("ops", "optim")
+_SUBMODULES = ("masked", "ops", "optim")
 
 
 def __dir__() -> list[str]:

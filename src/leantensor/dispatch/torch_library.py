@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from leantensor.arrays.views import as_numpy, as_tensor
@@ -22,21 +21,25 @@ def define(
     """`torch.ops.leantensor.<name>`. `shapes` gives its results without data, for tracing.
 
     `remember(ctx, inputs, output)` and `backward(ctx, *gradients)` are its autograd formula.
+    An operator without results writes to its first argument.
     """
     name = schema.partition("(")[0]
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
 
     def on_cpu(*arguments: Any) -> Any:
         results = cpu(*(as_numpy(x, name) if isinstance(x, torch.Tensor) else x for x in arguments))
-        return (
-            as_tensor(results)
-            if isinstance(results, np.ndarray)
-            else tuple(map(as_tensor, results))
-        )
+        if results is None:
+            # Autograd cannot see a write through NumPy, and would use the changed values.
+            torch.autograd.graph.increment_version(arguments[0])
+            return None
+        return tuple(map(as_tensor, results)) if isinstance(results, tuple) else as_tensor(results)
 
     _LIBRARY.impl(name, on_cpu, "CPU")
     torch.library.register_fake(f"leantensor::{name}", shapes, lib=_LIBRARY)
     operator = getattr(torch.ops.leantensor, name).default
+
+    if schema.endswith("-> ()"):
+        return operator
 
     def refuse(*_: Any) -> None:
         raise RuntimeError(

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from leantensor.arrays.checks import as_integer
 from leantensor.arrays.views import as_array, as_kind_of
 from leantensor.kernels.cpu.segment import NO_PADDING
-from leantensor.segment.checks import as_integer, check_data, check_ids, check_weights
+from leantensor.segment.checks import check_data, check_ids, check_weights
 from leantensor.segment.request import CLOSED_OFFSETS, LOOKUP, OFFSETS, ROWS, Request
 from leantensor.segment.running import run
 from leantensor.segment.shortcut import reduce_at_once

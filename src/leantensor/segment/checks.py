@@ -1,8 +1,8 @@
 """The checks that need only shapes and dtypes, so that they also run while torch traces."""
 
-import operator
 from typing import Any
 
+from leantensor.arrays.checks import FLOATS, INTEGERS
 from leantensor.arrays.views import dtype_name
 from leantensor.kernels.cpu import segment as kernels
 
@@ -13,8 +13,6 @@ MODES = {
     "max": kernels.MAX,
     "min": kernels.MIN,
 }
-FLOATS = ("float16", "bfloat16", "float32", "float64")
-INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 
 
 def check_mode(mode: str) -> None:
@@ -52,10 +50,3 @@ def check_weights(name: str, weights: Any, shape: tuple[int, ...], data: Any, mo
             f"{name} has dtype {dtype_name(weights)}; with {dtype_name(data)} rows it must be "
             f"one of {', '.join(allowed)}"
         )
-
-
-def as_integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} is {value!r}; it must be an integer")
-    symbolic = type(value).__name__ == "SymInt"  # asking for its value would fix it
-    return value if isinstance(value, int) or symbolic else operator.index(value)

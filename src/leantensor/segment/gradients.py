@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from leantensor.arrays.checks import FLOATS
 from leantensor.arrays.dtypes import native
 from leantensor.arrays.views import as_kind_of, dtype_name, is_tensor
 from leantensor.segment import backward
-from leantensor.segment.checks import FLOATS
 from leantensor.segment.reductions import by_ids
 from leantensor.segment.request import Request
 from leantensor.sparse.slices import IndexedSlices

@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from leantensor.arrays.checks import FLOATS
 from leantensor.arrays.dtypes import INT32, INT64, Array, DType, named_dtype
 from leantensor.arrays.views import address_of
 from leantensor.dispatch.tracing import torch_is_watching
 from leantensor.kernels.cpu.segment import NO_PADDING, prepare_reduction
-from leantensor.segment.checks import FLOATS, MODES
+from leantensor.segment.checks import MODES
 from leantensor.segment.request import MOST_SEGMENTS
 
 

@@ -30,5 +30,7 @@ def to_torch(coordinates: Array, values: Array, shape: tuple[int, ...]) -> Any:
     import torch
 
     # torch has neither read-only tensors nor negative strides.
-    indices, data = (as_tensor(np.require(x, requirements=("C", "W"))) for x in (coordinates, values))
+    indices, data = (
+        as_tensor(np.require(x, requirements=("C", "W"))) for x in (coordinates, values)
+    )
     return torch.sparse_coo_tensor(indices, data, shape, check_invariants=False)

@@ -292,7 +292,7 @@ def lane(vector: Vector, position: Operand) -> Scalar:
     return Vector(picked, vector.dtype, SCALAR)
 
 
-def _fold(vector: Vector, combine: Any) -> Vector:
+def fold_lanes(vector: Vector, combine: Any) -> Vector:
     """Reduce the lanes pairwise, in one fixed order."""
     while vector.lanes > 1:
         half = vector.lanes // 2
@@ -304,17 +304,17 @@ def _fold(vector: Vector, combine: Any) -> Vector:
 
 @primitive
 def lane_sum(vector: Vector) -> Scalar:
-    return _fold(vector, Vector.__add__)
+    return fold_lanes(vector, Vector.__add__)
 
 
 @primitive
 def lane_max(vector: Vector) -> Scalar:
-    return _fold(vector, maximum)
+    return fold_lanes(vector, maximum)
 
 
 @primitive
 def lane_min(vector: Vector) -> Scalar:
-    return _fold(vector, minimum)
+    return fold_lanes(vector, minimum)
 
 
 @primitive

@@ -1,0 +1,32 @@
+"""Results follow their input's order in memory, as in NumPy and torch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from leantensor.arrays.dtypes import Array, DType, native
+
+
+def memory_order(shape: Sequence[Any], strides: Sequence[Any]) -> tuple[int, ...]:
+    """The axes from outermost to innermost. A broadcast array counts as being in C order."""
+    axes = range(len(shape))
+    moving = [axis for axis in axes if shape[axis] != 1]
+    if any(strides[axis] == 0 for axis in moving):
+        return tuple(axes)
+    ordered = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
+    return tuple(next(ordered) if axis in moving else axis for axis in axes)
+
+
+def in_order(flat: Array, shape: Sequence[int], order: Sequence[int]) -> Array:
+    """A view of `flat` with this shape, whose axes lie in memory in this order."""
+    places = sorted(range(len(order)), key=order.__getitem__)
+    return flat.reshape([shape[axis] for axis in order]).transpose(places)
+
+
+def empty_in_order(shape: Sequence[int], order: Sequence[int], dtype: DType) -> Array:
+    return in_order(np.empty(shape, native(dtype)), shape, order)
+
+
+def empty_like(array: Array) -> Array:
+    return empty_in_order(array.shape, memory_order(array.shape, array.strides), array.dtype)

@@ -1,0 +1,81 @@
+"""Masked losses and classification counts."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from leantensor.arrays.checks import FLOATS
+from leantensor.arrays.views import as_kind_of, dtype_name, is_tensor
+from leantensor.masked._arguments import (
+    NUMBERS,
+    as_broadcasting,
+    as_data,
+    as_mask,
+    operations_for,
+    without_gradient,
+)
+
+_REDUCTIONS = ("sum", "mean", "sum_over_batch_size", "mean_with_sample_weight", "none")
+
+
+def reduce_loss(
+    values: Any,
+    mask: Any = None,
+    sample_weight: Any = None,
+    reduction: str | None = "sum_over_batch_size",
+) -> Any:
+    """Reduce the kept losses, each multiplied by its weight, as Keras does.
+
+    Args:
+        sample_weight: A number, or an array that broadcasts as a mask does.
+        reduction: "sum"; "mean" or "sum_over_batch_size", which divide it by the number kept;
+            "mean_with_sample_weight", which divides it by the kept weights' sum; or "none" (or
+            None) for the products, with 0 where masked. Dividing by 0 gives 0.
+    """
+    reduction = "none" if reduction is None else reduction
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"reduction is {reduction!r}; it must be one of {_REDUCTIONS}")
+    values = as_data(values, "values")
+    given = 1.0 if sample_weight is None else sample_weight
+    weights = as_broadcasting(given, "sample_weight", values, or_scalar=True)
+    return operations_for(values, weights).loss(values, as_mask(mask, values), weights, reduction)[
+        ()
+    ]
+
+
+class ConfusionCounts(NamedTuple):
+    """True and false positives, and true and false negatives, each shaped like the thresholds."""
+
+    tp: Any
+    fp: Any
+    tn: Any
+    fn: Any
+
+
+def confusion_counts(
+    y_true: Any, y_pred: Any, thresholds: Any, sample_weight: Any = None, mask: Any = None
+) -> ConfusionCounts:
+    """Count, for each threshold and in one pass, how `y_pred > threshold` meets `y_true != 0`.
+
+    Thresholds may come in any order. Python numbers are rounded to float32 if the predictions are
+    float32 or narrower, so that 0.3 ties with 0.3; an array's are taken exactly. A NaN prediction
+    is negative. Counts are int64, or float64 with `sample_weight`.
+    """
+    scores = as_data(without_gradient(y_pred), "y_pred", NUMBERS)
+    truth = as_data(as_kind_of(scores, without_gradient(y_true), "y_true"), "y_true", NUMBERS)
+    if truth.shape != scores.shape:
+        raise ValueError(
+            f"y_true has shape {tuple(truth.shape)}; it must be y_pred's, {tuple(scores.shape)}"
+        )
+    mask = None if mask is None else as_mask(mask, scores)
+    weights = without_gradient(sample_weight)
+    if weights is not None:
+        weights = as_broadcasting(weights, "sample_weight", scores, or_scalar=True)
+    bounds = as_data(
+        as_kind_of(scores, without_gradient(thresholds), "thresholds"), "thresholds", NUMBERS
+    )
+    if not hasattr(thresholds, "dtype") and dtype_name(scores) in FLOATS[:3]:
+        bounds = bounds.float() if is_tensor(bounds) else bounds.astype(np.float32)
+    flat = (bounds.double() if is_tensor(bounds) else bounds.astype(np.float64)).reshape(-1)
+    counts = operations_for(scores).confusion(truth, scores, mask, weights, flat)
+    return ConfusionCounts(*counts.reshape(4, *bounds.shape))

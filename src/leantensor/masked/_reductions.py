@@ -1,0 +1,51 @@
+"""Masked reductions."""
+
+from typing import Any
+
+from leantensor.arrays.checks import as_number
+from leantensor.masked._arguments import as_axes, as_data, as_mask, operations_for
+
+Axis = int | tuple[int, ...] | list[int] | None
+
+
+def sum(x: Any, mask: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    """The sum of what the mask keeps, over `axis` or all axes. It accumulates in float64."""
+    return _reduce(x, mask, axis, keepdims, "sum")
+
+
+def mean(x: Any, mask: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    """The mean of what the mask keeps, or 0 if that is nothing."""
+    return _reduce(x, mask, axis, keepdims, "mean")
+
+
+def max(x: Any, mask: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    """The largest kept value, or 0 if there is none. NaN wins, and ties share the gradient."""
+    return _reduce(x, mask, axis, keepdims, "max")
+
+
+def min(x: Any, mask: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    """The smallest kept value, or 0 if there is none. NaN wins, and ties share the gradient."""
+    return _reduce(x, mask, axis, keepdims, "min")
+
+
+def moments(
+    x: Any, mask: Any, axis: Axis = None, *, keepdims: bool = False, correction: float = 0
+) -> tuple[Any, Any]:
+    """The mean and variance of what the mask keeps, stable when the mean dwarfs the spread.
+
+    The variance divides by the count less `correction`, and is 0 if that is not positive.
+    """
+    x = as_data(x, "x")
+    axes, correction = as_axes(axis, x.ndim), as_number("correction", correction)
+    means, variances = operations_for(x).moments(x, as_mask(mask, x), axes, correction)
+    return _shaped(means, axes, keepdims), _shaped(variances, axes, keepdims)
+
+
+def _reduce(x: Any, mask: Any, axis: Axis, keepdims: bool, kind: str) -> Any:
+    x = as_data(x, "x")
+    axes = as_axes(axis, x.ndim)
+    return _shaped(operations_for(x).reduce(x, as_mask(mask, x), axes, kind), axes, keepdims)
+
+
+def _shaped(result: Any, axes: list[int], keepdims: bool) -> Any:
+    return result if keepdims else result.squeeze(tuple(axes))[()]

@@ -1,0 +1,87 @@
+"""The slices of a masked array, a bounded number at a time."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from leantensor.arrays.blocks import Block, blocks
+from leantensor.arrays.dtypes import FLOAT64, Array, DType
+from leantensor.kernels import masked_formulas as formulas
+from leantensor.kernels.cpu.masked import sweep
+from leantensor.kernels.masked_formulas import Formula
+
+Axes = Sequence[int]
+# Each slice needs a few float64 statistics. This many keep them within a few MiB.
+_MOST_SLICES = 2**15
+
+
+def reduced_shape(shape: Sequence[Any], axes: Axes) -> tuple[Any, ...]:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+class Slices:
+    """Some whole slices. Its methods take whole arrays, and look only at its own part of them."""
+
+    def __init__(self, shape: tuple[int, ...], axes: Axes, mask: Array, block: Block) -> None:
+        self._axes = tuple(axes)
+        self._block = tuple(slice(None) if n in axes else x for n, x in enumerate(block))
+        self._shape = tuple(len(range(n)[x]) for n, x in zip(shape, self._block, strict=True))
+        self._mask = self.part(mask)
+
+    def part(self, array: Array) -> Array:
+        own = (
+            x if size != 1 else slice(None)
+            for x, size in zip(self._block, array.shape, strict=True)
+        )
+        index: Any = (*own, ...)
+        return np.asarray(array[index])
+
+    def count(self) -> Array:
+        """How many elements each slice keeps. Only the mask's own elements are read."""
+        mask = self._mask
+        (counts,) = sweep(formulas.COUNT, mask.shape, self._axes, mask)
+        repeats = math.prod(self._shape[axis] for axis in self._axes if mask.shape[axis] == 1)
+        return np.asarray(counts * repeats)
+
+    def total(
+        self,
+        formula: Formula,
+        *inputs: Array,
+        statistics: Sequence[Any] = (),
+        work: DType = FLOAT64,
+    ) -> list[Array]:
+        x, y = (*map(self.part, inputs), None, None)[:2]
+        return sweep(formula, self._shape, self._axes, self._mask, x, y, statistics, work=work)
+
+    def fill(
+        self,
+        out: Array,
+        formula: Formula,
+        *inputs: Array,
+        statistics: Sequence[Any] = (),
+        work: DType = FLOAT64,
+    ) -> None:
+        x, y = (*map(self.part, inputs), None, None)[:2]
+        sweep(
+            formula,
+            self._shape,
+            self._axes,
+            self._mask,
+            x,
+            y,
+            statistics,
+            out=self.part(out),
+            work=work,
+        )
+
+
+def in_groups(shape: Sequence[int], axes: Axes, mask: Array) -> Iterator[Slices]:
+    for block in blocks(reduced_shape(shape, axes), _MOST_SLICES):
+        yield Slices(tuple(shape), axes, mask, block)
+
+
+def divide(numerator: Any, denominator: Any) -> Array:
+    """0 where there is nothing to divide by."""
+    return np.where(denominator != 0, numerator / denominator, 0)

@@ -1,0 +1,119 @@
+"""Modules that leave padding out. They take a mask without the channel axis, or lengths."""
+
+from typing import Any, cast
+
+import torch
+
+from leantensor import masked
+from leantensor.arrays.checks import INTEGERS
+from leantensor.arrays.views import as_kind_of, dtype_name
+from leantensor.masked._normalising import normalise, update_running
+
+Tensor = torch.Tensor
+
+
+class _MaskedBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
+    def forward(self, input: Tensor, mask: Tensor | None = None, *, lengths: Any = None) -> Tensor:
+        """`mask` is `input`'s shape without the channels; `lengths` counts along axis 2."""
+        if mask is None and lengths is None:
+            return super().forward(input)
+        self._check_input_dim(input)  # type: ignore[no-untyped-call]
+        mask = _with_channel_axis(input, 1, mask, lengths)
+        from_batch = self.training or self.running_mean is None
+        running = (self.running_mean, self.running_var)
+        out, batch = normalise(
+            input, mask, *running, self.weight, self.bias, 1, from_batch, self.eps
+        )
+        if self.training and self.track_running_stats and self.num_batches_tracked is not None:
+            self.num_batches_tracked.add_((batch[2] > 0).any())
+            seen = self.num_batches_tracked.clamp(min=1).double()
+            update_running(*running, batch, 1 / seen if self.momentum is None else self.momentum, 1)
+        return cast(Tensor, out)
+
+
+class MaskedBatchNorm1d(_MaskedBatchNorm, torch.nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d` whose `forward` takes `mask` or `lengths=`. Masked outputs are 0."""
+
+
+class MaskedBatchNorm2d(_MaskedBatchNorm, torch.nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d` whose `forward` takes `mask` or `lengths=`. Masked outputs are 0."""
+
+
+class MaskedBatchNorm3d(_MaskedBatchNorm, torch.nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d` whose `forward` takes `mask` or `lengths=`. Masked outputs are 0."""
+
+
+_MASKED_TYPES: dict[type, type[torch.nn.Module]] = {
+    torch.nn.BatchNorm1d: MaskedBatchNorm1d,
+    torch.nn.BatchNorm2d: MaskedBatchNorm2d,
+    torch.nn.BatchNorm3d: MaskedBatchNorm3d,
+}
+
+
+def convert_batch_norm(module: torch.nn.Module) -> torch.nn.Module:
+    """Make each `BatchNorm1d`, `2d` and `3d` in `module` its masked form, in place; return it.
+
+    Parameters, buffers and hooks stay the same objects, so an existing optimiser still works.
+    Subclasses, which may have a `forward` of their own, are left alone.
+    """
+    for each in module.modules():
+        each.__class__ = _MASKED_TYPES.get(type(each), type(each))
+    return module
+
+
+class MaskedAvgPool1d(torch.nn.Module):
+    """The mean over the kept time steps: of (batch, channels, time), or with `channels_last` of
+    (batch, time, channels). The result is (batch, channels), unless `keepdim`."""
+
+    def __init__(self, *, channels_last: bool = False, keepdim: bool = False) -> None:
+        super().__init__()
+        self.channels_last = channels_last
+        self.keepdim = keepdim
+
+    def forward(self, input: Tensor, mask: Tensor | None = None, *, lengths: Any = None) -> Tensor:
+        """`mask` is (batch, time), and `lengths` has one for each item of the batch."""
+        if input.ndim != 3:
+            raise ValueError(f"input has shape {tuple(input.shape)}; it must be 3-D")
+        channel, time = (2, 1) if self.channels_last else (1, 2)
+        if mask is not None or lengths is not None:
+            mask = _with_channel_axis(input, channel, mask, lengths)
+        pooled: Tensor = masked.mean(input, mask, time, keepdims=self.keepdim)
+        return pooled
+
+    def extra_repr(self) -> str:
+        return f"channels_last={self.channels_last}, keepdim={self.keepdim}"
+
+
+def _with_channel_axis(input: Tensor, channel: int, mask: Any, lengths: Any) -> Tensor:
+    shape = tuple(size for axis, size in enumerate(input.shape) if axis != channel)
+    if lengths is not None:
+        if mask is not None:
+            raise ValueError("both mask and lengths were given; give one")
+        return _from_lengths(torch.as_tensor(lengths), shape, input.device).unsqueeze(channel)
+    given: Tensor = as_kind_of(input, mask, "mask")
+    if given.ndim != len(shape) or any(
+        a not in (1, b) for a, b in zip(given.shape, shape, strict=True)
+    ):
+        raise ValueError(
+            f"mask has shape {tuple(given.shape)}; without the channels it must be {shape}"
+        )
+    return given.unsqueeze(channel)
+
+
+def _from_lengths(lengths: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    if len(shape) < 2:
+        raise ValueError("lengths were given, but the input has no time axis")
+    if dtype_name(lengths) not in INTEGERS or tuple(lengths.shape) != shape[:1]:
+        given = f"{dtype_name(lengths)} {tuple(lengths.shape)}"
+        raise ValueError(f"lengths is {given}; it must be integers of shape {shape[:1]}")
+    lengths = lengths.long()
+    bad = (lengths < 0) | (lengths > shape[1])
+    if torch.compiler.is_compiling() or not lengths.is_cpu:
+        torch._assert_async(~bad.any(), "lengths must lie between 0 and the input's time steps")
+    elif bad.any():
+        position = int(bad.nonzero()[0])
+        raise ValueError(
+            f"lengths[{position}] is {int(lengths[position])}; it must be in [0, {shape[1]}]"
+        )
+    kept = torch.arange(shape[1], device=device) < lengths.to(device)[:, None]
+    return kept.reshape(*kept.shape, *[1] * (len(shape) - 2))
