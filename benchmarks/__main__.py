@@ -7,7 +7,17 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.harness import Row, run_suite
 
-SUITES = ("comparison", "segment", "training", "sparse", "masked", "audit", "diff")
+SUITES = (
+    "comparison",
+    "segment",
+    "training",
+    "sparse",
+    "masked",
+    "executor",
+    "fusing",
+    "audit",
+    "diff",
+)
 HEADER = "| Work | Peer | Ours | Theirs | Ratio | Target | Extra memory |\n" + "|---" * 7 + "|"
 
 

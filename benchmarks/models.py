@@ -35,18 +35,24 @@ def _export_resnet18(path: Path) -> None:
     network = _build_resnet18().eval()
     weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     network.load_state_dict(load_file(weights))
+    _export(network, "image", torch.zeros(1, 3, 224, 224), {0: "batch"}, path)
+
+
+def _export(
+    network: "torch.nn.Module", name: str, example: "torch.Tensor", axes: dict[int, str], path: Path
+) -> None:
+    import torch
 
     path.parent.mkdir(exist_ok=True)
     partial = path.with_suffix(".partial")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
+    with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            network,
-            (torch.zeros(1, 3, 224, 224),),
+            network.eval(),
+            (example,),
             str(partial),
-            input_names=["image"],
+            input_names=[name],
             output_names=["logits"],
-            dynamic_axes={"image": {0: "batch"}, "logits": {0: "batch"}},
+            dynamic_axes={name: axes, "logits": axes},
             opset_version=17,
             dynamo=False,
         )
@@ -101,3 +107,40 @@ def token_inputs(batch: int, tokens: int) -> dict[str, np.ndarray]:
     mask = np.ones_like(ids)
     mask[-1, tokens * 2 // 3 :] = 0
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+
+
+def quantised_minilm() -> Path:
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
+
+
+def piper() -> Path:
+    """A VITS voice, with random operators that `piper_inputs` scales to nothing."""
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    return Path(hf_hub_download("rhasspy/piper-voices", voice))
+
+
+def piper_inputs() -> dict[str, np.ndarray]:
+    phonemes = np.random.default_rng(0).integers(10, 60, (1, 20))
+    return {"input": phonemes, "input_lengths": np.array([20]), "scales": np.float32([0, 1, 0])}
+
+
+def distilgpt2() -> Path:
+    """distilgpt2, exported: int64 `input_ids` (batch, tokens) to `logits`."""
+    path = CACHE / "distilgpt2.onnx"
+    if not path.exists():
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        class Logits(torch.nn.Module):
+            def __init__(self) -> None:
+                super().__init__()
+                name = "distilbert/distilgpt2"
+                self.model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager")
+
+            def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+                mask = torch.ones_like(input_ids)
+                return self.model(input_ids, attention_mask=mask, use_cache=False).logits
+
+        example = torch.ones(2, 16, dtype=torch.int64)
+        _export(Logits(), "input_ids", example, {0: "batch", 1: "tokens"}, path)
+    return path

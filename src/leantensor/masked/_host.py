@@ -55,7 +55,7 @@ def apply_into(out: Array, x: Array, mask: Array, fill: float) -> None:
 @quietly
 def reduce(x: Array, mask: Array, axes: Axes, kind: str) -> Array:
     result = _per_slice(x, axes, x.dtype)
-    for slices in in_groups(x.shape, axes, mask):
+    for slices in in_groups(x.shape, axes, mask, most=2**17):  # it needs the fewest statistics
         if kind in ("sum", "mean"):
             (total,) = slices.total(formulas.SUM, x)
             if kind == "mean":

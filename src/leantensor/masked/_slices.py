@@ -77,8 +77,10 @@ class Slices:
         )
 
 
-def in_groups(shape: Sequence[int], axes: Axes, mask: Array) -> Iterator[Slices]:
-    for block in blocks(reduced_shape(shape, axes), _MOST_SLICES):
+def in_groups(
+    shape: Sequence[int], axes: Axes, mask: Array, most: int = _MOST_SLICES
+) -> Iterator[Slices]:
+    for block in blocks(reduced_shape(shape, axes), most):
         yield Slices(tuple(shape), axes, mask, block)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from leantensor.arrays.dtypes import FLOAT64, Array, DType
+from leantensor.arrays.dtypes import FLOAT64, INT64, Array, DType
 from leantensor.arrays.layout import in_order
 from leantensor.kernels.cpu.base.formats import register_dtype
 from leantensor.kernels.cpu.base.launch import kernel
@@ -79,12 +79,17 @@ def sweep(
     for slots, values in zip(packed, statistics, strict=True):
         in_order(slots[:slices], kept, plan.slot_order)[...] = values
     totals = np.full((plan.tasks if plan.private else 1, formula.terms, room), start)
+    moves = zip((x, y, mask, out), plan.steps, strict=False)
+    adjacent = plan.steps[SLOT] <= 1 and all(
+        array is None or step == array.itemsize or (place, step) == (2, 0)
+        for place, (array, step) in enumerate(moves)
+    )
     _sweep(
         plan.tasks, plan.tasks, plan.units, plan.rows_per_unit, plan.loops, len(plan.loops),
         plan.width, plan.longest, x, y, mask, out, *plan.steps[:COLUMN],
         None if out is None else np.array(fill, out.dtype),
         packed, totals, room, formula.terms * room * plan.private,
-        formula.number, len(statistics), plan.steps[SLOT] == 0, plan.steps[2] == 0,
+        formula.number, len(statistics), plan.steps[SLOT] == 0, plan.steps[2] == 0, adjacent,
     )  # fmt: skip
     with np.errstate(all="ignore"):
         merged = (
@@ -95,6 +100,11 @@ def sweep(
             else totals.sum(0)
         )
     return [in_order(slots[:slices], kept, plan.slot_order) for slots in merged]
+
+
+@primitive
+def _sizes(*arrays: Pointer | None) -> tuple[Scalar, ...]:
+    return tuple(constant(0 if x is None else x.dtype.itemsize, INT64) for x in arrays)
 
 
 @primitive
@@ -202,9 +212,12 @@ def _sweep(
     x: Pointer | None, y: Pointer | None, mask: Pointer, out: Pointer | None,
     x_step: int, y_step: int, mask_step: int, out_step: int, slot_step: int, fill: Pointer,
     statistics: Pointer, totals: Pointer, room: int, totals_per_task: int,
-    FORMULA: int, STATISTICS: int, ONE_SLICE: int, WHOLE_ROWS: int,
+    FORMULA: int, STATISTICS: int, ONE_SLICE: int, WHOLE_ROWS: int, ADJACENT: int,
 ) -> None:  # fmt: skip
     """`ONE_SLICE`: a row lies in one slice. `WHOLE_ROWS`: a row has one mask value."""
+    if ADJACENT:  # known steps take the choice of how to load out of the inner loop
+        x_step, y_step, mask_step, out_step = _sizes(x, y, mask, out)
+        slot_step = 1 - ONE_SLICE
     totals += task * totals_per_task
     share, inner = task_range(task, tasks, units), innermost(loops, depth)
     row, end = share.start * rows_per_unit, share.stop * rows_per_unit
