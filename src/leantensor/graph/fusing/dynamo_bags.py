@@ -1,0 +1,146 @@
+"""What `torch.onnx.export(dynamo=True)` writes for EmbeddingBag.
+
+It gathers and weights all rows, appends each bag to a sequence in a Loop, and joins the sequence.
+"""
+
+import numpy as np
+from onnx import TensorProto
+
+from leantensor.graph.fusing.bags import is_integers, is_table, is_true, reduce_bags
+from leantensor.graph.fusing.fused import Fusion, Values
+from leantensor.graph.fusing.patterns import (
+    Pattern,
+    argument,
+    attributes_of,
+    branch,
+    call,
+    either,
+    literal,
+    match_body,
+    role,
+)
+from leantensor.graph.fusing.wiring import Wiring
+from leantensor.graph.structure import Array, Node, Value
+from leantensor.kernels.cpu.segment import MAX, MEAN, SUM
+
+
+def _number(value: int, like: Pattern) -> Pattern:
+    return either(call("CastLike", literal(value), like), literal(value))
+
+
+def _plus(tensor: Pattern, value: int) -> Pattern:
+    return call("Add", tensor, _number(value, tensor))
+
+
+def _bodies() -> dict[int, list[Pattern]]:
+    sequence, bag, first_axis = argument(2), argument(3), literal([0])
+    position = call("Reshape", bag, literal([-1]))
+    start = call("Slice", role("offsets"), position, _plus(position, 1))
+    end = call("Slice", role("offsets"), _plus(position, 1), _plus(position, 2))
+    rows = call("Slice", role("rows"), start, end)
+    total = call("ReduceSum", rows, first_axis)
+
+    # The last bag of a mean or a max runs to the end of the indices. Static shapes fold these two.
+    last = either(call("Sub", role("count"), _number(1, role("count"))), role("last"))
+    length = either(call("Shape", role("measured"), end=1), role("length"))
+    is_last, remaining = call("Equal", bag, last), call("Sub", length, start)
+    last_mean = branch(
+        call("Greater", remaining, _number(0, remaining)),
+        call("Div", total, call("Cast", remaining, to=TensorProto.FLOAT)),
+        call("Identity", total),
+    )
+    last_rows = call("Slice", role("rows"), start, length)
+    reductions = {
+        SUM: total,
+        MEAN: branch(is_last, last_mean, call("ReduceMean", rows, first_axis)),
+        MAX: call("ReduceMax", branch(is_last, last_rows, rows), first_axis),
+    }
+    return {
+        mode: [
+            call("Less", _plus(bag, 1), role("count")),
+            call("SequenceInsert", sequence, branch(call("Equal", start, end), role("empty"), row)),
+            _plus(bag, 1),
+        ]
+        for mode, row in reductions.items()
+    }
+
+
+_BODIES = _bodies()
+
+
+def find_dynamo_bags(join: Node, wiring: Wiring) -> Fusion | None:
+    if len(join.inputs) != 1 or attributes_of(join, wiring.graph) != {"axis": 0}:
+        return None
+    loop = wiring.private_writer(join.inputs[0], "Loop")
+    if loop is None or len(loop.inputs) != 4 or loop.inputs[0]:
+        return None
+    if not (found := match_body(loop, wiring.graph, _BODIES)):
+        return None
+    mode, whole = found
+    rows, match = whole.roles["rows"], whole.without("rows")
+    if not isinstance(rows, str) or match.reads(rows):
+        return None
+    multiply = wiring.private_writer(rows, "Mul")
+    gather = wiring.private_writer(multiply.inputs[0] if multiply else rows, "Gather")
+    if gather is None or attributes_of(gather, wiring.graph):
+        return None
+    feeders = [gather, multiply] if multiply else [gather]
+    if any(len(node.inputs) != 2 for node in feeders):
+        return None
+
+    def shortcut(values: Values) -> Array | None:
+        roles = match.resolve(values)
+        _, condition, sequence, first = map(values.get, loop.inputs)
+        table, indices = map(values.get, gather.inputs)
+        if roles is None or not is_true(condition) or not _is_int64(first, (), 0):
+            return None
+        if not isinstance(sequence, list) or sequence:
+            return None
+        if not (is_table(table) and table.ndim == 2 and is_integers(indices, 1)):
+            return None
+        bounds = _bounds(roles, len(indices))
+        if bounds is None or not _is_zero_row(roles["empty"], table):
+            return None
+        if multiply is None:
+            return reduce_bags(table, indices, bounds, mode)
+        weights = values.get(multiply.inputs[1])
+        if not is_table(weights) or (weights.dtype, weights.shape) != (
+            table.dtype, (len(indices), 1)
+        ):  # fmt: skip
+            return None
+        # The exporter multiplies by ones where the module has no weights.
+        weights = None if (weights == 1).all() else weights[:, 0]
+        return reduce_bags(table, indices, bounds, mode, weights)
+
+    return Fusion([*feeders, loop, join], shortcut)
+
+
+def _bounds(roles: Values, length: int) -> Array | None:
+    """The bags' bounds, if they span the indices and the last bag is like any other."""
+    offsets, count = roles["offsets"], roles["count"]
+    if not (is_integers(offsets, 1) and _is_int64(count, (), len(offsets) - 1) and count > 0):
+        return None
+    if "last" in roles and not _is_int64(roles["last"], (), len(offsets) - 2):
+        return None
+    if "length" in roles and not _is_int64(roles["length"], (1,), length):
+        return None
+    if "measured" in roles and getattr(roles["measured"], "shape", ())[:1] != (length,):
+        return None
+    # Gather reads, and may reject, even the indices that are in no bag.
+    return offsets if offsets[0] == 0 and offsets[-1] == length else None
+
+
+def _is_int64(value: Value, shape: tuple[int, ...], number: int) -> bool:
+    if not is_integers(value):
+        return False
+    return value.dtype == np.int64 and value.shape == shape and value.item() == number
+
+
+def _is_zero_row(value: Value, table: Array) -> bool:
+    # The body divides by a float32, so no other type of table has a defined result.
+    return (
+        is_table(value)
+        and value.dtype == table.dtype == np.float32
+        and value.shape == (1, table.shape[1])
+        and not value.any()
+    )

@@ -1,0 +1,128 @@
+"""The Loop that `torch.onnx.export(dynamo=False)` writes for EmbeddingBag."""
+
+import numpy as np
+from onnx import TensorProto
+
+from leantensor.graph.fusing.bags import MODES, is_integers, is_table, is_true, reduce_bags
+from leantensor.graph.fusing.fused import Fusion, Values
+from leantensor.graph.fusing.patterns import (
+    Match,
+    Pattern,
+    argument,
+    call,
+    either,
+    literal,
+    match_body,
+    match_nodes,
+    role,
+)
+from leantensor.graph.fusing.wiring import Wiring
+from leantensor.graph.structure import Array, Node, Value
+from leantensor.kernels.cpu.segment import MAX, MEAN
+
+_FIRST_AXIS = literal([0])
+_MOST_PROLOGUE_NODES = 32
+_OF_NO_ROWS = {MEAN: np.nan, MAX: -np.inf}
+
+
+def _body(reduction: str) -> list[Pattern]:
+    start, end = (
+        call("Unsqueeze", call("Gather", role(name), argument(0)), _FIRST_AXIS)
+        for name in ("starts", "ends")
+    )
+    rows = call("Gather", role("table"), call("Slice", role("indices"), start, end, _FIRST_AXIS))
+    weights = call("Slice", role("weights"), start, end, _FIRST_AXIS)
+    weighted = call("Mul", rows, call("Unsqueeze", weights, literal([1])))
+    go_on = either(call("Cast", literal(True), to=TensorProto.BOOL), literal(True))
+    return [go_on, call(reduction, either(rows, weighted), _FIRST_AXIS, keepdims=0)]
+
+
+_BODIES = {mode: _body(reduction) for reduction, mode in MODES.items()}
+
+
+def find_torchscript_bags(loop: Node, wiring: Wiring) -> Fusion | None:
+    if len(loop.inputs) != 2 or len(loop.outputs) != 1:
+        return None
+    if not (found := match_body(loop, wiring.graph, _BODIES)):
+        return None
+    mode, match = found
+    return _fuse_with_prologue(loop, wiring, mode, match) or _fuse_alone(loop, mode, match)
+
+
+def _length_of(tensor: Pattern) -> Pattern:
+    return call("Gather", call("Shape", tensor), literal(0))
+
+
+def _fuse_with_prologue(loop: Node, wiring: Wiring, mode: int, body: Match) -> Fusion | None:
+    """Also absorb the small nodes that turn offsets into bounds: together they rival the kernel."""
+    starts, ends = body.roles["starts"], body.roles["ends"]
+    if not (isinstance(starts, str) and isinstance(ends, str)):
+        return None
+    concat = wiring.writer(starts)
+    offsets = concat.inputs[0] if concat and concat.op_type == "Concat" else starts
+    is_closed = offsets == starts
+    end = call("Unsqueeze", _length_of(role("indices")), _FIRST_AXIS)
+    bounds = role("offsets") if is_closed else call("Concat", role("offsets"), end, axis=0)
+    shifted = call("Slice", bounds, literal([1]), literal([2**63 - 1]), _FIRST_AXIS, literal([1]))
+    expected = [
+        *zip(loop.inputs, (_length_of(shifted), literal(True)), strict=True),
+        (starts, bounds),
+        (ends, shifted),
+        *((name, literal(value)) for name, value in body.expectations()),
+    ]
+    names, patterns = zip(*expected, strict=True)
+    roles = {**body.without("starts").without("ends").roles, "offsets": offsets}
+    boundary = {source for source in roles.values() if isinstance(source, str)}
+    prologue = wiring.private_ancestors(loop, names, boundary, _MOST_PROLOGUE_NODES)
+    match = match_nodes(prologue, wiring.graph, patterns, names, roles) if prologue else None
+    if prologue is None or match is None:
+        return None
+
+    def shortcut(values: Values) -> Array | None:
+        given = match.resolve(values)
+        if given is None or not all(is_integers(given[key], 1) for key in ("offsets", "indices")):
+            return None
+        bounds = given.pop("offsets")
+        if not is_closed:
+            if bounds.dtype != np.int64:  # Concat takes one type.
+                return None
+            bounds = np.concatenate([bounds, given["indices"].shape])
+        return _reduce(mode, bounds, **given)
+
+    return Fusion([*prologue, loop], shortcut)
+
+
+def _fuse_alone(loop: Node, mode: int, body: Match) -> Fusion:
+    def shortcut(values: Values) -> Array | None:
+        given = body.resolve(values)
+        count, condition = map(values.get, loop.inputs)
+        if given is None or not is_integers(count, 0) or not is_true(condition):
+            return None
+        bounds = _join(given.pop("starts"), given.pop("ends"), int(count))
+        return None if bounds is None else _reduce(mode, bounds, **given)
+
+    return Fusion([loop], shortcut)
+
+
+def _join(starts: Value, ends: Value, count: int) -> Array | None:
+    """The bounds of the first `count` bags, if each starts where the one before it ends."""
+    if not (is_integers(starts, 1) and is_integers(ends, 1)):
+        return None
+    if not 0 < count <= min(len(starts), len(ends)) or (starts[1:count] != ends[: count - 1]).any():
+        return None
+    return np.concatenate([starts[:1], ends[:count]])
+
+
+def _reduce(
+    mode: int, bounds: Array, table: Value, indices: Value, weights: Value = None
+) -> Array | None:
+    if not (is_table(table) and is_integers(indices, 1)):
+        return None
+    if weights is not None and not (
+        is_table(weights) and weights.shape == indices.shape and table.ndim == 2
+    ):
+        return None
+    bags = reduce_bags(table, indices, bounds, mode, weights)
+    if bags is not None and mode in _OF_NO_ROWS:
+        bags[bounds[1:] == bounds[:-1]] = _OF_NO_ROWS[mode]
+    return bags
