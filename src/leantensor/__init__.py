@@ -9,6 +9,7 @@ if _TYPE_CHECKING:
     from leantensor.auditor.report import AuditReport
     from leantensor.comparison.asserting.api import assert_close
     from leantensor.comparison.statistics import Comparison, compare
+    from leantensor.graph.dumps import TensorDump, keep_tensors
     from leantensor.graph.model import GraphModel
     from leantensor.kernels.cpu.base.threads import get_num_threads, set_num_threads
     from leantensor.segment.bags import embedding_bag
@@ -36,11 +37,13 @@ __all__ = [
     "GraphModel",
     "IndexedSlices",
     "SparseTensor",
+    "TensorDump",
     "assert_close",
     "audit",
     "compare",
     "embedding_bag",
     "get_num_threads",
+    "keep_tensors",
     "masked",
     "ops",
     "optim",
@@ -65,6 +68,7 @@ _HOMES = {
     "auditor.report": "AuditReport",
     "comparison.asserting.api": "assert_close",
     "comparison.statistics": "Comparison compare",
+    "graph.dumps": "TensorDump keep_tensors",
     "graph.model": "GraphModel",
     "kernels.cpu.base.threads": "get_num_threads set_num_threads",
     "sparse.tensor": "SparseTensor",

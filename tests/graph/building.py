@@ -73,6 +73,18 @@ def branching():
     )
 
 
+def doubling():
+    """y = x * 2 ** trips, in a Loop."""
+    body = graph(
+        [node("Mul", ["value", "two"], ["doubled"]), node("Identity", ["go"], ["again"])],
+        [tensor("i", [], np.int64), tensor("go", [], bool), tensor("value", [1])],
+        [tensor("again", [], bool), tensor("doubled", [1])],
+        {"two": np.float32(2)},
+    )
+    loop = node("Loop", ["trips", "", "x"], ["y"], body=body)
+    return model([loop], [tensor("trips", [], np.int64), tensor("x", [1])], [tensor("y", [1])])
+
+
 def save(proto, path):
     path.write_bytes(proto.SerializeToString())
     return path

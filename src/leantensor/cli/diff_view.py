@@ -1,4 +1,4 @@
-"""A diff on one screen: the worst of each kind of difference, then the verdict."""
+"""A diff on one screen: the worst differences, or the first of two dumps, then the verdict."""
 
 import shlex
 from collections import Counter
@@ -16,6 +16,7 @@ from leantensor.comparison.checkpoints.report import (
 )
 
 _MOST_ROWS = 12  # shared between the sections
+_ROWS_BEFORE = 2  # the first divergence of two dumps
 _NAME_WIDTH, _VALUE_WIDTH = 44, 30
 _HEADINGS: dict[Status, str] = {
     "values": "Values differ",
@@ -33,6 +34,51 @@ Row = Sequence[str]
 def show_diff(report: DiffReport) -> None:
     for label, side in (("A", report.a), ("B", report.b)):
         say((f"{label}: ", "bold"), f"{side.path} ({side.format})")
+    if report.is_of_dumps:
+        _show_in_execution_order(report)
+    else:
+        _show_worst_first(report)
+    _show_verdict(report)
+
+
+def _show_in_execution_order(report: DiffReport) -> None:
+    first = report.first_divergence
+    if first is None:
+        return
+    findings = report.findings
+    if first.a and first.b:
+        findings = [x for x in findings if x.a and x.b]
+    # A little of what still matched, then only what differs.
+    place = findings.index(first)
+    differing = [x for x in findings[place:] if x.status != "same"]
+    shown = [*findings[max(place - _ROWS_BEFORE, 0) : place], *differing][:_MOST_ROWS]
+    hidden = len(differing) - sum(x.status != "same" for x in shown)
+    say(
+        ("In execution order:", "bold"),
+        f" ({hidden:,} not shown; --json has all)" if hidden else "",
+    )
+    _show_table([_dump_row(x, report.kind_of(x), x is first) for x in shown])
+    for status in ("only_a", "only_b"):
+        if alone := [x for x in report.findings if x.status == status]:
+            example = f" (first: {shorten(alone[0].name, _NAME_WIDTH)})"
+            say((f"{_HEADINGS[status]}: {len(alone):,}", "bold"), example)
+    say(("first divergence: ", "bold red"), first.name)
+
+
+def _dump_row(finding: Finding, kind: str | None, is_first: bool) -> Row:
+    details: Row
+    if finding.status == "same":
+        details = ["matches"]
+    elif finding.status == "dtype":
+        details = [_dtype_change(finding)]
+    elif finding.a and finding.b:
+        details = _details(finding)
+    else:
+        details = ["only in A" if finding.a else "only in B"]
+    return [">" if is_first else " ", shorten(finding.name, _NAME_WIDTH), kind or "", *details]
+
+
+def _show_worst_first(report: DiffReport) -> None:
     ranked = report.worst_first()
     groups = {status: [x for x in ranked if x.status == status] for status in STATUSES}
     sections = {status: _rows(status, groups[status]) for status in _HEADINGS if groups[status]}
@@ -42,6 +88,9 @@ def show_diff(report: DiffReport) -> None:
         note = f" ({hidden:,} not shown; --json has all)" if hidden else ""
         say((f"{_HEADINGS[status]}: {len(groups[status]):,}", "bold"), note)
         _show_table(rows[: room[status]])
+
+
+def _show_verdict(report: DiffReport) -> None:
     if with_nans := [x for x in report.findings if x.shared_nans]:
         say(
             ("note: ", "yellow"),
@@ -51,7 +100,8 @@ def show_diff(report: DiffReport) -> None:
     if report.suggested_prefixes:
         options = " ".join(f"--strip-prefix {shlex.quote(x)}" for x in report.suggested_prefixes)
         say(("hint: ", "yellow"), f"more names would match with {options}")
-    say((f"{report.verdict}: ", _STYLES[report.verdict]), _tally(groups["same"], len(ranked)))
+    same = [x for x in report.findings if x.status == "same"]
+    say((f"{report.verdict}: ", _STYLES[report.verdict]), _tally(same, len(report.findings)))
 
 
 def _tally(same: list[Finding], total: int) -> str:

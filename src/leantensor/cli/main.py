@@ -67,6 +67,31 @@ def audit(
 
 
 @app.command()
+def run(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX file to run.")],
+    inputs: Annotated[
+        Path | None,
+        typer.Option(metavar="F", help="An .npz or safetensors file. [default: generated]"),
+    ] = None,
+    backend: Annotated[str, typer.Option(metavar="SPEC", help=_SPEC)] = "numpy",
+    output: Annotated[
+        Path | None, typer.Option(metavar="F", help="Write the outputs: safetensors, or .npz.")
+    ] = None,
+    dump: Annotated[
+        Path | None, typer.Option(metavar="F", help="Stream every tensor to a safetensors file.")
+    ] = None,
+    keep: Annotated[
+        str | None, typer.Option(metavar="GLOB", help="Dump only these names. [default: *]")
+    ] = None,
+) -> int:
+    """Run a model once, and save its outputs or all of its tensors."""
+    from leantensor.cli.running import run_model
+
+    run_model(model, inputs, backend, output, dump, keep)
+    return NOTHING_FOUND
+
+
+@app.command()
 def diff(
     a: Annotated[Path, typer.Argument(metavar="A", help=_CHECKPOINT)],
     b: Annotated[Path, typer.Argument(metavar="B", help="The same; errors are relative to it.")],

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from leantensor.files.detection import Format, detect_format
+from leantensor.files.dump_format import read_kinds
 from leantensor.files.entries import Entry, by_name
 from leantensor.files.numpy_format import index_npy, index_npz
 from leantensor.files.reading import naming
@@ -22,6 +23,7 @@ class Checkpoint:
     entries: dict[str, Entry]  # in the file's order
     metadata: dict[str, Any] = field(default_factory=dict)
     is_bare: bool = False  # It is one array, which has only the file's name to go by.
+    kinds: dict[str, str] | None = None  # Only a dump has them, and its order is that of the run.
 
 
 @contextmanager
@@ -37,7 +39,7 @@ def open_checkpoint(path: Path) -> Iterator[Checkpoint]:
 def _open(path: Path, kind: Format | None, stack: ExitStack) -> Checkpoint:
     entries: Sequence[Entry]
     metadata: dict[str, Any] = {}
-    is_bare = False
+    is_bare, kinds = False, None
     match kind:
         case "npy":
             entries, is_bare = index_npy(path), True
@@ -45,6 +47,10 @@ def _open(path: Path, kind: Format | None, stack: ExitStack) -> Checkpoint:
             entries = stack.enter_context(index_npz(path))
         case "safetensors":
             entries, metadata = index_safetensors(path)
+            if kinds := read_kinds(metadata):
+                # Another tool may have rewritten the file, with its header in another order.
+                places = {name: place for place, name in enumerate(kinds)}
+                entries = sorted(entries, key=lambda entry: places.get(entry.name, len(places)))
         case "pytorch":
             entries, is_bare = index_torch(path)
         case "onnx":
@@ -53,7 +59,7 @@ def _open(path: Path, kind: Format | None, stack: ExitStack) -> Checkpoint:
             entries = index_onnx(path)
         case _:
             raise ValueError("is not a safetensors, .npy, .npz, PyTorch or ONNX file")
-    return Checkpoint(path, kind, by_name(entries), metadata, is_bare)
+    return Checkpoint(path, kind, by_name(entries), metadata, is_bare, kinds)
 
 
 def _open_shards(path: Path, stack: ExitStack) -> Checkpoint:

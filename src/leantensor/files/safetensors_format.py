@@ -9,9 +9,9 @@ from leantensor.arrays.dtypes import named_dtype
 from leantensor.files.entries import TensorEntry, check_room, open_at
 
 LENGTH_BYTES = 8
-_LARGEST_HEADER = 100_000_000  # The format's own limit.
+LARGEST_HEADER = 100_000_000  # The format's own limit.
 
-_DTYPES = {
+DTYPES = {
     "BOOL": "bool",
     "U8": "uint8",
     "I8": "int8",
@@ -39,7 +39,7 @@ def index_safetensors(path: Path) -> tuple[list[TensorEntry], dict[str, Any]]:
     file_size = path.stat().st_size
     with path.open("rb") as stream:
         header_size = int.from_bytes(stream.read(LENGTH_BYTES), "little")
-        if header_size > min(file_size - LENGTH_BYTES, _LARGEST_HEADER):
+        if header_size > min(file_size - LENGTH_BYTES, LARGEST_HEADER):
             raise ValueError(
                 f"is truncated or damaged: it claims a safetensors header of {header_size} bytes, "
                 f"and has {file_size} in all"
@@ -64,11 +64,11 @@ def _index_tensor(path: Path, name: str, fields: Any, start: int, file_size: int
             pass
         case _:
             raise ValueError(f"tensor {name!r} has an invalid safetensors header")
-    if dtype not in _DTYPES:
+    if dtype not in DTYPES:
         raise ValueError(f"tensor {name!r} has the unsupported dtype {dtype!r}")
 
     open_bytes = partial(open_at, path, start + begin)
-    entry = TensorEntry(name, named_dtype(_DTYPES[dtype]), tuple(shape), open_bytes)
+    entry = TensorEntry(name, named_dtype(DTYPES[dtype]), tuple(shape), open_bytes)
     if end - begin != entry.nbytes:
         raise ValueError(
             f"tensor {name!r} has {end - begin} bytes, but {dtype} {shape} takes {entry.nbytes}"

@@ -32,7 +32,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     target = Path(path).resolve()
     staged = target.with_name(f".leantensor-{secrets.token_hex(6)}.part")
     try:
-        with staged.open("xb") as stream:
+        with staged.open("x+b") as stream:
             yield stream
         staged.replace(target)
     finally:

@@ -1,6 +1,7 @@
 """The operators that hold graphs: If, Loop, Scan and SequenceMap."""
 
 import abc
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -9,6 +10,7 @@ from onnx import helper
 
 from leantensor.graph.operators import Arithmetic, Operator, UnsupportedOperatorError
 from leantensor.graph.operators.dtypes import FLOAT64, DType, dtype_of, round_to, widen
+from leantensor.graph.recording import SCOPE, entering
 from leantensor.graph.structure import Array, Graph, Node, TensorSpec, Value
 
 # Runs the body in the named attribute on the values of its inputs.
@@ -30,6 +32,7 @@ class _ControlFlow(Operator):
     """In `run_wide` and `run_exact`, each node of a body computes in float64 and then rounds."""
 
     body_names: tuple[str, ...] = ("body",)
+    iterates = True
 
     def __init__(self, node: Node, bodies: Mapping[str, Body]) -> None:
         inner = [operator for body in bodies.values() for operator in body.operators]
@@ -67,6 +70,7 @@ class _ControlFlow(Operator):
     def _execute(self, operands: Sequence[Value], exact: bool) -> list[Value]:
         input_count = len(self._node.inputs)
         captured = dict(zip(self._node.captured, operands[input_count:], strict=True))
+        scope, iterations = SCOPE.get(), itertools.count()
 
         def call(body_name: str, arguments: Sequence[Value]) -> list[Value]:
             body = self._bodies[body_name]
@@ -76,13 +80,26 @@ class _ControlFlow(Operator):
                 )
             feeds = {name: captured[name] for name in captured if name not in body.graph.weights}
             feeds.update(zip((spec.name for spec in body.graph.inputs), arguments, strict=True))
-            return body.evaluate(feeds, exact)
+            if scope is None:
+                return body.evaluate(feeds, exact)
+
+            # Named after the node's first output: nodes often have no names, and tensors must.
+            inner = scope.inner(f"{self._node.writes[0]}/{body_name}")
+            iteration = next(iterations)
+            if iteration == 0:
+                inner.record(body.graph.weights.items(), "weight")
+            if self.iterates:
+                inner = inner.inner(str(iteration))
+            inner.record((spec.name, feeds[spec.name]) for spec in body.graph.inputs)
+            with entering(inner):
+                return body.evaluate(feeds, exact)
 
         return self._drive(operands[:input_count], call)[: len(self._node.outputs)]
 
 
 class _If(_ControlFlow):
     body_names = ("then_branch", "else_branch")
+    iterates = False
 
     def _drive(self, inputs: Sequence[Value], call: _Call) -> list[Value]:
         return call("then_branch" if inputs[0].item() else "else_branch", [])
@@ -140,6 +157,34 @@ class _Scan(_ControlFlow):
         return [(axis, -1 if back else 1) for axis, back in zip(axes, directions, strict=True)]
 
 
+class _BatchedScan(_Scan):
+    """Scan at opset 8: axis 0 of everything is a batch, whose rows have lengths of their own."""
+
+    def _drive(self, inputs: Sequence[Value], call: _Call) -> list[Value]:
+        lengths, *operands = inputs
+        state_count = len(operands) - self._attributes["num_scan_inputs"]
+        states, sources = operands[:state_count], operands[state_count:]
+        batch, longest = sources[0].shape[:2]
+        rows = []
+        for row in range(batch):
+            length = longest if lengths is None else int(lengths[row])
+            if not 1 <= length <= longest:
+                raise ValueError(f"its sequence_lens hold {length}, outside 1 to {longest}")
+            of_row = [*(x[row, ...] for x in states), *(x[row, :length] for x in sources)]
+            results = super()._drive(of_row, call)
+            padded = (
+                np.concatenate([x, np.zeros((longest - length, *x.shape[1:]), x.dtype)])
+                for x in results[state_count:]
+            )
+            rows.append([*results[:state_count], *padded])
+        specs = self._bodies["body"].graph.outputs
+        return [_stack([row[place] for row in rows], spec) for place, spec in enumerate(specs)]
+
+    def _walks(self, side: str, count: int) -> list[tuple[int, int]]:
+        directions = self._attributes.get("directions") if side == "input" else None
+        return [(0, -1 if back else 1) for back in directions or [0] * count]
+
+
 class _SequenceMap(_ControlFlow):
     def _drive(self, inputs: Sequence[Value], call: _Call) -> list[Value]:
         columns = [each if isinstance(each, list) else [each] * len(inputs[0]) for each in inputs]
@@ -160,9 +205,8 @@ def bind_control_flow(
 ) -> Operator:
     if node.domain or node.op_type not in _OPERATORS:
         raise UnsupportedOperatorError(f"{node.op_type} is not a known control-flow operator")
-    if node.op_type == "Scan" and opsets[""] < 9:
-        raise UnsupportedOperatorError("Scan with a batch axis (opset 8) is not implemented")
-    operator = _OPERATORS[node.op_type]
+    is_batched = node.op_type == "Scan" and opsets[""] < 9
+    operator = _BatchedScan if is_batched else _OPERATORS[node.op_type]
     for name in operator.body_names:
         if name not in bodies:
             raise UnsupportedOperatorError(f"{node.op_type} lacks its attribute {name!r}")

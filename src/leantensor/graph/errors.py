@@ -1,6 +1,7 @@
 """What can go wrong with a model or a backend. Every message is one line."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 
 _LONGEST_MESSAGE = 500
@@ -17,6 +18,18 @@ class BackendError(RuntimeError):
 
 class MissingBackendError(ImportError):
     """The package behind a backend is not installed."""
+
+
+def release_frames(error: BaseException) -> None:
+    """Drop the frames below the handler, whose variables would keep a run's tensors alive."""
+    if not isinstance(error, BackendError):  # It may be a bug of ours, so keep the line numbers.
+        traceback.clear_frames(error.__traceback__)
+        return
+    # Clearing is not enough for a frame of a closure. The message names the node anyway.
+    link: BaseException | None = error
+    while link is not None:
+        link.__traceback__ = None
+        link = link.__cause__
 
 
 def one_line(problem: BaseException | str) -> str:

@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from leantensor.graph.cancelling import CANCELLATION
 from leantensor.graph.control_flow import bind_control_flow
 from leantensor.graph.errors import BackendError, one_line
+from leantensor.graph.fusing import fuse
 from leantensor.graph.loading import load_subgraph
 from leantensor.graph.operators import Operator, bind
-from leantensor.graph.structure import Graph, Node, Value, describe_value, read_only
+from leantensor.graph.recording import SCOPE, Scope
+from leantensor.graph.structure import Graph, Node, Value, copy_value, describe_value, read_only
 
 
 def bind_node(graph: Graph, node: Node) -> Operator:
@@ -45,19 +48,30 @@ class _Step(NamedTuple):
 
 
 class Plan:
-    """The nodes that `outputs` need, bound to operators. Runs share no state."""
+    """The nodes that the outputs need, bound to operators. Runs share no state."""
 
-    def __init__(self, graph: Graph, outputs: Sequence[str] | None = None) -> None:
+    def __init__(self, graph: Graph, *, fusing: bool = False) -> None:
         self.graph = graph
-        self._outputs = graph.output_names if outputs is None else graph.select_outputs(outputs)
-        nodes = graph.nodes_for(self._outputs)
-        self.operators = tuple(_bind_or_blame(graph, node) for node in nodes)
-        self._steps = list(map(_Step, nodes, self.operators, last_uses(nodes, self._outputs)))
+        self._outputs = graph.output_names
+        nodes: Sequence[Node] = graph.nodes_for(self._outputs)
+        unfused = tuple(_bind_or_blame(graph, node) for node in nodes)
+        operators: Sequence[Operator] = unfused
+        if fusing:
+            given = (spec.name for spec in graph.inputs + graph.optional_inputs)
+            nodes, operators = fuse(graph, nodes, operators, {*self._outputs, *given}.__contains__)
+        self.operators = tuple(operators)
+        self.is_fused = self.operators != unfused
+        self._steps = list(map(_Step, nodes, operators, last_uses(nodes, self._outputs)))
+        used = {name for node in nodes for name in node.reads}.union(self._outputs)
+        self._weights = {name: array for name, array in graph.weights.items() if name in used}
 
     def run(self, feeds: Mapping[str, Value], *, exact: bool = False) -> dict[str, Value]:
         """The outputs, as arrays of the caller's own. `exact` computes each node in float64."""
         # Whatever is read-only at the end is a view of something that is not ours to give away.
         results = self.evaluate({name: read_only(value) for name, value in feeds.items()}, exact)
+        scope = SCOPE.get()
+        if scope and scope.recorder.holds_arrays:  # Even an output that it skips may have views.
+            return dict(zip(self._outputs, map(copy_value, results), strict=True))
         given_away: set[int] = set()
         return {
             name: _detach(value, given_away)
@@ -66,9 +80,14 @@ class Plan:
 
     def evaluate(self, feeds: Mapping[str, Value], exact: bool) -> list[Value]:
         """The outputs in order. They may be views of feeds, of weights or of each other."""
-        live = {**self.graph.weights, **feeds}
+        live = {**self._weights, **feeds}
+        scope, cancellation = SCOPE.get(), CANCELLATION.get()
+        if cancellation:  # A Loop's body may have no nodes.
+            cancellation.check()
         for step in self._steps:
-            _run_step(step, live, exact)
+            _run_step(step, live, exact, scope)
+            if cancellation:
+                cancellation.check()
         return [live[name] for name in self._outputs]
 
 
@@ -79,7 +98,7 @@ def _bind_or_blame(graph: Graph, node: Node) -> Operator:
         raise type(error)(f"node {node.name!r}: {one_line(error)}") from error
 
 
-def _run_step(step: _Step, live: dict[str, Value], exact: bool) -> None:
+def _run_step(step: _Step, live: dict[str, Value], exact: bool, scope: Scope | None) -> None:
     node, operator, dead = step
     operands = [live[name] if name else None for name in node.operands]
     try:
@@ -92,6 +111,8 @@ def _run_step(step: _Step, live: dict[str, Value], exact: bool) -> None:
         raise BackendError(
             f"node {node.name!r} ({node.op_type}) failed on {given}: {one_line(error)}"
         ) from error
+    if scope:
+        scope.record((name, live[name]) for name in node.writes)
     for name in dead:
         del live[name]
 

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -13,7 +13,14 @@ from leantensor.graph.generating import generate_inputs
 from leantensor.graph.shapes import SymbolicSizes, unknown_input
 from leantensor.graph.structure import Array, Graph, TensorSpec, Value, format_shape
 
-__all__ = ["check_inputs", "generate_inputs"]
+__all__ = [
+    "check_inputs",
+    "check_values",
+    "generate_inputs",
+    "input_specs",
+    "require_mapping",
+    "require_present",
+]
 
 
 def check_inputs(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Value]:
@@ -22,24 +29,36 @@ def check_inputs(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Value]:
     An array of another type is cast if no value changes. Python floats have no type of their
     own, and are rounded to a declared float type. Raises ValueError for anything else.
     """
+    require_mapping(graph, inputs)
+    specs = input_specs(graph)
+    for name in inputs:
+        if name not in specs:
+            raise unknown_input(name, graph)
+    require_present(graph, inputs)
+    return {spec.name: None for spec in graph.inputs} | check_values(specs, inputs)
+
+
+def input_specs(graph: Graph) -> dict[str, TensorSpec]:
+    return {spec.name: spec for spec in graph.inputs + graph.optional_inputs}
+
+
+def require_mapping(graph: Graph, inputs: object) -> None:
     if not isinstance(inputs, Mapping):
         raise TypeError(
             f"inputs must map names ({list_names(spec.name for spec in graph.inputs)}) "
             f"to arrays, not be a {type(inputs).__name__}"
         )
-    specs = {spec.name: spec for spec in graph.inputs + graph.optional_inputs}
-    for name in inputs:
-        if name not in specs:
-            raise unknown_input(name, graph)
-    missing = [spec for spec in graph.inputs if spec.name not in inputs and not spec.is_optional]
+
+
+def require_present(graph: Graph, names: Container[str]) -> None:
+    missing = [spec for spec in graph.inputs if spec.name not in names and not spec.is_optional]
     if missing:
         raise ValueError(f"missing input {', '.join(map(_describe, missing))}")
 
+
+def check_values(specs: Mapping[str, TensorSpec], inputs: Mapping[str, Any]) -> dict[str, Value]:
     sizes = SymbolicSizes()
-    checked: dict[str, Value] = {spec.name: None for spec in graph.inputs}
-    for name, value in inputs.items():
-        checked[name] = _check_value(specs[name], value, sizes)
-    return checked
+    return {name: _check_value(specs[name], value, sizes) for name, value in inputs.items()}
 
 
 def _check_value(spec: TensorSpec, value: Any, sizes: SymbolicSizes) -> Value:

@@ -171,9 +171,9 @@ def _assemble(
     ir_version: int,
     captured: Collection[str] = (),
 ) -> Graph:
-    inputs = [_read_spec(value) for value in proto.input]
-    outputs = [_read_spec(value) for value in proto.output]
-    declared = [*map(_read_spec, proto.value_info), *outputs, *inputs]
+    inputs = [read_spec(value) for value in proto.input]
+    outputs = [read_spec(value) for value in proto.output]
+    declared = [*map(read_spec, proto.value_info), *outputs, *inputs]
     _check_distinct("input", (spec.name for spec in inputs))
 
     named = name_nodes(proto.node)
@@ -216,7 +216,7 @@ def _check_distinct(role: str, names: Iterable[str]) -> None:
         seen.add(name)
 
 
-def _read_spec(value: ValueInfoProto) -> TensorSpec:
+def read_spec(value: ValueInfoProto) -> TensorSpec:
     inner: TypeProto = value.type
     is_optional = inner.HasField("optional_type")
     if is_optional:

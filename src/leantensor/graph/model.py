@@ -1,17 +1,16 @@
 """The public way to run a model."""
 
-import threading
-from collections import OrderedDict
+import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from leantensor.graph.backends import Session, resolve_backend
-from leantensor.graph.inputs import check_inputs
+from leantensor.graph.backends import resolve_backend
+from leantensor.graph.cancelling import CANCELLATION, Cancellation
+from leantensor.graph.dumps import PendingDumps, start_dumps
+from leantensor.graph.errors import release_frames
 from leantensor.graph.loading import ModelSource, load_graph
+from leantensor.graph.running import Runner
 from leantensor.graph.structure import Array
-
-# A runtime's session holds its own copy of the weights, so only a few are kept.
-_MOST_SESSIONS = 4
 
 
 class GraphModel:
@@ -35,10 +34,8 @@ class GraphModel:
     """
 
     def __init__(self, path_or_proto: ModelSource, backend: str = "numpy") -> None:
-        self._backend = resolve_backend(backend)
-        self._graph = load_graph(path_or_proto)
-        self._sessions: OrderedDict[tuple[str, ...] | str | None, Session] = OrderedDict()
-        self._lock = threading.Lock()
+        runtime = resolve_backend(backend)
+        self._runner = Runner(load_graph(path_or_proto), runtime)
 
     def execute(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
@@ -49,7 +46,8 @@ class GraphModel:
         ----------
         inputs
             An array, CPU tensor or nested list for each input. An array of another type than
-            declared is cast if no value changes.
+            declared is cast if no value changes. A name may also be that of an intermediate
+            tensor, which is then not computed; inputs that are no longer needed can be left out.
         outputs
             The names of the tensors to compute, which may be intermediate ones. By default, the
             model's outputs.
@@ -66,20 +64,49 @@ class GraphModel:
         RuntimeError
             If the backend cannot load or run the model.
         """
-        feeds = check_inputs(self._graph, inputs)
-        return self._session_for(outputs).run(feeds)
+        dumps = start_dumps()
+        results = self._run(inputs, outputs, dumps)
+        if dumps:
+            dumps.deliver()
+        return results
+
+    async def execute_async(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
+    ) -> dict[str, Array]:
+        """`execute` on a worker thread, with the same arguments, results and errors.
+
+        The inputs are read in place: leave them unchanged until the call has ended. A cancelled
+        call ends at once and leaves no dump, and its worker stops before the next node.
+        """
+        dumps, cancellation = start_dumps(), Cancellation()
+
+        def work() -> dict[str, Array]:
+            CANCELLATION.set(cancellation)  # The worker has its own copy of the context.
+            return self._run(inputs, outputs, dumps)
+
+        try:
+            results = await asyncio.to_thread(work)
+        except asyncio.CancelledError:
+            cancellation.request()
+            if dumps:
+                dumps.discard()
+            raise
+        if dumps:
+            dumps.deliver()
+        return results
 
     def __repr__(self) -> str:
-        source = "<proto>" if self._graph.path is None else repr(str(self._graph.path))
-        return f"GraphModel({source}, backend={self._backend.spec!r})"
+        path = self._runner.graph.path
+        source = "<proto>" if path is None else repr(str(path))
+        return f"GraphModel({source}, backend={self._runner.backend.spec!r})"
 
-    def _session_for(self, outputs: Sequence[str] | None) -> Session:
-        # A bare string is passed on whole, to be refused with a better message.
-        key = outputs if outputs is None or isinstance(outputs, str) else tuple(outputs)
-        with self._lock:
-            if key not in self._sessions:
-                self._sessions[key] = self._backend.prepare(self._graph, key)
-            self._sessions.move_to_end(key)
-            if len(self._sessions) > _MOST_SESSIONS:
-                self._sessions.popitem(last=False)
-            return self._sessions[key]
+    def _run(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None, dumps: PendingDumps | None
+    ) -> dict[str, Array]:
+        try:
+            return self._runner.run(inputs, outputs, dumps)
+        except BaseException as error:
+            if dumps:
+                dumps.discard()
+            release_frames(error)
+            raise

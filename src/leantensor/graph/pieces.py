@@ -7,6 +7,7 @@ from types import MappingProxyType
 import numpy as np
 from onnx import NodeProto
 
+from leantensor.files.dump_format import unused_name
 from leantensor.graph.ordering import sort_nodes
 from leantensor.graph.serializing import to_proto
 from leantensor.graph.structure import (
@@ -20,7 +21,7 @@ from leantensor.graph.structure import (
     subgraphs,
 )
 
-__all__ = ["cut", "rename_node", "require_inputs", "to_proto"]
+__all__ = ["between", "cut", "rename_node", "require_inputs", "to_proto"]
 
 
 def cut(
@@ -54,6 +55,32 @@ def cut(
         opsets=graph.opsets,
         ir_version=graph.ir_version,
         value_types=MappingProxyType({spec.name: spec for spec in inputs}),
+    )
+
+
+def between(graph: Graph, fed: Sequence[TensorSpec], outputs: Sequence[str]) -> Graph:
+    """The part that computes `outputs` when the tensors in `fed` are given and not computed."""
+    given = {spec.name: spec for spec in fed}
+    taken = {name for node in graph.nodes for name in node.operands + node.outputs}
+    used = set(outputs)
+    nodes = []
+    for node in reversed(graph.nodes):
+        if any(name in used and name not in given for name in node.writes):
+            used.update(node.reads)
+            # It runs for another of its outputs, and must not overwrite the one that is given.
+            aside = {x: unused_name(f"{x}/replaced", taken) for x in node.writes if x in given}
+            nodes.append(rename_node(node, writes=aside) if aside else node)
+    # Sizes declared downstream may have followed from inputs that are now gone.
+    types = given or graph.value_types
+    return replace(
+        graph,
+        nodes=tuple(reversed(nodes)),
+        inputs=tuple(spec for spec in (*graph.inputs, *fed) if spec.name in used),
+        optional_inputs=tuple(spec for spec in graph.optional_inputs if spec.name in used),
+        outputs=tuple(types.get(name, TensorSpec(name)) for name in outputs),
+        weights={name: array for name, array in graph.weights.items() if name in used},
+        value_types={name: spec for name, spec in types.items() if name in used},
+        path=None,
     )
 
 

@@ -55,7 +55,7 @@ def to_bytes(graph: Graph, *, detached: Container[str] = ()) -> bytes:
     """
     # Protobuf merges concatenated messages. So weights can follow the rest as views of their
     # arrays, where filling in a proto and serialising it would copy each three times.
-    chunks: list[bytes | memoryview] = [_model_without_weights(graph).SerializeToString()]
+    chunks: list[bytes | memoryview] = [model_without_weights(graph).SerializeToString()]
     for name, array in graph.weights.items():
         tensor = _tensor_chunks(name, array, name in detached)
         initializer = _field(GraphProto.INITIALIZER_FIELD_NUMBER, tensor)
@@ -68,7 +68,7 @@ def to_bytes(graph: Graph, *, detached: Container[str] = ()) -> bytes:
     return b"".join(chunks)
 
 
-def _model_without_weights(graph: Graph) -> ModelProto:
+def model_without_weights(graph: Graph) -> ModelProto:
     model = ModelProto(
         ir_version=max(graph.ir_version, _FIRST_IR_WITH_CONSTANT_WEIGHTS),
         opset_import=[helper.make_opsetid(*opset) for opset in graph.opsets.items()],

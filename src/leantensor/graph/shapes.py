@@ -17,19 +17,22 @@ class SymbolicSizes:
         """Check `shape` against the declaration and the shapes bound so far."""
         if spec.shape is None:
             return
-        problem = (
-            f"input {spec.name!r} has shape {format_shape(shape)}, "
-            f"but the model takes {format_shape(spec.shape)}"
-        )
         if len(shape) != len(spec.shape):
-            raise ValueError(f"{problem}: {len(spec.shape)} dimensions, not {len(shape)}")
+            raise _misfit(spec, shape, f": {len(spec.shape)} dimensions, not {len(shape)}")
         for dim, size in zip(spec.shape, shape, strict=True):
             if isinstance(dim, int) and dim != size:
-                raise ValueError(problem)
+                raise _misfit(spec, shape)
             if isinstance(dim, str):
                 set_by = self._set_by.setdefault(dim, spec.name)
                 if self.sizes.setdefault(dim, size) != size:
-                    raise ValueError(f"{problem}, and {dim} is {self.sizes[dim]} in {set_by!r}")
+                    raise _misfit(spec, shape, f", and {dim} is {self.sizes[dim]} in {set_by!r}")
+
+
+def _misfit(spec: TensorSpec, shape: Sequence[int], detail: str = "") -> ValueError:
+    return ValueError(
+        f"input {spec.name!r} has shape {format_shape(shape)}, "
+        f"but the model takes {format_shape(spec.shape or ())}{detail}"
+    )
 
 
 def unknown_input(name: str, graph: Graph) -> ValueError:

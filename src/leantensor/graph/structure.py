@@ -32,6 +32,12 @@ class TensorSpec:
     # The declaration as written, which can also be of a kind that the fields cannot hold (a map).
     proto: TypeProto | None = field(default=None, compare=False, repr=False)
 
+    @property
+    def is_numeric_tensor(self) -> bool:
+        """As far as is known."""
+        holds_strings = self.dtype is not None and self.dtype.kind == "O"
+        return not (self.is_sequence or self.is_optional or holds_strings)
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Node:
@@ -149,6 +155,12 @@ def read_only(value: Value) -> Value:
     view = np.asarray(value).view()
     view.flags.writeable = False
     return view
+
+
+def copy_value(value: Value) -> Value:
+    if isinstance(value, list):
+        return [copy_value(item) for item in value]
+    return value.copy() if isinstance(value, np.ndarray | dict) else value
 
 
 def numpy_dtype(onnx_type: int) -> np.dtype[Any]:

@@ -101,12 +101,33 @@ class DiffReport:
             return "different"
         return "incomplete" if "not_compared" in statuses else "same"
 
+    @property
+    def is_of_dumps(self) -> bool:
+        return self.a.kinds is not None and self.b.kinds is not None
+
+    @property
+    def first_divergence(self) -> Finding | None:
+        """The earliest tensor of two dumps that differs.
+
+        Backends and globs differ in what they show, so a name on one side counts only if
+        nothing else does.
+        """
+        if not self.is_of_dumps:
+            return None
+        differing = [x for x in self.findings if x.status not in ("same", "not_compared")]
+        return next((x for x in differing if x.a and x.b), differing[0] if differing else None)
+
+    def kind_of(self, finding: Finding) -> str | None:
+        """The tensor's part in the run, if the files are dumps."""
+        dump, side = (self.a, finding.a) if finding.a else (self.b, finding.b)
+        return dump.kinds.get(side.name) if dump.kinds and side else None
+
     def worst_first(self) -> list[Finding]:
         return sorted(self.findings, key=lambda finding: finding.severity)
 
     def to_dict(self) -> dict[str, Any]:
         counts = Counter(finding.status for finding in self.findings)
-        return {
+        document = {
             "format": JSON_FORMAT,
             "verdict": self.verdict,
             "a": _source(self.a),
@@ -115,6 +136,11 @@ class DiffReport:
             "suggested_prefixes": self.suggested_prefixes,
             "tensors": [finding.to_dict() for finding in self.worst_first()],
         }
+        if self.is_of_dumps:
+            first = self.first_divergence
+            document["first_divergence"] = first and first.name
+            document["tensors"] = [x.to_dict() | {"kind": self.kind_of(x)} for x in self.findings]
+        return document
 
 
 def _source(checkpoint: Checkpoint) -> dict[str, Any]:

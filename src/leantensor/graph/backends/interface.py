@@ -3,14 +3,13 @@
 import importlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 from leantensor.graph.errors import BackendError, MissingBackendError, list_names, one_line
 from leantensor.graph.pieces import require_inputs
 from leantensor.graph.serializing import with_outputs
-from leantensor.graph.structure import Graph, Value
+from leantensor.graph.structure import Graph, TensorSpec, Value
 
 
 class Program(Protocol):
@@ -29,6 +28,8 @@ class Backend(ABC):
 
     # The keys of a spec, each with its values: a choice, any positive `int`, or any `str`.
     option_values: ClassVar[Mapping[str, tuple[str, ...] | type[int] | type[str]]] = {}
+    # Whether it hands each tensor to the current `Scope`. If not, a dump needs them as outputs.
+    records_itself: ClassVar[bool] = False
 
     def __init__(self, name: str, options: Mapping[str, str]) -> None:
         self.name = name
@@ -60,6 +61,10 @@ class Backend(ABC):
         """The graph to compile. Any edit can change a runtime's fusions, so avoid one."""
         return graph if set(outputs) <= set(graph.output_names) else with_outputs(graph, outputs)
 
+    def exposable(self, wanted: Sequence[TensorSpec], boundary: Sequence[TensorSpec]) -> list[str]:
+        """Those of `wanted` that can be made outputs, beside the inputs and outputs `boundary`."""
+        return [spec.name for spec in wanted if spec.is_numeric_tensor]
+
     def explain(self, error: Exception) -> str:
         """The part of a runtime's error that a user can act on."""
         return one_line(error)
@@ -76,6 +81,7 @@ class Session:
         self._outputs = outputs
         self._throwaway = throwaway
         self._program = self._compile(self._graph)
+        self._optional = frozenset(spec.name for spec in self._graph.optional_inputs)
         self._programs_by_overrides: dict[frozenset[str], Program] = {}
 
     def run(self, feeds: Mapping[str, Value]) -> dict[str, Value]:
@@ -84,17 +90,18 @@ class Session:
         if missing:
             raise ValueError(f"missing input {list_names(missing)}")
         program = self._program_for(feeds)
-        with self._failing_as("run"):
-            results = program.run(
-                {name: feeds[name] for name in program.input_names if name in feeds}
-            )
+        accepted = program.input_names
+        try:
+            results = program.run({name: feeds[name] for name in feeds if name in accepted})
             return {name: results[name] for name in self._outputs}
+        except BackendError:
+            raise
+        except Exception as error:  # Runtimes' exception types share no narrower base.
+            raise self._failure("run", error) from error
 
     def _program_for(self, feeds: Mapping[str, Value]) -> Program:
-        overrides = frozenset(
-            spec.name for spec in self._graph.optional_inputs if spec.name in feeds
-        )
-        if overrides.issubset(self._program.input_names):
+        overrides = self._optional.intersection(feeds)
+        if not overrides or all(name in self._program.input_names for name in overrides):
             return self._program
         # The runtime has frozen these defaults, and would silently ignore the caller's values.
         if overrides not in self._programs_by_overrides:
@@ -103,19 +110,17 @@ class Session:
         return self._programs_by_overrides[overrides]
 
     def _compile(self, graph: Graph) -> Program:
-        with self._failing_as("load"):
-            return self._backend.compile(graph, self._throwaway)
-
-    @contextmanager
-    def _failing_as(self, action: str) -> Iterator[None]:
         try:
-            yield
+            return self._backend.compile(graph, self._throwaway)
         except BackendError:
             raise
-        except Exception as error:  # Runtimes' exception types share no narrower base.
-            raise BackendError(
-                f"{self._backend.spec} cannot {action} the graph: {self._backend.explain(error)}"
-            ) from error
+        except Exception as error:
+            raise self._failure("load", error) from error
+
+    def _failure(self, action: str, error: Exception) -> BackendError:
+        return BackendError(
+            f"{self._backend.spec} cannot {action} the graph: {self._backend.explain(error)}"
+        )
 
 
 def import_runtime(package: str) -> Any:

@@ -2,13 +2,14 @@
 
 import ctypes
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 from onnx import TensorProto
 
 from leantensor.graph.backends.interface import Backend, Program, import_runtime
+from leantensor.graph.cancelling import CANCELLATION
 from leantensor.graph.encoding import (
     from_raw,
     is_numpy_number,
@@ -17,7 +18,7 @@ from leantensor.graph.encoding import (
 )
 from leantensor.graph.errors import BackendError, list_names, one_line
 from leantensor.graph.serializing import to_bytes
-from leantensor.graph.structure import Array, Graph, Value
+from leantensor.graph.structure import Array, Graph, TensorSpec, Value
 
 _OPTIMIZATION_LEVELS = {
     "off": "ORT_DISABLE_ALL",
@@ -26,6 +27,7 @@ _OPTIMIZATION_LEVELS = {
     "all": "ORT_ENABLE_ALL",
 }
 _LOG_ONLY_FATAL = 4
+_COMMON_DTYPES = frozenset(map(np.dtype, ("float32", "float16", "int64", "int32", "uint8", "bool")))
 # Smaller weights stay inside the model, where shape inference can read them.
 _SMALLEST_DETACHED_BYTES = 64 * 1024
 _NON_NUMPY_TENSOR = re.compile(r"tensor\((bfloat16|float[468]e\w+|u?int[24])\)")
@@ -76,6 +78,14 @@ class OnnxRuntimeBackend(Backend):
             raise BackendError(f"onnxruntime could not start {self._provider}; check its libraries")
         return _OnnxRuntimeProgram(self._ort, session, detached)
 
+    def exposable(self, wanted: Sequence[TensorSpec], boundary: Sequence[TensorSpec]) -> list[str]:
+        # No call of its API carries both the types that NumPy lacks, and strings or sequences.
+        if not all(spec.is_numeric_tensor for spec in boundary):
+            return [spec.name for spec in wanted if not _is_non_numpy(spec)]
+        if any(map(_is_non_numpy, (*wanted, *boundary))):
+            return super().exposable(wanted, boundary)
+        return [spec.name for spec in wanted]
+
     def explain(self, error: Exception) -> str:
         return one_line(_SOURCE_LOCATION.sub("", _STATUS_PREFIX.sub("", str(error))))
 
@@ -105,17 +115,29 @@ class _OnnxRuntimeProgram:
         self._has_non_numpy_output = any(
             _NON_NUMPY_TENSOR.fullmatch(value.type) for value in session.get_outputs()
         )
-        self._run_options = ort.RunOptions()
-        self._run_options.log_severity_level = _LOG_ONLY_FATAL
+        self._run_options = self._new_run_options()
 
     def run(self, feeds: Mapping[str, Value]) -> dict[str, Value]:
+        cancellation = CANCELLATION.get()
+        if cancellation is None:
+            return self._run(feeds, self._run_options)
+        options = self._new_run_options()  # The shared ones would stop every run.
+        with cancellation.interrupting(lambda: setattr(options, "terminate", True)):
+            return self._run(feeds, options)
+
+    def _new_run_options(self) -> Any:
+        options = self._ort.RunOptions()
+        options.log_severity_level = _LOG_ONLY_FATAL
+        return options
+
+    def _run(self, feeds: Mapping[str, Value], options: Any) -> dict[str, Value]:
         if self._has_non_numpy_output:
             given = {name: self._to_ort_value(value) for name, value in feeds.items()}
-            held = self._session.run_with_ort_values(self._output_names, given, self._run_options)
+            held = self._session.run_with_ort_values(self._output_names, given, options)
             values = [_from_ort_value(value) for value in held]
         else:
             given = {name: self._to_feed(value) for name, value in feeds.items()}
-            values = self._session.run(self._output_names, given, self._run_options)
+            values = self._session.run(self._output_names, given, options)
         results = dict(zip(self._output_names, values, strict=True))
         # An input or weight that is also an output comes back as a view of the original.
         for name, value in results.items():
@@ -124,6 +146,8 @@ class _OnnxRuntimeProgram:
         return results
 
     def _to_feed(self, value: Value) -> Any:
+        if type(value) is np.ndarray and value.dtype in _COMMON_DTYPES and value.flags.carray:
+            return value  # The checks below would take as long as a small model does.
         if isinstance(value, list):
             return [_plain(item) for item in value]
         if not isinstance(value, np.ndarray | np.generic):
@@ -146,6 +170,10 @@ class _OnnxRuntimeProgram:
         if raw.size:
             ctypes.memmove(held.data_ptr(), raw.ctypes.data, raw.size)
         return held
+
+
+def _is_non_numpy(spec: TensorSpec) -> bool:
+    return spec.dtype is not None and spec.dtype.kind != "O" and not is_numpy_number(spec.dtype)
 
 
 def _from_ort_value(held: Any) -> Array:

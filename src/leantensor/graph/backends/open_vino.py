@@ -3,12 +3,14 @@
 import functools
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import numpy as np
 from onnx import TensorProto
 
 from leantensor.graph.backends.interface import Backend, Program, import_runtime
+from leantensor.graph.cancelling import CANCELLATION
 from leantensor.graph.encoding import from_raw, is_numpy_number, onnx_type_of, to_raw
 from leantensor.graph.errors import BackendError, list_names, one_line
 from leantensor.graph.serializing import to_bytes
@@ -85,7 +87,9 @@ class _OpenVinoProgram:
         request = self._compiled.create_infer_request()
         for name, position in self._positions.items():
             request.set_input_tensor(position, self._to_tensor(name, feeds[name], position))
-        request.infer(share_outputs=not self._has_string_output)  # Sharing strings warns.
+        cancellation = CANCELLATION.get()
+        with cancellation.interrupting(request.cancel) if cancellation else nullcontext():
+            request.infer(share_outputs=not self._has_string_output)  # Sharing strings warns.
         # By position: outputs that it finds to be equal lose or swap their names.
         return {
             name: _to_array(request.get_output_tensor(position))
