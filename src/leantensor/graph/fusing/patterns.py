@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -88,12 +89,8 @@ def match_nodes(
 
 def attributes_of(node: Node, graph: Graph) -> dict[str, Any]:
     """The attributes that differ from their defaults."""
-    declared = defs.get_schema(node.op_type, graph.opsets[""]).attributes
+    defaults = _defaults(node.op_type, graph.opsets[""])
     given = {each.name: helper.get_attribute_value(each) for each in node.proto.attribute}
-    defaults = {
-        name: helper.get_attribute_value(attribute.default_value)
-        for name, attribute in declared.items()
-    }
     return {name: value for name, value in given.items() if value != defaults.get(name)}
 
 
@@ -177,6 +174,12 @@ def branch(condition: Pattern, then: Pattern, otherwise: Pattern) -> Pattern:
         return result
 
     return pattern
+
+
+@cache
+def _defaults(op_type: str, opset: int) -> dict[str, Any]:
+    declared = defs.get_schema(op_type, opset).attributes
+    return {name: helper.get_attribute_value(each.default_value) for name, each in declared.items()}
 
 
 def _enter(owner: Node, attribute: str, graph: Graph, parent: _Scope | None) -> _Scope:
