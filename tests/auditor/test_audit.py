@@ -34,9 +34,14 @@ def change(op_type, into):
 def test_known_faults_of_real_runtimes(folder):
     case = CASES[folder]
     report = lt.audit(folder / "model.onnx", folder / "inputs.npz", backend=case["backend"])
-    verdicts = {"op": "faulty", "clean": "clean", "fusion": "unexplained"}
-    assert report.verdict == verdicts[case["kind"]]
-    assert blamed(report) == [("op", name) for name in case["culprits"] if case["kind"] == "op"]
+    assert report.verdict == ("clean" if case["kind"] == "clean" else "faulty")
+    if case["kind"] != "fusion":
+        assert blamed(report) == [("op", name) for name in case["culprits"]]
+        return
+    (group,) = report.culprits
+    assert group.kind == "fusion"
+    assert set(group.nodes) <= set(case["culprits"])
+    assert (group.optimization_level in ("basic", "extended")) == (case["backend"] == "onnxruntime")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -1,29 +1,22 @@
 """`audit`: from a model and its inputs to a report."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
 
-from leantensor.auditor.conversion import Conversion
-from leantensor.auditor.deviation import Allowance, measure, tensor_pairs
+from leantensor.auditor.backend_check import Progress, check_backend
+from leantensor.auditor.conversion import ConversionCheck
 from leantensor.auditor.findings import Findings
-from leantensor.auditor.outputs import compare_outputs
-from leantensor.auditor.reference import Reference, Walk
-from leantensor.auditor.replay import replay
-from leantensor.auditor.report import AuditReport, OutputResult, Verdict
+from leantensor.auditor.inputs import Inputs, batches
+from leantensor.auditor.reference import Reference
+from leantensor.auditor.report import AuditReport, NodeResult, OutputResult, Verdict
 from leantensor.auditor.runner import Runner
-from leantensor.files import read_tensors
 from leantensor.graph.backends import is_installed, resolve_backend
-from leantensor.graph.errors import BackendError
-from leantensor.graph.inputs import check_inputs, generate_inputs
 from leantensor.graph.loading import ModelSource, load_graph
-from leantensor.graph.structure import Graph, Value, describe_value
+from leantensor.graph.structure import describe_value
 
-Inputs = Mapping[str, Any] | str | os.PathLike[str]
-# Told what is being done, how many nodes are done, and how many there are.
-Progress = Callable[[str, int, int], None]
-
+_WORSE = ("matches", "rounding", "unchecked", "differs")
 NO_RUNTIME = (
     "No runtime was tested, only the built-in numpy backend. To test one: pip install onnxruntime"
 )
@@ -46,7 +39,8 @@ def audit(
 
     Args:
         model: An ONNX file or `onnx.ModelProto`.
-        inputs: Arrays by name, or an `.npz` or safetensors file. By default they are generated.
+        inputs: Arrays by name, or an `.npz` or safetensors file; or a list or a folder of those,
+            for each node's worst case. By default they are generated.
         backend: `name[:key=value,...]`. By default "onnxruntime" if installed, else "numpy".
         reference: The backend whose results count as right; "exact" computes in float64.
         original: The model that this one was made from, to find what the conversion changed.
@@ -72,54 +66,44 @@ def run_audit(
         notes += [NO_RUNTIME] if backend == "numpy" else []
     graph = load_graph(model)
     source = None if original is None else load_graph(original)
-    feeds = _feeds(graph, inputs, shapes, seed)
-    runner = Runner(resolve_backend(backend))
-    oracle = Reference(Runner(resolve_backend(reference)), [runner])
-    total = len(graph.nodes)
+    sets = batches(graph, inputs, shapes, seed)
+    described = {name: describe_value(value) for name, value in sets[0][1]().items()}
+    results: list[OutputResult] = []
+    unexplained = False
+    with ExitStack() as stack:
+        runner, exact = (
+            stack.enter_context(Runner(resolve_backend(x))) for x in (backend, reference)
+        )
+        oracle = Reference(exact, [runner])
+        findings = Findings(graph, runner.backend.spec)
+        conversion = None if source is None else ConversionCheck(oracle, graph, source, findings)
+        for findings.batch, (_, load) in enumerate(sets):
+            feeds = load()
+            checked = check_backend(oracle, runner, graph, feeds, findings, progress)
+            unexplained |= checked.unexplained
+            results += conversion.check(feeds, checked, progress) if conversion else checked.outputs
+        found = findings.merged()
+        for option, used in runner.backend.ignored.items():
+            asked = f"{option}={runner.backend.options[option]}"
+            notes.append(
+                f"{asked} was not tested: on this device {runner.backend.name} uses {used}."
+            )
 
-    progress("running the untouched model", 0, total)
-    got: dict[str, Value] | BackendError
-    try:
-        got = runner.run(graph, feeds)
-    except BackendError as error:
-        got = error
-
-    findings, walk = Findings(graph), oracle.walk(graph, feeds)
-    for done, (step, outcome) in enumerate(replay(runner, graph, walk), start=1):
-        findings.add_replay(step, outcome)
-        progress("replaying nodes", done, total)
-
-    progress("comparing outputs", total, total)
-    explain = not findings.blames_backend
-    outputs = _judge_outputs(oracle, runner, graph, feeds, got, walk, explain)
-    if source is not None:
-        conversion = Conversion(oracle, graph, source, check_inputs(source, feeds))
-        if not conversion.shared:
-            raise ValueError("the model and the original have no tensor name in common")
-        counter = iter(range(1, total + 1))
-        for change in conversion.changes(
-            lambda: progress("comparing with the original", next(counter), total)
-        ):
-            findings.add_change(*change)
-        if not isinstance(got, BackendError):
-            outputs = [_against_original(x, got, conversion.original) for x in outputs]
-
-    for option, used in runner.backend.ignored.items():
-        asked = f"{option}={runner.backend.options[option]}"
-        notes.append(f"{asked} was not tested: on this device {runner.backend.name} uses {used}.")
-    nodes, culprits = findings.nodes(), findings.culprits()
-    skipped = any(node.status == "unchecked" for node in nodes)
-    verdict: Verdict = "clean"
-    if culprits:
-        verdict = "faulty"
-    elif any(x.status == "differs" for x in outputs) or (
-        isinstance(got, BackendError) and not skipped
-    ):
-        verdict = "unexplained"
-    elif skipped or any(x.status == "unchecked" for x in outputs):
-        verdict = "incomplete"
+    if found and unexplained:
+        notes.append("The culprits do not account for all that is wrong with the outputs.")
+    culprits = [x.culprit for x in found]
+    if len(sets) > 1:
+        culprits = [
+            replace(x.culprit, message=f"{x.culprit.message} (on {sets[x.batch][0]})")
+            for x in found
+        ]
+    nodes, outputs = findings.nodes(), _worst_outputs(results)
     return AuditReport(
-        verdict=verdict,
+        verdict="faulty"
+        if found
+        else "unexplained"
+        if unexplained
+        else _without_findings(nodes, outputs),
         culprits=culprits,
         nodes=nodes,
         outputs=outputs,
@@ -128,10 +112,12 @@ def run_audit(
         backend=runner.backend.spec,
         backend_version=runner.backend.version,
         reference=reference,
-        inputs={name: describe_value(value) for name, value in feeds.items()},
+        inputs=described,
         generated_inputs=inputs is None,
         seed=int(seed),
         notes=notes,
+        input_sets=[label for label, _ in sets],
+        _evidence=[x.evidence for x in found],
     )
 
 
@@ -139,53 +125,14 @@ def _label(model: ModelSource) -> str:
     return os.fspath(model) if isinstance(model, str | os.PathLike) else "<ModelProto>"
 
 
-def _feeds(
-    graph: Graph, inputs: Inputs | None, shapes: Mapping[str, Sequence[int]] | None, seed: int
-) -> dict[str, Value]:
-    if inputs is None:
-        return generate_inputs(graph, shapes, seed)
-    if shapes:
-        raise ValueError("shapes are for generated inputs; they cannot be given with inputs")
-    return check_inputs(
-        graph, read_tensors(inputs) if isinstance(inputs, str | os.PathLike) else inputs
+def _worst_outputs(results: list[OutputResult]) -> list[OutputResult]:
+    ranked = sorted(
+        results, key=lambda x: (_WORSE.index(x.status), x.error_to_original or 0, x.error or 0)
     )
+    worst = {output.name: output for output in ranked}
+    return [worst[name] for name in dict.fromkeys(output.name for output in results)]
 
 
-def _judge_outputs(
-    oracle: Reference,
-    runner: Runner,
-    graph: Graph,
-    feeds: Mapping[str, Value],
-    got: Mapping[str, Value] | BackendError,
-    walk: Walk,
-    explain: bool,
-) -> list[OutputResult]:
-    if isinstance(got, BackendError):
-        return [
-            OutputResult(name=n, status="unchecked", reason=str(got)) for n in graph.output_names
-        ]
-    known = {name: value for name, value in got.items() if name in walk.live}
-    outcomes = compare_outputs(oracle, runner, graph, feeds, known, walk.live, explain=explain)
-    results = []
-    for name in got:
-        agreement, deviation = outcomes.get(name, ("differs", None))
-        if name in walk.doubtful and agreement != "matches":
-            reason = f"it depends on {walk.doubtful[name]!r}, which is unchecked"
-            results.append(OutputResult(name=name, status="unchecked", reason=reason))
-        else:
-            assert deviation is not None
-            detail = deviation.describe() if agreement == "differs" else None
-            results.append(
-                OutputResult(name=name, status=agreement, error=deviation.error, reason=detail)
-            )
-    return results
-
-
-def _against_original(
-    output: OutputResult, got: Mapping[str, Value], original: Walk
-) -> OutputResult:
-    if output.name not in original.live or output.name in original.doubtful:
-        return output
-    pairs = tensor_pairs(got[output.name], original.live[output.name])
-    error = max((measure(*pair, Allowance()).severity for pair in pairs), default=0.0)
-    return replace(output, error_to_original=error)
+def _without_findings(nodes: list[NodeResult], outputs: list[OutputResult]) -> Verdict:
+    statuses = {node.status for node in nodes} | {output.status for output in outputs}
+    return "incomplete" if "unchecked" in statuses else "clean"

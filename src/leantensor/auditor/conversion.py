@@ -1,16 +1,65 @@
 """Find the nodes in which a copy of a model computes something else than the original."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from leantensor.auditor.deviation import Allowance, is_float, measure, roundoff, underflow
+from leantensor.auditor import findings
+from leantensor.auditor.backend_check import Checked, Progress
+from leantensor.auditor.deviation import (
+    Allowance,
+    is_float,
+    measure,
+    roundoff,
+    tensor_pairs,
+    underflow,
+)
+from leantensor.auditor.findings import Finding, Findings, node_culprit
 from leantensor.auditor.judging import Judgement, judge
-from leantensor.auditor.reference import Reference, Step
+from leantensor.auditor.reference import Reference, Step, Walk
+from leantensor.auditor.report import OutputResult
+from leantensor.graph.inputs import check_inputs
 from leantensor.graph.structure import Graph, Value
 
 # Both sides are exact, so a node with the same wiring has no rounding of its own to plead.
 _SAME_WIRING_EXCESS = 1 / 32
 _WEIGHT_ROUNDINGS = 8
+
+
+class ConversionCheck:
+    def __init__(
+        self, reference: Reference, model: Graph, original: Graph, findings: Findings
+    ) -> None:
+        self._reference, self._model, self._original = reference, model, original
+        self._findings = findings
+
+    def check(
+        self, feeds: Mapping[str, Value], checked: Checked, progress: Progress
+    ) -> list[OutputResult]:
+        """Add what one set of inputs shows. Returns the outputs, also held to the original's."""
+        walks = Conversion(
+            self._reference, self._model, self._original, check_inputs(self._original, feeds)
+        )
+        if not walks.shared:
+            raise ValueError("the model and the original have no tensor name in common")
+        total, counter = len(self._model.nodes), itertools.count(1)
+        for step, judgement in walks.changes(
+            lambda: progress("comparing with the original", next(counter), total)
+        ):
+            self._findings.add(
+                Finding(node_culprit("conversion", findings.checked(step, judgement)), None)
+            )
+        return [_against_original(x, checked.got, walks.original) for x in checked.outputs]
+
+
+def _against_original(
+    output: OutputResult, got: Mapping[str, Value] | None, original: Walk
+) -> OutputResult:
+    if got is None or output.name not in original.live or output.name in original.doubtful:
+        return output
+    pairs = tensor_pairs(got[output.name], original.live[output.name])
+    error = max((measure(*pair, Allowance()).severity for pair in pairs), default=0.0)
+    return replace(output, error_to_original=error)
 
 
 class Conversion:

@@ -1,5 +1,6 @@
 """Judge a graph's final outputs: rounding at every node may add up to a large, harmless error."""
 
+import enum
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
@@ -34,8 +35,15 @@ Agreement = Literal["matches", "rounding", "differs"]
 _WIDE_SHAKE, _NARROW_SHAKE = 8.0, 1.0
 # How far beyond the shaken runs a real one may lie.
 _MARGIN = 8.0
-_MOST_RUNS = 24
 _SMALL_INTEGER = 2**12
+
+
+class Effort(enum.Enum):
+    """How hard to try to explain a difference by rounding: the most runs to shake."""
+
+    NONE = 0
+    QUICK = 1
+    FULL = 24
 
 
 class Outcome(NamedTuple):
@@ -50,17 +58,16 @@ def compare_outputs(
     feeds: Mapping[str, Value],
     got: Mapping[str, Value],
     expected: Mapping[str, Value],
-    *,
-    explain: bool = True,
+    effort: Effort,
 ) -> dict[str, Outcome]:
-    """With `explain`, outputs that are not plainly close are held to what right runs reach."""
+    """Outputs that are not plainly close are held to what right runs reach."""
     outcomes, spreads = {}, {}
     for name in got:
         spreads[name] = spread = _Spread(got[name], expected[name])
         deviation = spread.measure()
         outcomes[name] = Outcome("matches" if deviation.score <= 1 else "differs", deviation)
     open_names = [name for name in got if outcomes[name].agreement == "differs"]
-    for run in range(_MOST_RUNS if explain else 0):
+    for run in range(effort.value):
         if not open_names:
             break
         shaken = _run_shaken(reference, graph, feeds, seed=run)
@@ -71,7 +78,7 @@ def compare_outputs(
             if deviation.score <= 1 or not spreads[name].may_still_grow(deviation, run):
                 open_names.remove(name)
     differing = [name for name in got if outcomes[name].agreement == "differs"]
-    if explain and differing:
+    if effort is Effort.FULL and differing:
         chained = _run_chained(reference, runner, graph, feeds)
         for name in differing:
             spreads[name].widen(chained.get(name))

@@ -21,6 +21,7 @@ class Step:
     results: list[Value] | None = None  # None if nothing could compute them
     constants: frozenset[str] = frozenset()  # the operands that a runtime knows before it runs
     doubt: str | None = None  # why a backend cannot be held to the results
+    source: str | None = None  # whose implementation computed them
 
     @property
     def values(self) -> dict[str, Value]:
@@ -55,7 +56,9 @@ class Reference:
             if self.name not in ("exact", "numpy"):
                 step.results = _run_alone(self._runner, graph, step)
                 step.doubt = step.doubt if step.operator else None
+                step.source = self.name
             elif step.operator:
+                step.source = step.operator.source
                 run = step.operator.run_exact if self.name == "exact" else step.operator.run
                 # As from a backend, an output that the node leaves unnamed has no value.
                 pairs = zip(step.node.outputs, run(step.operands), strict=True)

@@ -1,9 +1,10 @@
 """What an audit found."""
 
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
+from leantensor.auditor.evidence import Evidence
 from leantensor.files.writing import to_strict_json, write_text
 
 FORMAT = 1
@@ -17,11 +18,14 @@ class Culprit:
 
     Attributes:
         nodes: The names of the nodes at fault, worst first.
-        kind: "op", "precision" or "conversion".
+        kind: "op", "precision", "fusion" or "conversion".
         op_types: Each node's operator.
         shapes: The first node's inputs and outputs.
         error: Its relative L2 error; infinite for a wrong shape or a stray NaN.
         message: What is wrong, in a sentence.
+        optimization_level: For a fusion, the lowest level that shows it, if the backend has levels.
+        reference_source: Whose implementation gave the expected value. "onnx.reference" has been
+            wrong before, so check such a culprit against the specification.
     """
 
     nodes: list[str]
@@ -30,6 +34,8 @@ class Culprit:
     shapes: str
     error: float
     message: str
+    optimization_level: str | None = None
+    reference_source: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +47,8 @@ class NodeResult:
         error: The relative L2 error on the reference's inputs.
         score: The largest error as a share of what rounding explains; above 1 is faulty.
         reason: Why the node is faulty or unchecked.
+        accumulated_error: The relative L2 error when the backend runs on its own results.
+        sources: The nodes whose results it reads.
     """
 
     name: str
@@ -50,6 +58,9 @@ class NodeResult:
     error: float | None = None
     score: float | None = None
     reason: str | None = None
+    accumulated_error: float | None = None
+    reference_source: str | None = None
+    sources: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +91,7 @@ class AuditReport:
         nodes: Every node, in execution order.
         outputs: Every output of the untouched model.
         notes: What to know before trusting the verdict.
+        input_sets: Where each set of inputs came from. `inputs` describes the first.
     """
 
     verdict: Verdict
@@ -95,6 +107,9 @@ class AuditReport:
     generated_inputs: bool
     seed: int
     notes: list[str] = field(repr=False)
+    input_sets: list[str] = field(repr=False)
+    # One for each culprit, or None where too much would have had to be kept.
+    _evidence: list[Evidence | None] = field(repr=False, compare=False)
 
     @property
     def unchecked(self) -> list[NodeResult]:
@@ -110,8 +125,10 @@ class AuditReport:
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
         """The whole report as strict JSON, also written to `path` if one is given."""
+        public = asdict(replace(self, _evidence=[]))
+        del public["_evidence"]
         unchecked = [asdict(node) for node in self.unchecked]
-        text = to_strict_json({"format": FORMAT, **asdict(self), "unchecked": unchecked})
+        text = to_strict_json({"format": FORMAT, **public, "unchecked": unchecked})
         if path is not None:
             write_text(path, text)
         return text
