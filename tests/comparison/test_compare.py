@@ -155,6 +155,13 @@ def test_complex_differences_are_moduli(scale):
     assert lt.compare(actual, expected, rtol=0.5, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_half_precision_complex():
+    a, b = (torch.tensor([[1, z]]).to(torch.complex32).T for z in (4 + 5j, 1 + 1j))
+    got = lt.compare(a, b)
+    assert (got.mismatched, got.max_abs_diff, got.max_abs_index) == (1, 5, (1, 0))
+
+
 def test_integer_tolerances_past_float64_are_exact():
     a, b = np.array([2**60 + 1]), np.array([0])
     assert lt.compare(a, b, rtol=0, atol=2**60 + 1).close

@@ -92,6 +92,7 @@ def test_in_place_updates_of_a_dense_array():
         bool,
         lambda x: x == x,
         lambda x: x @ x,
+        lambda x: x**2,
         lambda x: np.sin(x, where=True),
     ],
 )

@@ -70,7 +70,7 @@ def complex_parts(array: Array) -> tuple[Array, Array | None]:
     """Views of the real part and, for a complex array, the imaginary part."""
     if kind_of(array.dtype) != "complex":
         return array, None
-    if array.dtype.kind == "c":
+    if not is_ml_dtype(array.dtype):
         return array.real, array.imag
     part = float_info(array.dtype).dtype
     pairs = array.view([("real", part), ("imag", part)])

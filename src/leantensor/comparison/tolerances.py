@@ -40,8 +40,12 @@ def check_tolerances(rtol: Any, atol: Any) -> None:
     for name, value in (("rtol", rtol), ("atol", atol)):
         if not hasattr(value, "__float__"):
             raise TypeError(f"{name} must be a real number, got {value!r}")
-        if not float(value) >= 0:
+        if not value >= 0:
             raise ValueError(f"{name} must be 0 or more, got {value!r}")
+        if isinstance(value, int) and value.bit_length() > 1023:
+            raise ValueError(
+                f"{name} has {value.bit_length()} bits; it must fit a float, or be inf"
+            )
 
 
 def make_rule(

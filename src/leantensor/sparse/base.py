@@ -94,6 +94,7 @@ class SparseArray(ABC):
     __mod__, __rmod__ = _operator(np.mod), _operator(np.mod, reflected=True)
     __matmul__, __rmatmul__ = _operator(np.matmul), _operator(np.matmul, reflected=True)
     __neg__, __abs__, __round__ = _operator(np.negative), _operator(np.abs), _operator(np.round)
+    __pow__, __rpow__ = _operator(np.power), _operator(np.power, reflected=True)  # to say why not
     __hash__ = object.__hash__
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
