@@ -1,13 +1,17 @@
 """Auditing MiniLM, against dumping every tensor."""
 
+import re
+import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import Row, alternate, peak_mib, run
+from benchmarks.harness import Row, alternate, run
 from benchmarks.models import minilm, token_inputs
 
 BIN = Path(sys.executable).parent
@@ -22,6 +26,32 @@ session = onnxruntime.InferenceSession(model.SerializeToString())
 del model
 session.run(None, dict(numpy.load(sys.argv[2])))
 """
+
+
+def tree_peak_mib(script: str, *arguments: object) -> float:
+    """The peak of the summed resident memory of a new Python process and its descendants.
+
+    It is sampled every millisecond, and is never less than one process's own exact peak. Pages
+    that processes share count once for each. Linux only.
+    """
+    peak = 0
+    with subprocess.Popen([sys.executable, "-c", script, *map(str, arguments)]) as process:
+        while process.poll() is None:
+            statuses = "".join(_statuses(process.pid))
+            now, highest = (re.findall(rf"{x}:\s+(\d+)", statuses) for x in ("VmRSS", "VmHWM"))
+            peak = max([peak, sum(map(int, now)), *map(int, highest)])
+            time.sleep(0.001)
+    if process.returncode:
+        raise RuntimeError(f"the script ended with status {process.returncode}")
+    return peak / 1024
+
+
+def _statuses(pid: int) -> Iterator[str]:
+    with suppress(OSError):  # it has just ended
+        yield Path(f"/proc/{pid}/status").read_text()
+        for task in Path(f"/proc/{pid}/task").iterdir():
+            for child in (task / "children").read_text().split():
+                yield from _statuses(int(child))
 
 
 def rows() -> Iterator[Row]:
@@ -46,6 +76,10 @@ def rows() -> Iterator[Row]:
             rounds=3,
         )
         yield Row("`leantensor audit`, MiniLM 2 × 19", "Polygraphy, two runs", *times, target=1)
-        peaks = [peak_mib(x, model, folder / "large.npz") for x in (AUDIT, EXPOSE_EVERY_TENSOR)]
+        peaks = [
+            tree_peak_mib(x, model, folder / "large.npz") for x in (AUDIT, EXPOSE_EVERY_TENSOR)
+        ]
         peer = "ONNX Runtime, every tensor exposed"
-        yield Row("`audit`, MiniLM 8 × 256, peak memory", peer, *peaks, "MiB", target=2)
+        yield Row(
+            "`audit`, MiniLM 8 × 256, peak memory with its worker", peer, *peaks, "MiB", target=2
+        )

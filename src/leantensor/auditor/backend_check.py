@@ -7,6 +7,7 @@ from typing import NamedTuple
 from leantensor.auditor.drift import Drift
 from leantensor.auditor.findings import Findings
 from leantensor.auditor.fusion import FusionSearch
+from leantensor.auditor.node_check import NodeCheck
 from leantensor.auditor.outputs import Effort, Outcome, compare_outputs
 from leantensor.auditor.reference import Reference, Walk
 from leantensor.auditor.replay import replay
@@ -34,17 +35,19 @@ def check_backend(
     progress: Progress,
 ) -> Checked:
     total = len(graph.nodes)
-    progress("running the untouched model", 0, total)
+    nodes = NodeCheck(reference, runner, findings)
+    walk, drift, faulty = reference.walk(graph, feeds), Drift(runner, graph), False
+    for done, (step, outcome) in enumerate(replay(runner, graph, drift.following(walk)), start=1):
+        faulty |= nodes.add(graph, step, outcome)
+        progress("replaying nodes", done, total)
+    findings.add_drift(drift.errors)
+
+    # Only now is it known how long the reference took, and so how long to wait.
+    progress("running the untouched model", total, total)
     try:
         got, failure = runner.run(graph, feeds), None
     except BackendError as error:
         got, failure = None, str(error)
-
-    walk, drift, faulty = reference.walk(graph, feeds), Drift(runner, graph), False
-    for done, (step, outcome) in enumerate(replay(runner, graph, drift.following(walk)), start=1):
-        faulty |= findings.add_replay(graph, step, outcome)
-        progress("replaying nodes", done, total)
-    findings.add_drift(drift.errors)
 
     progress("comparing outputs", total, total)
     if got is None:

@@ -41,6 +41,8 @@ class Drift:
         self._run(window)
 
     def _run(self, window: list[Step]) -> None:
+        if self._runner.deadline.has_passed:  # not worth waiting for another hang
+            return
         steps = [x for x in window if not x.doubt and x.node.op_type != "Constant"]
         values = {name: value for step in steps for name, value in step.values.items()}
         constants = {n: values[n] for step in steps for n in step.constants if is_array(values[n])}

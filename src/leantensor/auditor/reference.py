@@ -1,14 +1,20 @@
 """Walk a graph node by node, computing the values that a backend is held to."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from leantensor.auditor.runner import Runner
+from leantensor.auditor.body_rounding import bind_for_audit
+from leantensor.auditor.runner import BackendCrashError, Runner
+from leantensor.graph.backends import MissingBackendError, is_installed, resolve_backend
 from leantensor.graph.errors import BackendError, one_line
-from leantensor.graph.executor import bind_node, last_uses
+from leantensor.graph.executor import last_uses
 from leantensor.graph.operators import Operator, UnsupportedOperatorError
 from leantensor.graph.pieces import cut
 from leantensor.graph.structure import Graph, Node, Value
+
+_LAST_RESORTS = {"onnxruntime": "onnxruntime", "openvino": "openvino:precision=f32"}
 
 
 @dataclass
@@ -22,6 +28,8 @@ class Step:
     constants: frozenset[str] = frozenset()  # the operands that a runtime knows before it runs
     doubt: str | None = None  # why a backend cannot be held to the results
     source: str | None = None  # whose implementation computed them
+    seconds: float = 0.0  # how long that took
+    crash: BackendCrashError | None = None  # of a stand-in that was asked for them
 
     @property
     def values(self) -> dict[str, Value]:
@@ -34,28 +42,43 @@ class Step:
 
 
 class Reference:
-    """Computes nodes with `runner`, and those that it cannot with the first of `stand_ins`."""
+    """Computes nodes with `runner`, or else with `stand_ins`, or else with any installed runtime.
+
+    The stand-ins are the backends under test.
+    """
 
     def __init__(self, runner: Runner, stand_ins: Sequence[Runner] = ()) -> None:
         self._runner = runner
         self._stand_ins = stand_ins
         self.name = runner.backend.name
+        self._tested = {each.backend.name for each in stand_ins}
+        # A graph is walked many times, and must not wait for the same hang in each walk.
+        self._crashes: dict[tuple[str, str], BackendCrashError] = {}
 
     def walk(self, graph: Graph, feeds: Mapping[str, Value]) -> "Walk":
         return Walk(self, graph, feeds)
 
     def compute(self, graph: Graph, step: Step) -> None:
         """Fill in a step whose operands are known."""
+        start = time.perf_counter()
+        self._compute(graph, step)
+        if step.results is None:
+            self._borrow(graph, step)
+        step.seconds = 0.0 if step.crash else time.perf_counter() - start
+
+    def _compute(self, graph: Graph, step: Step) -> None:
         try:
-            step.operator = bind_node(graph, step.node)
+            step.operator = bind_for_audit(graph, step.node)
         except (UnsupportedOperatorError, ValueError) as error:
             step.doubt = f"the reference lacks this operator ({one_line(error)})"
         if step.operator and step.operator.is_random(step.operands):
             step.doubt = "it is random"
         try:
             if self.name not in ("exact", "numpy"):
-                step.results = _run_alone(self._runner, graph, step)
-                step.doubt = step.doubt if step.operator else None
+                step.results = self._run_unless_it_crashed(self._runner, graph, step)
+                if not step.operator:  # a runtime that agrees with itself proves nothing
+                    is_tested = self.name in self._tested
+                    step.doubt = f"only {self.name} itself computes it" if is_tested else None
                 step.source = self.name
             elif step.operator:
                 step.source = step.operator.source
@@ -63,26 +86,57 @@ class Reference:
                 # As from a backend, an output that the node leaves unnamed has no value.
                 pairs = zip(step.node.outputs, run(step.operands), strict=True)
                 step.results = [value if name else None for name, value in pairs]
-        except MemoryError:
+        except (MemoryError, ChildProcessError):
             raise
         except Exception as error:  # whatever NumPy makes of bad shapes or indices
             step.doubt = f"the reference cannot compute it ({one_line(error)})"
-        for runner in self._stand_ins if step.results is None else ():
+
+    def _borrow(self, graph: Graph, step: Step) -> None:
+        """Get values for an unchecked node, so that the nodes after it can be checked."""
+        for runner in self._stand_ins:
             try:
-                step.results = _run_alone(runner, graph, step)
+                return self._borrow_from(runner, graph, step)
+            except BackendCrashError as crash:
+                step.crash = crash
             except BackendError:
                 continue
-            step.doubt = f"{step.doubt}; its values come from {runner.backend.name}"
-            break
+        for name, spec in _LAST_RESORTS.items() if step.operator is None else ():
+            if name not in (self.name, *self._tested) and is_installed(name):
+                with (
+                    suppress(BackendError, MissingBackendError, ChildProcessError),
+                    Runner(resolve_backend(spec)) as runner,
+                ):
+                    return self._borrow_from(runner, graph, step)
+        return None
+
+    def _borrow_from(self, runner: Runner, graph: Graph, step: Step) -> None:
+        step.results = self._run_unless_it_crashed(runner, graph, step)
+        step.source = runner.backend.name
+        step.doubt = f"{step.doubt}; its values come from {runner.backend.name}"
+
+    def _run_unless_it_crashed(self, runner: Runner, graph: Graph, step: Step) -> list[Value]:
+        key = (runner.backend.spec, step.node.name)
+        if key not in self._crashes:
+            try:
+                return _run_alone(runner, graph, step)
+            except BackendCrashError as crash:
+                self._crashes[key] = BackendCrashError(str(crash))  # without frames and tensors
+        raise BackendCrashError(str(self._crashes[key]))
 
 
 class Walk:
     """Iterates over the steps. Only live tensors are kept, and at the end the graph's outputs."""
 
-    def __init__(self, reference: Reference, graph: Graph, feeds: Mapping[str, Value]) -> None:
+    def __init__(
+        self,
+        reference: Reference,
+        graph: Graph,
+        feeds: Mapping[str, Value],
+        constants: Iterable[str] = (),
+    ) -> None:
         self._reference = reference
         self._graph = graph
-        self._constants = set(graph.weights).difference(feeds)
+        self._constants = set(graph.weights).difference(feeds).union(constants)
         self.live: dict[str, Value] = {**graph.weights, **feeds}
         # Tensors that depend on a doubtful one, with the node at which the doubt began.
         self.doubtful: dict[str, str] = {}

@@ -1,0 +1,259 @@
+"""Crashes, hangs, control flow and foreign operators: the audit goes on, and blames rightly."""
+
+import os
+import platform
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import leantensor as lt
+from leantensor.graph.structure import subgraphs
+from tests.auditor.test_audit import blamed
+from tests.graph.building import RUNTIMES, dense_layer, graph, model, node, save, tensor
+
+pytest.importorskip("onnxruntime")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+STUB = """
+import ctypes, os, signal, sys
+if "leantensor.auditor.worker_main" in sys.orig_argv:
+    from leantensor.graph.backends.onnx_runtime import OnnxRuntimeBackend as Backend
+    def compile(self, graph, throwaway, real=Backend.compile):
+        if {condition}:
+            with open({log!r}, "a") as log:
+                print(os.getpid(), file=log)
+            print("noise", file=sys.stderr)
+            {action}
+        return real(self, graph, throwaway)
+    Backend.compile = compile
+"""
+HANG = "ctypes.PyDLL(None).sleep(100)"  # holds the interpreter's lock, as a runtime may
+HOLDS_SIN = "any(b'Sin' in x.proto.SerializeToString() for x in graph.nodes)"
+
+
+@pytest.fixture
+def sabotage(tmp_path, monkeypatch):
+    """Makes workers misbehave. Gives a file that lists the process of each incident."""
+
+    def install(action, condition=HOLDS_SIN):
+        log = tmp_path / "incidents"
+        stub = STUB.format(action=action, condition=condition, log=str(log))
+        (tmp_path / "sitecustomize.py").write_text(stub)
+        monkeypatch.syspath_prepend(tmp_path)
+        return log
+
+    return install
+
+
+def chain(length=40):
+    types = ["Sin" if n == length // 2 else "Neg" for n in range(length)]
+    nodes = [node(x, [f"t{n}"], [f"t{n + 1}"], name=f"{x}{n}") for n, x in enumerate(types)]
+    return model(nodes, [tensor("t0", [4])], [f"t{length}"])
+
+
+def statuses(report):
+    return {each.name: each.status for each in report.nodes}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 traps")
+def test_a_real_crash_is_survived():
+    operands = [tensor(name, [3], np.int32) for name in "ab"]
+    nodes = [node("Div", ["a", "b"], ["q"], name="div"), node("Abs", ["b"], ["y"], name="abs")]
+    dividing = model(nodes, operands, [tensor(name, [3], np.int32) for name in "qy"])
+    report = lt.audit(dividing, {"a": np.int32([-(2**31)] * 3), "b": np.int32([-1] * 3)})
+    assert statuses(report)["abs"] == "ok"
+    if statuses(report)["div"] != "faulty":
+        pytest.skip("this onnxruntime guards the division")
+    assert "SIGFPE" in report.culprits[0].message
+
+
+def test_an_abort_is_blamed_on_its_node_in_silence(sabotage, capfd):
+    sabotage("os.abort()")
+    report = lt.audit(chain())
+    assert blamed(report) == [("op", "Sin20")]
+    assert "SIGABRT" in report.culprits[0].message
+    assert report.unchecked == []
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_hang_costs_few_deadlines(sabotage, monkeypatch):
+    incidents = sabotage(HANG)
+    monkeypatch.setenv("LEANTENSOR_HANG_SECONDS", "0.5")
+    report = lt.audit(chain())
+    assert blamed(report) == [("op", "Sin20")]
+    assert "hangs" in report.culprits[0].message
+    assert len(incidents.read_text().split()) <= 4
+
+
+def test_running_out_of_memory_is_no_fault_of_a_node(sabotage):
+    sabotage("os.kill(os.getpid(), signal.SIGKILL)")
+    with pytest.raises(MemoryError, match="killed"):
+        lt.audit(chain())
+
+
+@pytest.mark.parametrize("seconds", ["soon", "0", "nan"])
+def test_a_bad_deadline_is_refused(monkeypatch, seconds):
+    monkeypatch.setenv("LEANTENSOR_HANG_SECONDS", seconds)
+    with pytest.raises(ValueError, match="LEANTENSOR_HANG_SECONDS"):
+        lt.audit(dense_layer())
+
+
+def wait_for(condition):
+    end = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < end
+        time.sleep(0.02)
+
+
+def is_gone(pid):
+    try:
+        return "zombie" in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return True
+
+
+@linux_only
+@pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])
+def test_a_hung_worker_ends_with_an_unguarded_script(sabotage, tmp_path, ending):
+    incidents, scratch = sabotage(HANG), tmp_path / "scratch"
+    scratch.mkdir()
+    script = (
+        "import signal, sys, leantensor as lt;"
+        "signal.signal(signal.SIGINT, signal.default_int_handler);"
+        "sys.path.insert(0, sys.argv[2]); lt.audit(sys.argv[1])"
+    )
+    command = [sys.executable, "-c", script, save(chain(), tmp_path / "chain.onnx"), tmp_path]
+    environment = {**os.environ, "TMPDIR": str(scratch)}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as parent:
+        wait_for(lambda: incidents.exists() and incidents.read_text())
+        parent.send_signal(getattr(signal, ending))
+    wait_for(lambda: is_gone(int(incidents.read_text())))
+    assert list(scratch.iterdir()) == []
+
+
+def test_the_next_audit_reuses_the_worker(sabotage):
+    runs = sabotage("pass")
+    assert [lt.audit(chain()).verdict for _ in range(2)] == ["clean", "clean"]
+    assert len(set(runs.read_text().split())) == 1
+
+
+def loop(nodes, trips, weights=None, domains=()):
+    """`nodes` lead from `state` to `next`."""
+    body = graph(
+        [*nodes, node("Identity", ["go"], ["again"], name="again")],
+        [tensor("i", [], np.int64), tensor("go", [], bool), tensor("state", [8])],
+        [tensor("again", [], bool), tensor("next", [8])],
+    )
+    weights = {"trips": np.int64(trips), "true": np.True_, **(weights or {})}
+    looping = node("Loop", ["trips", "true", "x"], ["y"], name="loop", body=body)
+    return model([looping], [tensor("x", [8])], [tensor("y", [8])], weights, domains=domains)
+
+
+def sine_in_iteration(chosen, trips):
+    branches = {
+        f"{side}_branch": graph([node(op, ["state"], [side], name=op)], [], [tensor(side, [8])])
+        for side, op in (("then", "Sin"), ("else", "Neg"))
+    }
+    nodes = [
+        node("Equal", ["i", "chosen"], ["now"], name="equal"),
+        node("If", ["now"], ["next"], name="if", **branches),
+    ]
+    return loop(nodes, trips, {"chosen": np.int64(chosen)})
+
+
+def sine_becomes_cosine(proto):
+    pending = list(proto.graph.node)
+    for each in pending:
+        each.op_type = "Cos" if each.op_type == "Sin" else each.op_type
+        pending += [inner for body in subgraphs(each) for inner in body.node]
+
+
+@pytest.mark.parametrize("iteration", [0, 37, 99])
+def test_a_nested_node_is_blamed_and_its_containers_are_not(faulty_backend, iteration):
+    backend = faulty_backend(sine_becomes_cosine)
+    report = lt.audit(sine_in_iteration(iteration, 100), backend=backend)
+    assert blamed(report) == [("op", "loop/body/if/then_branch/Sin")]
+    assert {x.name for x in report.unchecked} == {"loop", "loop/body/if"}
+    assert statuses(report)["loop/body/equal"] == "ok"
+
+
+def test_a_crash_inside_a_loop_is_blamed_on_the_inner_node(sabotage):
+    sabotage("os.abort()")
+    report = lt.audit(loop([node("Sin", ["state"], ["next"], name="sin")], 20))
+    assert blamed(report) == [("op", "loop/body/sin")]
+
+
+def test_a_wrong_container_of_right_nodes_is_the_culprit(faulty_backend):
+    def backwards(proto):
+        for each in (x for x in proto.graph.node if x.op_type == "Scan"):
+            each.attribute.extend(node("Scan", [], [], scan_input_directions=[1]).attribute)
+
+    body = graph([node("Sin", ["row"], ["out"], name="sin")], [tensor("row", [3])], ["out"])
+    scan = node("Scan", ["x"], ["y"], name="scan", body=body, num_scan_inputs=1)
+    report = lt.audit(
+        model([scan], [tensor("x", [5, 3])], ["y"]), backend=faulty_backend(backwards)
+    )
+    assert blamed(report) == [("op", "scan")]
+    assert statuses(report)["scan/body/sin"] == "ok"
+
+
+@pytest.mark.parametrize("backend", RUNTIMES)
+@pytest.mark.parametrize("kind", ["chaotic", "biased"])
+def test_rounding_in_a_long_loop_is_no_fault(backend, kind):
+    rng = np.random.default_rng(0)
+    if kind == "chaotic":
+        nodes = [node("MatMul", ["state", "w"], ["z"]), node("Sin", ["z"], ["next"])]
+        looping = loop(nodes, 200, {"w": rng.standard_normal((8, 8), np.float32)})
+    else:  # the same error in every iteration
+        nodes = [node("Exp", ["x"], ["a"]), node("Neg", ["x"], ["b"]), node("Exp", ["b"], ["c"])]
+        nodes += [node("Mul", ["state", "a"], ["d"]), node("Mul", ["d", "c"], ["next"])]
+        looping = loop(nodes, 400)
+    assert lt.audit(looping, backend=backend).verdict == "clean"
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        node("RandomUniformLike", ["state"], ["z"], name="odd"),
+        node("Gelu", ["state"], ["z"], name="odd", domain="com.microsoft"),
+    ],
+)
+def test_an_uncheckable_inner_node_leaves_the_others_checked(faulty_backend, odd):
+    looping = loop([odd, node("Sin", ["z"], ["next"], name="sin")], 3, domains=["com.microsoft"])
+    report = lt.audit(looping)
+    assert report.verdict == "incomplete"
+    assert {x.name for x in report.unchecked} == {"loop", "loop/body/odd"}
+    report = lt.audit(looping, backend=faulty_backend(sine_becomes_cosine))
+    assert blamed(report) == [("op", "loop/body/sin")]
+
+
+def with_contrib_operators():
+    contrib = {"domain": "com.microsoft"}
+    nodes = [
+        node("FusedMatMul", ["x", "w"], ["a"], name="matmul", alpha=0.5, **contrib),
+        node("Gelu", ["a"], ["b"], name="gelu", **contrib),
+        node("SkipLayerNormalization", ["b", "x", "gain"], ["c"], name="norm", **contrib),
+        node("Sin", ["c"], ["y"], name="sin"),
+    ]
+    weights = {"w": np.eye(4, dtype=np.float32), "gain": np.ones(4, np.float32)}
+    return model(nodes, [tensor("x", [1, 3, 4])], ["y"], weights, domains=["com.microsoft"])
+
+
+@pytest.mark.parametrize("reference", ["exact", "same"])
+@pytest.mark.parametrize("backend", ["numpy", *RUNTIMES])
+def test_contrib_operators_are_unchecked_and_the_audit_goes_on(backend, reference):
+    reference = backend if reference == "same" else reference
+    report = lt.audit(with_contrib_operators(), backend=backend, reference=reference)
+    assert report.verdict == "incomplete"
+    assert [x.name for x in report.unchecked] == ["matmul", "gelu", "norm"]
+    assert statuses(report)["sin"] == "ok"
+
+
+def test_a_crash_on_a_contrib_operator_is_still_a_finding(sabotage):
+    sabotage("os.abort()", "any(x.op_type == 'Gelu' for x in graph.nodes)")
+    assert blamed(lt.audit(with_contrib_operators())) == [("op", "gelu")]
