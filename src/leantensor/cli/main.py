@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from leantensor.cli.terminal import progress_bar, say
+from leantensor.cli.terminal import count_of, progress_bar, say
 
 NOTHING_FOUND, FOUND, TROUBLE = 0, 1, 2
 
@@ -31,8 +31,12 @@ JsonFile = Annotated[Path | None, typer.Option("--json", metavar="F", help="Writ
 def audit(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX file to audit.")],
     inputs: Annotated[
-        Path | None,
-        typer.Option(metavar="F", help="An .npz or safetensors file. [default: generated]"),
+        list[Path] | None,
+        typer.Option(
+            metavar="F",
+            help="An .npz or safetensors file, or a folder of them. Repeatable. "
+            "[default: generated]",
+        ),
     ] = None,
     backend: Annotated[
         str | None, typer.Option(metavar="SPEC", help=f"{_SPEC} [default: onnxruntime]")
@@ -49,20 +53,38 @@ def audit(
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="The seed of generated inputs.")] = 0,
     json: JsonFile = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="F", help="Write a page that works offline.")
+    ] = None,
+    reproducers: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write a model and a script that show each fault."),
+    ] = None,
 ) -> int:
     """Name the nodes that a backend or a conversion gets wrong."""
     from leantensor.auditor.api import run_audit
+    from leantensor.auditor.page import render_page
+    from leantensor.auditor.reproducers import check_folder, write_reproducers
     from leantensor.cli.audit_view import show_report
-    from leantensor.files.writing import check_writable
+    from leantensor.files.writing import write_text
 
     shapes = dict(map(_parse_shape, shape or ()))
-    if json:
-        check_writable(json)
+    _check_destinations([json, html], [model, original, reproducers, *(inputs or ())])
+    if reproducers:
+        check_folder(reproducers)
     with progress_bar() as progress:
-        report = run_audit(model, inputs, backend, reference, original, shapes, seed, progress)
+        given = inputs or None
+        report = run_audit(model, given, backend, reference, original, shapes, seed, progress)
     show_report(report)
     if json:
         report.to_json(json)
+    if html:
+        write_text(html, render_page(report))
+    if reproducers:
+        written = write_reproducers(report, reproducers)
+        say(f"Wrote {count_of(len(written.folders), 'reproducer')} to {reproducers}")
+        for reason in written.skipped:
+            say((f"No reproducer for {reason}", "yellow"))
     return NOTHING_FOUND if report.ok else TROUBLE if report.verdict == "incomplete" else FOUND
 
 
@@ -147,6 +169,17 @@ def demo() -> int:
     command = ["leantensor", "audit", str(converted), "--original", str(original)]
     say(("  " + shlex.join(command), "bold"))
     return TROUBLE if status == TROUBLE else NOTHING_FOUND
+
+
+def _check_destinations(files: list[Path | None], in_use: list[Path | None]) -> None:
+    from leantensor.files.writing import check_writable
+
+    taken = {path.resolve() for path in in_use if path}
+    for file in filter(None, files):
+        check_writable(file)
+        if file.resolve() in taken:
+            raise ValueError(f"cannot write {str(file)!r}: another argument names it too")
+        taken.add(file.resolve())
 
 
 def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:

@@ -1,0 +1,136 @@
+"""Reproducers, with their scripts really run."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+import leantensor as lt
+from leantensor.auditor import reproducers
+from leantensor.auditor.evidence import Evidence
+from leantensor.auditor.report import Culprit
+from leantensor.auditor.reproducers import write_reproducers
+from leantensor.graph.backends import is_installed
+from leantensor.graph.loading import load_graph
+from leantensor.graph.pieces import cut
+from tests.graph.building import dense_layer, model, node, tensor
+
+CASES = Path(__file__).parents[1] / "data" / "audit-cases"
+ORT, OPENVINO = "onnxruntime:optimize=off,threads=1", "openvino:precision=f32,threads=1"
+
+
+def run_script(folder):
+    onnx.checker.check_model(folder / "model.onnx", full_check=True)
+    assert "leantensor" not in (folder / "reproduce.py").read_text()
+    done = subprocess.run([sys.executable, folder / "reproduce.py"], capture_output=True, text=True)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done.returncode, done.stdout
+
+
+def report_on(operator, x, expected, got, backend="exact", name="n", kind="op"):
+    graph = load_graph(
+        model(
+            [node(operator[0], ["../x:0"], ["y/\n"], **operator[1])], [tensor("../x:0")], ["y/\n"]
+        )
+    )
+    feeds = {"../x:0": x}
+    results = None if got is None else {"y/\n": got}
+    evidence = Evidence(cut(graph, graph.nodes, feeds), feeds, {"y/\n": expected}, results, backend)
+    culprit = Culprit(nodes=[name], kind=kind, op_types=["Op"], shapes="", error=1, message=name)
+    clean = lt.audit(dense_layer(), backend="numpy")
+    return replace(clean, culprits=[culprit], _evidence=[evidence])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ort_maxpool_same_dilated",
+        "ort_int_div_mul",
+        "ort_layernorm_keepdims0",
+        "ov_int64_add",
+        "ov_softmax_keepdims0",
+        "fp16_mask_times_inf",
+        "int8_scale_saturates",
+    ],
+)
+def test_real_faults_show(name, tmp_path):
+    case, original = CASES / name, CASES / name / "original.onnx"
+    backend = json.loads((case / "case.json").read_text())["backend"]
+    if not is_installed(backend.partition(":")[0]):
+        pytest.skip(f"no {backend}")
+    report = lt.audit(
+        case / "model.onnx",
+        case / "inputs.npz",
+        backend=backend,
+        original=original if original.exists() else None,
+    )
+    folder = write_reproducers(report, tmp_path).folders[0]
+    status, out = run_script(folder)
+    assert (status, "expected" in out) == (1, True)
+    if name == "ort_int_div_mul":  # Without the fusion, the same files pass.
+        evidence = replace(report._evidence[0], backend=ORT)
+        fixed = write_reproducers(replace(report, _evidence=[evidence]), tmp_path)
+        assert run_script(fixed.folders[0])[0] == 0
+
+
+HALVES = np.array([0.5, -2, 3], np.float32)
+BFLOAT16, FLOAT8 = HALVES.astype(ml_dtypes.bfloat16), HALVES.astype(ml_dtypes.float8_e4m3fn)
+WORDS = np.array(["a", "ü"], object)
+
+
+@pytest.mark.parametrize(
+    ("backend", "operator", "x", "y"),
+    [
+        (ORT, ("Cast", {"to": onnx.TensorProto.FLOAT8E4M3FN}), BFLOAT16, FLOAT8),
+        (ORT, ("Identity", {}), WORDS, WORDS),
+        (ORT, ("Identity", {}), [HALVES, HALVES[:1]], [HALVES, HALVES[:1]]),
+        (OPENVINO, ("Cast", {"to": onnx.TensorProto.BFLOAT16}), FLOAT8, BFLOAT16),
+        (OPENVINO, ("Neg", {}), np.array(2, np.float32), np.array(-2, np.float32)),
+    ],
+)
+def test_a_right_runtime_passes_with_any_type(backend, operator, x, y, tmp_path):
+    if not is_installed(backend.partition(":")[0]):
+        pytest.skip(f"no {backend}")
+    (folder,) = write_reproducers(report_on(operator, x, y, y, backend), tmp_path).folders
+    status, out = run_script(folder)
+    assert (status, out.splitlines()[-1]) == (0, r"'y/\n': as expected")
+
+
+def test_a_fault_of_the_builtin_backend_is_held_to_onnx_reference(tmp_path):
+    report = report_on(("Neg", {}), HALVES, -HALVES, -HALVES * 1.0001, "numpy")
+    assert run_script(write_reproducers(report, tmp_path).folders[0])[0] == 1
+
+
+def test_after_a_crash_there_is_no_actual_output(tmp_path):
+    report = report_on(("Neg", {}), HALVES, -HALVES, None)
+    (folder,) = write_reproducers(report, tmp_path).folders
+    assert not list(folder.glob("actual*"))
+    assert run_script(folder)[0] == 0
+
+
+@pytest.mark.parametrize("name", ["../../up", "/", "\0\n'''", "x" * 999, "名前"])
+def test_names_are_safe_and_nothing_is_overwritten(name, tmp_path):
+    report = report_on(("Neg", {}), HALVES, -HALVES, HALVES, name=name)
+    (first,) = write_reproducers(report, tmp_path).folders
+    (first / "README.txt").write_text("mine")
+    (second,) = write_reproducers(report, tmp_path).folders
+    assert sorted(tmp_path.iterdir()) == [first, second]
+    assert (first / "README.txt").read_text() == "mine"
+
+
+def test_an_interrupt_leaves_nothing(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(reproducers, "_script", interrupt)
+    report = report_on(("Neg", {}), HALVES, -HALVES, HALVES)
+    with pytest.raises(KeyboardInterrupt):
+        write_reproducers(report, tmp_path)
+    assert list(tmp_path.iterdir()) == []
+    assert write_reproducers(replace(report, _evidence=[None]), tmp_path).skipped
