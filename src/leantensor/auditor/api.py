@@ -6,8 +6,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from leantensor.auditor.backend_check import Progress, check_backend
-from leantensor.auditor.conversion import ConversionCheck
+from leantensor.auditor.conversion.check import ConversionCheck
+from leantensor.auditor.conversion.feeding import feeds_for, with_wider_inputs
 from leantensor.auditor.findings import Findings
+from leantensor.auditor.impact import backend_impacts
 from leantensor.auditor.inputs import Inputs, batches
 from leantensor.auditor.reference import Reference
 from leantensor.auditor.report import AuditReport, NodeResult, OutputResult, Verdict
@@ -17,6 +19,7 @@ from leantensor.graph.loading import ModelSource, load_graph
 from leantensor.graph.structure import describe_value
 
 _WORSE = ("matches", "rounding", "unchecked", "differs")
+_MOST_NARROWED_SUSPECTS = 6  # each costs the backend one more compilation
 NO_RUNTIME = (
     "No runtime was tested, only the built-in numpy backend. To test one: pip install onnxruntime"
 )
@@ -66,7 +69,8 @@ def run_audit(
         notes += [NO_RUNTIME] if backend == "numpy" else []
     graph = load_graph(model)
     source = None if original is None else load_graph(original)
-    sets = batches(graph, inputs, shapes, seed)
+    accepting = graph if source is None or inputs is None else with_wider_inputs(graph, source)
+    sets = batches(accepting, inputs, shapes, seed)
     described = {name: describe_value(value) for name, value in sets[0][1]().items()}
     results: list[OutputResult] = []
     unexplained = False
@@ -79,9 +83,17 @@ def run_audit(
         conversion = None if source is None else ConversionCheck(oracle, graph, source, findings)
         for findings.batch, (_, load) in enumerate(sets):
             feeds = load()
-            checked = check_backend(oracle, runner, graph, feeds, findings, progress)
+            checked = check_backend(
+                oracle, runner, graph, feeds_for(graph, feeds), findings, progress
+            )
             unexplained |= checked.unexplained
             results += conversion.check(feeds, checked, progress) if conversion else checked.outputs
+        for finding in findings.merged():
+            if finding.culprit.kind == "precision":
+                progress("measuring impact", 0, 1)
+                feeds = feeds_for(graph, sets[finding.batch][1]())
+                leading = finding.culprit.nodes[:_MOST_NARROWED_SUSPECTS]
+                findings.add_impacts("op", backend_impacts(oracle, runner, graph, feeds, leading))
         found = findings.merged()
         for option, used in runner.backend.ignored.items():
             asked = f"{option}={runner.backend.options[option]}"
@@ -89,6 +101,7 @@ def run_audit(
                 f"{asked} was not tested: on this device {runner.backend.name} uses {used}."
             )
 
+    notes += conversion.notes() if conversion else []
     if found and unexplained:
         notes.append("The culprits do not account for all that is wrong with the outputs.")
     culprits = [x.culprit for x in found]
@@ -103,6 +116,8 @@ def run_audit(
         if found
         else "unexplained"
         if unexplained
+        else "incomplete"
+        if conversion and not conversion.is_mostly_matched
         else _without_findings(nodes, outputs),
         culprits=culprits,
         nodes=nodes,
@@ -118,6 +133,7 @@ def run_audit(
         notes=notes,
         input_sets=[label for label, _ in sets],
         _evidence=[x.evidence for x in found],
+        conversion=conversion.result() if conversion else None,
     )
 
 

@@ -39,6 +39,7 @@ class Findings:
             node.name: list(dict.fromkeys(writers[name] for name in node.reads if name in writers))
             for node in graph.nodes
         }
+        self._impacts: dict[tuple[str, str], float] = {}
         self.batch = 0
 
     def add_replay(
@@ -94,6 +95,10 @@ class Findings:
                 known, accumulated_error=max(error, known.accumulated_error or 0)
             )
 
+    def add_impacts(self, kind: str, impacts: dict[str, float]) -> None:
+        for name, impact in impacts.items():
+            self._impacts[kind, name] = max(impact, self._impacts.get((kind, name), impact))
+
     def set_aside(self) -> set[str]:
         """The nodes that cannot be in a fusion group: unchecked, or already blamed."""
         blamed = (x.culprit.nodes for x in self._findings.values() if x.culprit.kind == "fusion")
@@ -101,9 +106,12 @@ class Findings:
 
     def nodes(self) -> list[NodeResult]:
         blamed = {name: x.culprit for x in self._findings.values() for name in x.culprit.nodes}
+        impacts = {name: impact for (_, name), impact in self._impacts.items()}
         results = []
         for name in sorted(self._results, key=self._order.__getitem__):
-            result = replace(self._results[name], sources=self._sources.get(name, []))
+            result = replace(
+                self._results[name], sources=self._sources.get(name, []), impact=impacts.get(name)
+            )
             if name in blamed and result.status != "faulty":
                 result = replace(result, status="faulty", reason=blamed[name].message)
             results.append(result)
@@ -111,7 +119,7 @@ class Findings:
 
     def merged(self) -> list[Finding]:
         """Worst first, with all nodes that were computed in a narrower type as one finding."""
-        found = sorted(self._findings.values(), key=lambda each: -each.culprit.error)
+        found = _ranked([self._with_impact(x) for x in self._findings.values()])
         proofs = Counter(x.narrowing.proven for x in found if x.narrowing and x.narrowing.proven)
         # Once some nodes prove a format, it also accounts for the others that it could explain.
         is_narrowed = [bool(x.narrowing and proofs.keys() & x.narrowing.plausible) for x in found]
@@ -126,12 +134,14 @@ class Findings:
             kind="precision",
             nodes=[x.culprit.nodes[0] for x in narrowed],
             op_types=[x.culprit.op_types[0] for x in narrowed],
-            message=f"computed {how}; the largest local error {narrowed[0].culprit.message}",
+            message=f"computed {how}; the worst node {narrowed[0].culprit.message}",
         )
         others = [x for x, flag in zip(found, is_narrowed, strict=True) if not flag]
-        return sorted(
-            [*others, replace(narrowed[0], culprit=culprit)], key=lambda x: -x.culprit.error
-        )
+        return _ranked([*others, replace(narrowed[0], culprit=culprit)])
+
+    def _with_impact(self, finding: Finding) -> Finding:
+        impact = self._impacts.get((finding.culprit.kind, finding.culprit.nodes[0]))
+        return replace(finding, culprit=replace(finding.culprit, impact=impact))
 
     def _judged(self, step: Step, outcome: Outcome) -> NodeResult:
         if isinstance(outcome, BackendCrashError):
@@ -162,6 +172,14 @@ class Findings:
             )
             if room < 0 and rank:
                 finding.evidence = None
+
+
+def _ranked(found: list[Finding]) -> list[Finding]:
+    """By error; those whose impact is known then share out their places by that."""
+    found = sorted(found, key=lambda x: -x.culprit.error)
+    measured = [x for x in found if x.culprit.impact is not None]
+    by_impact = iter(sorted(measured, key=lambda x: -(x.culprit.impact or 0)))
+    return [x if x.culprit.impact is None else next(by_impact) for x in found]
 
 
 def _source(*sources: str | None) -> str | None:

@@ -2,11 +2,13 @@
 
 import enum
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 import numpy as np
+from onnx import TensorProto
 
-from leantensor.arrays.dtypes import FLOAT64, Array, float_info
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, float_info
 from leantensor.auditor import rounding
 from leantensor.auditor.deviation import (
     Allowance,
@@ -36,6 +38,8 @@ _WIDE_SHAKE, _NARROW_SHAKE = 8.0, 1.0
 # How far beyond the shaken runs a real one may lie.
 _MARGIN = 8.0
 _SMALL_INTEGER = 2**12
+_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
+_NARROW_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
 class Effort(enum.Enum):
@@ -67,6 +71,14 @@ def compare_outputs(
         deviation = spread.measure()
         outcomes[name] = Outcome("matches" if deviation.score <= 1 else "differs", deviation)
     open_names = [name for name in got if outcomes[name].agreement == "differs"]
+    if open_names and _has_narrow_floats(graph, feeds):
+        widened = _run_widened(reference, graph, feeds)
+        for name in list(open_names):
+            spreads[name].widen(widened.get(name))
+            deviation = spreads[name].measure()
+            if deviation.score <= 1:
+                outcomes[name] = Outcome("rounding", deviation)
+                open_names.remove(name)
     for run in range(effort.value):
         if not open_names:
             break
@@ -135,6 +147,38 @@ def _allowance(expected: Value, moves: Array | None) -> Allowance:
     return Allowance(relative, absolute + _MARGIN * root_mean_square(moves), _MARGIN * moves)
 
 
+def _has_narrow_floats(graph: Graph, feeds: Mapping[str, Value]) -> bool:
+    casts = (x for node in graph.nodes if node.op_type == "Cast" for x in node.proto.attribute)
+    return any(x.name == "to" and x.i in _NARROW_TYPES for x in casts) or any(
+        map(_is_half, (*graph.weights.values(), *feeds.values()))
+    )
+
+
+def _is_half(value: Value) -> bool:
+    return is_float(value) and value.itemsize == 2
+
+
+def _run_widened(
+    reference: Reference, graph: Graph, feeds: Mapping[str, Value]
+) -> dict[str, Value]:
+    """A run that keeps half-precision tensors in float32, as CPUs do, and so never overflows."""
+    walk = reference.walk(graph, feeds)
+    wide: dict[str, Value] = {}
+    for step in walk:
+        pairs = zip(step.node.operands, step.operands, strict=False)
+        operands = [wide.get(name, x) for name, x in pairs]
+        operands = [x.astype(FLOAT32) if _is_half(x) else x for x in operands]
+        results = step.results or []
+        if step.node.op_type == "Cast" and results and _is_half(results[0]):
+            results = [operands[0].astype(FLOAT32)]
+        elif step.operator and not step.doubt:
+            with suppress(BackendError, ValueError, IndexError, TypeError, NotImplementedError):
+                results = step.operator.run_exact(operands)
+        wide = {name: x for name, x in wide.items() if name in walk.live}
+        wide.update(zip(step.node.outputs, results, strict=False))
+    return wide
+
+
 def _run_chained(
     reference: Reference, runner: Runner, graph: Graph, feeds: Mapping[str, Value]
 ) -> dict[str, Value]:
@@ -162,12 +206,31 @@ def _run_shaken(
 ) -> dict[str, Value]:
     rng = np.random.default_rng(seed)
     walk = reference.walk(graph, feeds)
+    dequantised = {x.outputs[0] for x in graph.nodes if x.op_type == "DequantizeLinear"}
     for step in walk:
         if not step.doubt and rounding.arithmetic_of(step) is Arithmetic.ROUNDS and step.operator:
             with np.errstate(all="ignore"):
+                step.operands = _as_if_quantised(step, dequantised, rng)
                 step.results = _shake(step, rng)
+            if step.node.op_type == "Softmax" and step.node.inputs[0] in dequantised:
+                # Fused, it reads a table of integers, which is good to one step of 8 bits.
+                (shares,) = step.results
+                noise = rng.uniform(-1, 1, shares.shape) / 255 * shares.max(initial=0)
+                step.results = [(shares + noise).astype(shares.dtype)]
             walk.live.update(step.written)
     return walk.live
+
+
+def _as_if_quantised(step: Step, dequantised: set[str], rng: np.random.Generator) -> list[Value]:
+    """If one factor of a product is quantised, a runtime may quantise the other to 8 bits too."""
+    operands = list(step.operands)
+    plain = [at for at, name in enumerate(step.node.inputs[:2]) if name not in dequantised]
+    if step.node.op_type in _PRODUCTS and len(plain) == 1:
+        factor = operands[plain[0]]
+        half_step = float(np.abs(factor[np.isfinite(factor)]).max(initial=0)) / 254
+        noise = rng.uniform(-half_step, half_step, factor.shape)
+        operands[plain[0]] = (factor + noise).astype(factor.dtype)
+    return operands
 
 
 def _shake(step: Step, rng: np.random.Generator) -> list[Value]:

@@ -2,11 +2,12 @@
 
 from collections import Counter
 
-from leantensor.auditor.report import AuditReport, Culprit
+from leantensor.auditor.report import AuditReport, ConversionResult, Culprit, Loss
 from leantensor.cli.terminal import count_of, number, say, shorten
 
 _MOST_CULPRITS = 4
 _MOST_LISTED = 2
+_MOST_LOSSES = 5
 _COLOURS = {"clean": "green", "incomplete": "yellow", "faulty": "red", "unexplained": "red"}
 _OUTPUT_WORDS = {
     "matches": "matches",
@@ -48,7 +49,20 @@ def _show_culprit(rank: int, culprit: Culprit) -> None:
         operators = ", ".join(op if count == 1 else f"{count} {op}" for op, count in common)
     say(f"{rank:>2}. ", (name, "bold"), f" ({shorten(operators, 60)})  ", (culprit.kind, "red"))
     say(("    " + shorten(culprit.shapes, 110), "dim"))
-    say(f"    error {number(culprit.error)}: {shorten(culprit.message, 220)}")
+    say(f"    {_error_and_impact(culprit)}: {shorten(culprit.message, 220)}")
+    if culprit.reference_source == "onnx.reference":
+        say(("    the expected value is onnx.reference's, which can be the one in error", "yellow"))
+
+
+def _error_and_impact(found: Culprit | Loss) -> str:
+    impact = "" if found.impact is None else f", impact {round(100 * found.impact)}%"
+    return f"error {number(found.error)}{impact}"
+
+
+def _show_conversion(conversion: ConversionResult, most_losses: int) -> None:
+    _row("matched", f"{conversion.matched:,} of {conversion.total:,} nodes with the original")
+    for loss in conversion.losses[:most_losses]:
+        _row("loss", f"{shorten(loss.nodes[0], 60)}: {_error_and_impact(loss)}")
 
 
 def _show_summary(report: AuditReport) -> None:
@@ -57,10 +71,14 @@ def _show_summary(report: AuditReport) -> None:
     _row("model", shorten(report.model, 60) + against)
     _row("backend", f"{report.backend} {report.backend_version}, reference {report.reference}")
     origin = f"generated with seed {report.seed}" if report.generated_inputs else "given"
+    if len(report.input_sets) > 1:
+        origin = f"{len(report.input_sets):,} sets, the first"
     listed = ", ".join(f"{name} {value}" for name, value in report.inputs.items())
     _row("inputs", f"{origin}: {shorten(listed, 120) or 'none'}")
     right, faulty, unchecked = statuses["ok"], statuses["faulty"], statuses["unchecked"]
     _row("nodes", f"{right:,} right, {faulty:,} faulty, {unchecked:,} unchecked")
+    if report.conversion:
+        _show_conversion(report.conversion, 0 if report.culprits else _MOST_LOSSES)
     reasons = Counter(node.reason for node in report.unchecked)
     for reason, count in reasons.most_common(_MOST_LISTED):
         node = next(node for node in report.unchecked if node.reason == reason)
