@@ -31,7 +31,7 @@ session.run(None, dict(numpy.load(sys.argv[2])))
 def tree_peak_mib(script: str, *arguments: object) -> float:
     """The peak of the summed resident memory of a new Python process and its descendants.
 
-    It is sampled every millisecond, and is never less than one process's own exact peak. Pages
+    It is sampled every 5 ms, and is never less than one process's own exact peak. Pages
     that processes share count once for each. Linux only.
     """
     peak = 0
@@ -40,7 +40,7 @@ def tree_peak_mib(script: str, *arguments: object) -> float:
             statuses = "".join(_statuses(process.pid))
             now, highest = (re.findall(rf"{x}:\s+(\d+)", statuses) for x in ("VmRSS", "VmHWM"))
             peak = max([peak, sum(map(int, now)), *map(int, highest)])
-            time.sleep(0.001)
+            time.sleep(0.005)
     if process.returncode:
         raise RuntimeError(f"the script ended with status {process.returncode}")
     return peak / 1024

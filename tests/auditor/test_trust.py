@@ -257,3 +257,9 @@ def test_contrib_operators_are_unchecked_and_the_audit_goes_on(backend, referenc
 def test_a_crash_on_a_contrib_operator_is_still_a_finding(sabotage):
     sabotage("os.abort()", "any(x.op_type == 'Gelu' for x in graph.nodes)")
     assert blamed(lt.audit(with_contrib_operators())) == [("op", "gelu")]
+
+
+def test_an_ignored_option_comes_back_from_the_worker(sabotage):
+    sabotage("self.ignored['threads'] = '1'")
+    report = lt.audit(chain(), backend="onnxruntime:threads=2")
+    assert report.notes == ["threads=2 was not tested: on this device onnxruntime uses 1."]

@@ -30,7 +30,7 @@ def send(connection: socket.socket, message: object) -> None:
     pickler.dump(message)
     parts = [stream.getbuffer(), *arrays]
     sizes = [len(parts), *(part.nbytes for part in parts)]
-    for chunk in (b"".join(map(_COUNT.pack, sizes)), *parts):
+    for chunk in (memoryview(b"".join(map(_COUNT.pack, sizes))), *parts):
         connection.sendall(chunk, _NO_SIGPIPE)
 
 
