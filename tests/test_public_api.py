@@ -41,7 +41,11 @@ def describe():
         if not callable(value):
             yield name
         elif dataclasses.is_dataclass(value):
-            yield from (f"{name}.{field.name}" for field in dataclasses.fields(value) if field.name[0] != '_')
+            yield from (
+                f"{name}.{field.name}"
+                for field in dataclasses.fields(value)
+                if field.name[0] != "_"
+            )
         else:
             yield name + signature(value)
         ours = [x for x in getattr(value, "__mro__", ()) if x.__module__.startswith("leantensor")]

@@ -26,7 +26,3 @@ def in_order(flat: Array, shape: Sequence[int], order: Sequence[int]) -> Array:
 
 def empty_in_order(shape: Sequence[int], order: Sequence[int], dtype: DType) -> Array:
     return in_order(np.empty(shape, native(dtype)), shape, order)
-
-
-def empty_like(array: Array) -> Array:
-    return empty_in_order(array.shape, memory_order(array.shape, array.strides), array.dtype)

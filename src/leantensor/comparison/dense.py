@@ -1,8 +1,9 @@
-"""Summarise two NumPy arrays of one shape with the CPU kernel."""
+"""Summarise two NumPy arrays of one shape with the CPU kernel, and read any kernel's rows."""
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -27,24 +28,32 @@ def summarise_dense(
         return Summary()
     if is_extended(actual.dtype) or is_extended(expected.dtype):
         return summarise_extended(actual, expected, rule, mismatches_only)
-    step_scale, steps_per_ulp = _ulp_scale(actual.dtype, expected.dtype)
-    counts, floats = summarise(
-        actual, expected, rule, mismatches_only=mismatches_only, step_scale=step_scale
-    )
+    run = partial(summarise, actual, expected, rule)
+    return summarise_with(run, actual.shape, (actual.dtype, expected.dtype), mismatches_only, True)
+
+
+def summarise_with(
+    run: Callable[..., tuple[Array, Array]], shape: tuple[int, ...], dtypes: tuple[DType, DType],
+    mismatches_only: bool, on_cpu: bool,
+) -> Summary:  # fmt: skip
+    """Turn the rows that any device's kernel leaves into a summary."""
+    step_scale, steps_per_ulp = _ulp_scale(*dtypes, on_cpu)
+    counts, floats = run(mismatches_only=mismatches_only, step_scale=step_scale)
+    size = math.prod(shape)
     first = min(counts[:, layout.FIRST_MISMATCH].tolist())
     if mismatches_only and first == layout.NOWHERE:
-        return _all_close(actual.size)
+        return _all_close(size)
     tallies = counts[:, layout.MISMATCHED : layout.EXPECTED_INF + 1].sum(axis=0).tolist()
-    max_abs = _peak(counts, floats, layout.MAX_ABS, actual.shape, exact=not steps_per_ulp)
-    fields: dict[str, Any] = dict(zip(COUNTS, (actual.size, *tallies), strict=True))
+    max_abs = _peak(counts, floats, layout.MAX_ABS, shape, exact=not steps_per_ulp)
+    fields: dict[str, Any] = dict(zip(COUNTS, (size, *tallies), strict=True))
     if not mismatches_only and max_abs:
         steps = int(counts[:, layout.STEPS].view(np.uint64).max())
         fields["max_ulp"] = -(-steps // steps_per_ulp) if steps_per_ulp else max_abs.value
-        fields |= _sums(actual, expected, rule, floats, differ=max_abs.value > 0)
+        fields |= _sums(run, dtypes, floats, differ=max_abs.value > 0)
     return Summary(
-        first_mismatch=None if first == layout.NOWHERE else unravel(first, actual.shape),
+        first_mismatch=None if first == layout.NOWHERE else unravel(first, shape),
         max_abs=max_abs,
-        max_rel=_peak(counts, floats, layout.MAX_REL, actual.shape, exact=False),
+        max_rel=_peak(counts, floats, layout.MAX_REL, shape, exact=False),
         **fields,
     )
 
@@ -65,7 +74,7 @@ def _peak(
 
 
 @cache
-def _ulp_scale(first: DType, second: DType) -> tuple[float, int]:
+def _ulp_scale(first: DType, second: DType, on_cpu: bool) -> tuple[float, int]:
     """A factor that lines the coarser format's subnormals up with those of the type the kernel
     counts steps in, and how many of those steps make one ulp: 0 for two integer types."""
     formats = [float_info(d) for d in (first, second) if kind_of(d) in ("float", "complex")]
@@ -73,29 +82,28 @@ def _ulp_scale(first: DType, second: DType) -> tuple[float, int]:
         return 1.0, 0
     coarser = min(formats, key=lambda info: int(info.nmant))
     narrow = kind_of(first) == kind_of(second) and all(info.bits <= 32 for info in formats)
-    counted_in = np.finfo(np.float32 if narrow else np.float64)
+    counted_in = np.finfo(np.float32 if narrow and on_cpu else np.float64)
     scale = 2.0 ** min(0, counted_in.minexp - int(coarser.minexp))
     return scale, 1 << (counted_in.nmant - int(coarser.nmant))
 
 
 def _sums(
-    actual: Array, expected: Array, rule: Rule, floats: Array, differ: bool
+    run: Callable[..., tuple[Array, Array]],
+    dtypes: tuple[DType, DType],
+    floats: Array,
+    differ: bool,
 ) -> dict[str, Fraction]:
     def totals(rows: Array) -> list[float]:
         with np.errstate(all="ignore"):
             return list(rows[:, layout.SQUARES : layout.SQUARES + 4].sum(axis=0).tolist())
 
     sums, scales = totals(floats), [1.0, 1.0, 1.0]
-    if any(
-        kind_of(x.dtype) in ("float", "complex") and x.itemsize >= 8 for x in (actual, expected)
-    ):
+    if any(kind_of(x) in ("float", "complex") and x.itemsize >= 8 for x in dtypes):
         # Only float64 has squares outside float64's range; they take a second, scaled pass.
         scales = [_rescale(total) for total in sums[:3]]
         scales[0] = scales[0] if differ else 1.0
     if scales != [1.0, 1.0, 1.0]:
-        _, floats = summarise(
-            actual, expected, rule, mismatches_only=False, scales=np.array(scales)
-        )
+        _, floats = run(mismatches_only=False, scales=np.array(scales))
         sums = totals(floats)
     gap, a, b = map(Fraction, scales)
     divisors = (gap * gap, a * a, b * b, a * b)

@@ -56,7 +56,7 @@ def entries_of(array: Any) -> Entries:
     if isinstance(array, SparseArray):
         return Entries(array._stored.coordinates().T, array._stored.values, array.shape)
     if is_tensor(array):
-        coordinates, values = from_torch(array.cpu())
+        coordinates, values = from_torch(array)
         places = coordinates.T
     else:
         coo = array.tocoo()

@@ -1,17 +1,21 @@
 """Summarise any two arrays of one shape: dense, sparse or quantized, from any library."""
 
+import math
 import sys
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from leantensor.arrays.blocks import Block, blocks
-from leantensor.arrays.dtypes import FLOAT32, Array, DType, kind_of, named_dtype, native
-from leantensor.arrays.views import as_numpy, dtype_name, is_tensor
-from leantensor.comparison.dense import summarise_dense
+from leantensor.arrays.dtypes import FLOAT32, DType, kind_of, named_dtype, native
+from leantensor.arrays.views import as_kind_of, as_numpy, dtype_name, is_tensor
+from leantensor.comparison.dense import summarise_dense, summarise_with
 from leantensor.comparison.entries import Entries, align, entries_of, is_sparse
 from leantensor.comparison.summary import Peak, Summary, merge
+from leantensor.dispatch.devices import kernels_for, on_host
 from leantensor.kernels.summary import Rule
+from leantensor.sparse.interop import is_torch_sparse
 
 _BLOCK_ELEMENTS = 2**17
 
@@ -37,46 +41,92 @@ def value_dtype(operand: Any) -> DType:
 
 def summarise(actual: Any, expected: Any, rule: Rule, *, mismatches_only: bool) -> Summary:
     """Compare by value. Nothing the size of a dense operand is allocated."""
-    if _is_viewable(actual) and _is_viewable(expected):
-        a, b = as_numpy(actual, "actual"), as_numpy(expected, "expected")
-        return summarise_dense(a, b, rule, mismatches_only=mismatches_only)
-    sides = [entries_of(x) if is_sparse(x) else x for x in (actual, expected)]
-    if isinstance(sides[0], Entries) and isinstance(sides[1], Entries):
-        return _summarise_entries(sides[0], sides[1], rule, mismatches_only)
+    sides = (actual, expected)
+    if _is_plain(actual) and _is_plain(expected):
+        if not (_on_device(actual) or _on_device(expected)):
+            a, b = as_numpy(actual, "actual"), as_numpy(expected, "expected")
+            return summarise_dense(a, b, rule, mismatches_only=mismatches_only)
+        if all(map(is_tensor, sides)) and actual.device == expected.device:
+            return _summarise_on_device(actual.detach(), expected.detach(), rule, mismatches_only)
+    leader = next(filter(_on_device, sides), None)
+    if leader is not None and any(_on_device(x) and is_sparse(x) for x in sides):
+        if all(map(is_torch_sparse, sides)) and actual.dense_dim() == expected.dense_dim():
+            return _summarise_sparse_on_device(actual, expected, rule, mismatches_only)
+        raise ValueError(
+            f"a sparse tensor on {leader.device} can be compared by value only with another that "
+            "has as many sparse axes; pass its .to_dense() or its .cpu()"
+        )
+    first, second = (entries_of(x) if is_sparse(x) else x for x in sides)
+    if isinstance(first, Entries) and isinstance(second, Entries):
+        return _summarise_entries(first, second, rule, mismatches_only)
     total = Summary()
     for block in blocks(actual.shape, _BLOCK_ELEMENTS):
-        a, b = (_read_block(side, block) for side in sides)
-        piece = summarise_dense(a, b, rule, mismatches_only=mismatches_only)
+        # Blocks go to the device, and never the other way.
+        a, b = (_moved_to(leader, _read_block(side, block)) for side in (first, second))
+        piece = summarise(a, b, rule, mismatches_only=mismatches_only)
         total = merge([total, piece.shifted([axis.start for axis in block])])
     return total
 
 
-def _is_viewable(operand: Any) -> bool:
+def _on_device(operand: Any) -> bool:
+    return is_tensor(operand) and not on_host(operand)
+
+
+def _is_plain(operand: Any) -> bool:
     if not is_tensor(operand):
         return isinstance(operand, np.ndarray)
-    return bool(
-        operand.is_cpu
-        and operand.layout is sys.modules["torch"].strided
-        and not (operand.is_quantized or operand.is_conj() or operand.is_neg())
+    return operand.layout is sys.modules["torch"].strided and not (
+        operand.is_quantized or operand.is_conj() or operand.is_neg()
     )
 
 
-def _read_block(operand: Any, block: Block) -> Array:
+def _summarise_on_device(a: Any, b: Any, rule: Rule, mismatches_only: bool) -> Summary:
+    if not a.numel():
+        return Summary()
+    run = partial(kernels_for(a, "compare").summarise, a, b, rule)
+    return summarise_with(
+        run, tuple(a.shape), (value_dtype(a), value_dtype(b)), mismatches_only, False
+    )
+
+
+def _summarise_sparse_on_device(a: Any, b: Any, rule: Rule, mismatches_only: bool) -> Summary:
+    torch = sys.modules["torch"]
+    a, b = a.detach().to_sparse_coo(), b.detach().to_sparse_coo()
+
+    def with_zeros_at(ours: Any, theirs: Any) -> Any:
+        places = torch.cat([ours._indices(), theirs._indices().to(ours.device)], 1)
+        values = torch.cat([ours._values(), ours._values().new_zeros(theirs._values().shape)])
+        return torch.sparse_coo_tensor(
+            places, values, ours.shape, check_invariants=False
+        ).coalesce()
+
+    x, y = with_zeros_at(a, b), with_zeros_at(b, a)
+    stored = summarise(x.values(), y.values(), rule, mismatches_only=mismatches_only)
+    return _placed(stored, x.indices().T, tuple(a.shape), mismatches_only)
+
+
+def _moved_to(leader: Any, block: Any) -> Any:
+    if leader is None:
+        return block
+    return block.to(leader.device) if is_tensor(block) else as_kind_of(leader, block, "an array")
+
+
+def _read_block(operand: Any, block: Block) -> Any:
     if isinstance(operand, Entries):
         return operand.dense_block(block)
     if not is_tensor(operand):
         return np.asarray(operand[block])
     if operand.is_quantized:
         return _dequantize(operand, block)
-    return as_numpy(operand.detach()[block].cpu(), "a tensor")
+    return operand.detach()[block].resolve_conj().resolve_neg()
 
 
-def _dequantize(tensor: Any, block: Block) -> Array:
+def _dequantize(tensor: Any, block: Block) -> Any:
     torch = sys.modules["torch"]
     if tensor.dtype in (torch.quint4x2, torch.quint2x4):  # packed, so torch cannot slice them
-        return as_numpy(tensor.dequantize()[block].cpu(), "a tensor")
+        return tensor.dequantize()[block]
     if tensor.qscheme() == torch.per_tensor_affine:
-        return as_numpy(tensor[block].dequantize().cpu(), "a tensor")
+        return tensor[block].dequantize()
     # torch cannot slice a tensor that is quantized by channel either, but its bytes can be read.
     stored = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
     codes = torch.empty(0, dtype=stored[tensor.dtype], device=tensor.device)
@@ -86,14 +136,19 @@ def _dequantize(tensor: Any, block: Block) -> Array:
         x[block[axis]].reshape(-1, *[1] * (tensor.ndim - axis - 1))
         for x in (tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points())
     )
-    return as_numpy(((codes[block] - zeros) * scales).float().cpu(), "a tensor")
+    return ((codes[block] - zeros) * scales).float()
 
 
 def _summarise_entries(a: Entries, b: Entries, rule: Rule, mismatches_only: bool) -> Summary:
     places, x, y = align(a, b)
     stored = summarise_dense(x, y, rule, mismatches_only=mismatches_only)
+    return _placed(stored, places, a.shape, mismatches_only)
+
+
+def _placed(stored: Summary, places: Any, shape: tuple[int, ...], mismatches_only: bool) -> Summary:
+    """The whole's summary, from that of the values at `places`."""
     placed = stored.reindexed(lambda at: (*places[at[0]].tolist(), *at[1:]))
-    unstored = a.size - x.size  # zeros on both sides
-    origin = (0,) * len(a.shape)
+    unstored = math.prod(shape) - stored.size  # zeros on both sides
+    origin = (0,) * len(shape)
     peak = Peak(0.0, origin) if unstored and not (mismatches_only or placed.max_abs) else None
     return merge([placed, Summary(size=unstored, max_abs=peak, max_rel=peak)])

@@ -1,11 +1,13 @@
-"""Register a function of NumPy arrays as a torch operator. Importing this imports torch."""
+"""Register an operation with torch. Importing this imports torch."""
 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from leantensor.arrays.views import as_numpy, as_tensor
+from leantensor.dispatch.devices import on_host
 
 _LIBRARY = torch.library.Library("leantensor", "FRAGMENT")
 
@@ -14,27 +16,35 @@ def define(
     schema: str,
     *,
     cpu: Callable[..., Any],
+    device: Callable[..., Any],
     shapes: Callable[..., Any],
     backward: Callable[..., Any] | None = None,
     remember: Callable[..., None] | None = None,
 ) -> Any:
-    """`torch.ops.leantensor.<name>`. `shapes` gives its results without data, for tracing.
+    """`torch.ops.leantensor.<name>`. `cpu` gets ndarrays; `device`, any other device's tensors.
 
+    `shapes` gives its results without data, for tracing.
     `remember(ctx, inputs, output)` and `backward(ctx, *gradients)` are its autograd formula.
     An operator without results writes to its first argument.
     """
     name = schema.partition("(")[0]
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
 
-    def on_cpu(*arguments: Any) -> Any:
-        results = cpu(*(as_numpy(x, name) if isinstance(x, torch.Tensor) else x for x in arguments))
+    def run(*arguments: Any) -> Any:
+        if on_host(arguments[0]):
+            results = cpu(*(as_numpy(x, name) if torch.is_tensor(x) else x for x in arguments))
+            if isinstance(results, tuple):
+                return tuple(map(as_tensor, results))
+            results = None if results is None else as_tensor(np.asarray(results))
+        else:
+            with torch.no_grad():
+                results = device(*arguments)
         if results is None:
-            # Autograd cannot see a write through NumPy, and would use the changed values.
+            # Autograd cannot see a kernel's writes, and would use the changed values.
             torch.autograd.graph.increment_version(arguments[0])
-            return None
-        return tuple(map(as_tensor, results)) if isinstance(results, tuple) else as_tensor(results)
+        return results
 
-    _LIBRARY.impl(name, on_cpu, "CPU")
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"leantensor::{name}", shapes, lib=_LIBRARY)
     operator = getattr(torch.ops.leantensor, name).default
 

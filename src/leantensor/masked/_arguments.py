@@ -4,15 +4,15 @@ from typing import Any
 
 from leantensor.arrays.checks import FLOATS, INTEGERS, as_integer
 from leantensor.arrays.views import as_array, as_kind_of, dtype_name, is_tensor
-from leantensor.masked import _host
+from leantensor.masked import _operations
 
 NUMBERS = (*FLOATS, *INTEGERS, "bool")
 
 
 def operations_for(*arrays: Any) -> Any:
-    """The module with the implementations: `_host` and `_torch` have the same names."""
+    """The module with the implementations: `_operations` and `_torch` have the same names."""
     if not is_tensor(arrays[0]):
-        return _host
+        return _operations
     from leantensor.dispatch.torch_library import refuse_forward_mode
     from leantensor.masked import _torch
 

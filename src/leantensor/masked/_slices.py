@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, TypeAlias
 
 from leantensor.arrays.blocks import Block, blocks
-from leantensor.arrays.dtypes import FLOAT64, Array, DType
+from leantensor.arrays.dtypes import FLOAT64, DType
 from leantensor.kernels import masked_formulas as formulas
-from leantensor.kernels.cpu.masked import sweep
 from leantensor.kernels.masked_formulas import Formula
+from leantensor.masked._either import is_numpy, sweep
 
+Array: TypeAlias = Any  # an ndarray, or a tensor on a device
 Axes = Sequence[int]
 # Each slice needs a few float64 statistics. This many keep them within a few MiB.
 _MOST_SLICES = 2**15
@@ -35,15 +34,14 @@ class Slices:
             x if size != 1 else slice(None)
             for x, size in zip(self._block, array.shape, strict=True)
         )
-        index: Any = (*own, ...)
-        return np.asarray(array[index])
+        return array[(*own, ...)]
 
     def count(self) -> Array:
         """How many elements each slice keeps. Only the mask's own elements are read."""
         mask = self._mask
-        (counts,) = sweep(formulas.COUNT, mask.shape, self._axes, mask)
+        (counts,) = sweep(formulas.COUNT, tuple(mask.shape), self._axes, mask, work=FLOAT64)
         repeats = math.prod(self._shape[axis] for axis in self._axes if mask.shape[axis] == 1)
-        return np.asarray(counts * repeats)
+        return counts * repeats
 
     def total(
         self,
@@ -80,10 +78,6 @@ class Slices:
 def in_groups(
     shape: Sequence[int], axes: Axes, mask: Array, most: int = _MOST_SLICES
 ) -> Iterator[Slices]:
+    most *= 1 if is_numpy(mask) else 16  # a device needs more work for each launch
     for block in blocks(reduced_shape(shape, axes), most):
         yield Slices(tuple(shape), axes, mask, block)
-
-
-def divide(numerator: Any, denominator: Any) -> Array:
-    """0 where there is nothing to divide by."""
-    return np.where(denominator != 0, numerator / denominator, 0)

@@ -1,4 +1,4 @@
-"""The functions of `_host` as torch operators, with autograd. Imported with the first tensor."""
+"""`_operations` as torch operators, with autograd. Imported with the first tensor."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 from leantensor.arrays.layout import memory_order
 from leantensor.dispatch.torch_library import define
-from leantensor.masked import _host
+from leantensor.masked import _operations
 from leantensor.masked._slices import reduced_shape
 
 Tensor = torch.Tensor
@@ -42,14 +42,16 @@ def _first(ctx: Any, *gradients: Tensor | None) -> Gradients:
 
 apply: Any = define(
     "masked_apply(Tensor x, Tensor mask, Scalar fill) -> Tensor",
-    cpu=_host.apply,
+    cpu=_operations.apply,
+    device=_operations.apply,
     shapes=_like,
     remember=_remember(1),
     backward=lambda ctx, grad: _first(ctx, apply(grad, *ctx.saved_tensors, 0)),
 )
 apply_into = define(
     "masked_apply_into(Tensor(a!) out, Tensor x, Tensor mask, Scalar fill) -> ()",
-    cpu=_host.apply_into,
+    cpu=_operations.apply_into,
+    device=_operations.apply_into,
     shapes=lambda *_: None,
 )
 
@@ -68,7 +70,8 @@ def _reduce_backward(ctx: Any, grad: Tensor) -> Gradients:
 
 reduce = define(
     "masked_reduce(Tensor x, Tensor mask, int[] axes, str kind) -> Tensor",
-    cpu=_host.reduce,
+    cpu=_operations.reduce,
+    device=_operations.reduce,
     shapes=lambda x, mask, axes, kind: _per_slice(x, axes),
     remember=_remember_reduce,
     backward=_reduce_backward,
@@ -76,7 +79,8 @@ reduce = define(
 _spread = define(
     "masked_spread(Tensor grad, Tensor mask, SymInt[] shape, int[] order, "
     "int[] axes, str kind) -> Tensor",
-    cpu=_host.spread,
+    cpu=_operations.spread,
+    device=_operations.spread,
     shapes=lambda grad, mask, shape, order, *_: _in_order(grad, shape, order),
     remember=_remember(1),
     backward=lambda ctx, grad: _first(ctx, reduce(grad, *ctx.saved_tensors, *ctx.settings[2:])),
@@ -84,13 +88,15 @@ _spread = define(
 _extreme_gradient = define(
     "masked_extreme_gradient(Tensor grad, Tensor x, Tensor mask, Tensor extremes, "
     "int[] axes) -> Tensor",
-    cpu=_host.extreme_gradient,
+    cpu=_operations.extreme_gradient,
+    device=_operations.extreme_gradient,
     shapes=lambda grad, x, *_: _like(x),
 )
 
 moments = define(
     "masked_moments(Tensor x, Tensor mask, int[] axes, float correction) -> (Tensor, Tensor)",
-    cpu=_host.moments,
+    cpu=_operations.moments,
+    device=_operations.moments,
     shapes=lambda x, mask, axes, _: (_per_slice(x, axes), _per_slice(x, axes)),
     remember=_remember(0, 1),
     backward=lambda ctx, *grads: _first(
@@ -100,13 +106,15 @@ moments = define(
 _moments_gradient: Any = define(
     "masked_moments_gradient(Tensor mean_grad, Tensor variance_grad, Tensor x, Tensor mask, "
     "int[] axes, float correction) -> Tensor",
-    cpu=_host.moments_gradient,
+    cpu=_operations.moments_gradient,
+    device=_operations.moments_gradient,
     shapes=lambda mean_grad, variance_grad, x, *_: _like(x),
 )
 
 softmax = define(
     "masked_softmax(Tensor x, Tensor mask, int[] axes) -> Tensor",
-    cpu=_host.softmax,
+    cpu=_operations.softmax,
+    device=_operations.softmax,
     shapes=_like,
     remember=_remember(1, result=True),
     backward=lambda ctx, grad: _first(
@@ -115,7 +123,8 @@ softmax = define(
 )
 _softmax_gradient: Any = define(
     "masked_softmax_gradient(Tensor grad, Tensor result, Tensor mask, int[] axes) -> Tensor",
-    cpu=_host.softmax_gradient,
+    cpu=_operations.softmax_gradient,
+    device=_operations.softmax_gradient,
     shapes=lambda grad, result, *_: _like(result),
 )
 
@@ -138,7 +147,8 @@ def _batch_norm_backward(ctx: Any, grad: Tensor, *_: Tensor) -> Gradients:
 batch_norm = define(
     "masked_batch_norm(Tensor x, Tensor mask, Tensor? weight, Tensor? bias, Tensor? mean, "
     "Tensor? variance, int[] axes, float eps) -> (Tensor, Tensor, Tensor, Tensor)",
-    cpu=_host.batch_norm,
+    cpu=_operations.batch_norm,
+    device=_operations.batch_norm,
     shapes=lambda x, *rest: (_like(x), *(_per_slice(x, rest[5], torch.float64) for _ in range(3))),
     remember=_remember_batch_norm,
     backward=_batch_norm_backward,
@@ -147,7 +157,8 @@ _batch_norm_gradients = define(
     "masked_batch_norm_gradients(Tensor grad, Tensor x, Tensor mask, Tensor? weight, Tensor mean, "
     "Tensor variance, int[] axes, float eps, bool from_batch, bool for_x) -> (Tensor, "
     "Tensor, Tensor)",
-    cpu=_host.batch_norm_gradients,
+    cpu=_operations.batch_norm_gradients,
+    device=_operations.batch_norm_gradients,
     shapes=lambda grad, x, *rest: (
         _like(x) if rest[-1] else x.new_empty(0),
         *(_per_slice(x, rest[4], torch.float64) for _ in range(2)),
@@ -163,7 +174,8 @@ def _loss_backward(ctx: Any, grad: Tensor) -> Gradients:
 
 loss = define(
     "masked_loss(Tensor values, Tensor mask, Tensor weights, str reduction) -> Tensor",
-    cpu=_host.loss,
+    cpu=_operations.loss,
+    device=_operations.loss,
     shapes=lambda values, mask, weights, how: (
         _like(values) if how == "none" else values.new_empty(())
     ),
@@ -173,7 +185,8 @@ loss = define(
 _loss_gradients = define(
     "masked_loss_gradients(Tensor grad, Tensor values, Tensor mask, Tensor weights, str reduction, "
     "bool for_weights) -> (Tensor, Tensor)",
-    cpu=_host.loss_gradients,
+    cpu=_operations.loss_gradients,
+    device=_operations.loss_gradients,
     shapes=lambda grad, values, mask, weights, how, wanted: (
         _like(values),
         weights.new_empty(weights.shape if wanted else 0),
@@ -183,7 +196,8 @@ _loss_gradients = define(
 confusion = define(
     "masked_confusion(Tensor truth, Tensor scores, Tensor? mask, Tensor? weights, "
     "Tensor thresholds) -> Tensor",
-    cpu=_host.confusion,
+    cpu=_operations.confusion,
+    device=_operations.confusion,
     shapes=lambda truth, scores, mask, weights, thresholds: scores.new_empty(
         (4, *thresholds.shape), dtype=torch.int64 if weights is None else torch.float64
     ),

@@ -1,7 +1,7 @@
 """What a step works on, and the little that differs between ndarrays and tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -96,6 +96,10 @@ class Library:
         values = as_numpy(given, name)
         state_dtype(values, name)
         return Gradient(values, None, values.shape)
+
+    def device_kernel(self, parameter: Any) -> Callable[..., Callable[[], None] | None] | None:
+        """`prepare_update` for the parameter's device, if that is not the CPU and has one."""
+        return None
 
     def for_kernel(self, array: Any) -> Array | None:
         """A view for the CPU kernel, if there can be one."""

@@ -110,4 +110,8 @@ def _prepare(
         job = prepare_update(rule, coefficients, views[0], views[2:], views[1], rows, skip_absent)
         if job:
             return job
+    if prepare := library.device_kernel(parameter):
+        operands = (parameter, states, gradient.values, gradient.rows)
+        if job := prepare(recipe.rule, recipe.coefficients, *operands, skip_absent):
+            return job
     return partial(update_in_blocks, library, recipe, parameter, states, gradient, skip_absent)

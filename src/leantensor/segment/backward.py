@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leantensor.arrays.dtypes import FLOAT64, INT32, INT64, Array, DType, accumulator_of, native
+from leantensor.arrays.dtypes import FLOAT64, INT32, INT64, Array, accumulator_of, native
 from leantensor.arrays.tables import as_tables
 from leantensor.kernels.cpu import segment_gradients
 from leantensor.kernels.cpu.grouping import group
-from leantensor.kernels.cpu.segment import NO_PADDING, SUM, reduce_segments
+from leantensor.kernels.cpu.segment import reduce_segments
+from leantensor.kernels.segment_modes import NO_PADDING, SUM
 from leantensor.segment.request import (
     IDS,
     Request,
@@ -35,11 +36,11 @@ class _Entries(NamedTuple):
 
 
 def table_gradient(
-    grad: Array, data: Array | None, rows: int, dtype: DType, request: Request, sparse: bool
+    grad: Array, data: Array | None, rows: int, request: Request, sparse: bool
 ) -> tuple[Array, Array]:
     """The rows that were used, in order, and the gradient: of those if `sparse`, else of all.
 
-    Only max and min need `data`.
+    Only max and min need `data`; if given, it sets the dtype.
     """
     entries = _entries(request, rows, len(grad))
     if request.mode in ("max", "min"):
@@ -56,7 +57,10 @@ def table_gradient(
         )
     if not sparse:  # by row id, so that the kernel also writes the zeros, on all threads
         bounds = np.repeat(used, np.diff(bounds, append=len(segments)))
-    out = np.empty((len(used) if sparse else rows, *grad.shape[1:]), dtype)
+    out = np.empty(
+        (len(used) if sparse else rows, *grad.shape[1:]),
+        native((grad if data is None else data).dtype),
+    )
     for result, upstream in as_tables(out, _with_adjacent_columns(grad)) if out.size else ():
         if not reduce_segments(result, upstream, segments, bounds, factors, SUM, by_ids=not sparse):
             raise RuntimeError("the indices changed while they were being read")

@@ -4,7 +4,7 @@ from typing import Any
 
 from leantensor.arrays.checks import as_integer
 from leantensor.arrays.views import as_array, as_kind_of
-from leantensor.kernels.cpu.segment import NO_PADDING
+from leantensor.kernels.segment_modes import NO_PADDING
 from leantensor.segment.checks import check_data, check_ids, check_weights
 from leantensor.segment.request import CLOSED_OFFSETS, LOOKUP, OFFSETS, ROWS, Request
 from leantensor.segment.running import run

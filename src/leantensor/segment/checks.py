@@ -4,7 +4,7 @@ from typing import Any
 
 from leantensor.arrays.checks import FLOATS, INTEGERS
 from leantensor.arrays.views import dtype_name
-from leantensor.kernels.cpu import segment as kernels
+from leantensor.kernels import segment_modes as kernels
 
 MODES = {
     "sum": kernels.SUM,

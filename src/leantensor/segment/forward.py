@@ -5,7 +5,8 @@ import numpy as np
 from leantensor.arrays.dtypes import Array, native
 from leantensor.arrays.tables import as_tables
 from leantensor.kernels.cpu.grouping import group
-from leantensor.kernels.cpu.segment import NO_PADDING, reduce_segments
+from leantensor.kernels.cpu.segment import reduce_segments
+from leantensor.kernels.segment_modes import NO_PADDING
 from leantensor.segment.checks import MODES
 from leantensor.segment.request import (
     IDS,

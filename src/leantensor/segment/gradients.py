@@ -3,8 +3,8 @@
 from typing import Any
 
 from leantensor.arrays.checks import FLOATS
-from leantensor.arrays.dtypes import native
 from leantensor.arrays.views import as_kind_of, dtype_name, is_tensor
+from leantensor.dispatch.devices import on_host
 from leantensor.segment import backward
 from leantensor.segment.reductions import by_ids
 from leantensor.segment.request import Request
@@ -31,9 +31,7 @@ def sparse_segment_grad(
         from leantensor.segment import torch_operators
 
         return torch_operators.table_gradient(grad.to(data.dtype), data, len(data), request, sparse)
-    rows, values = backward.table_gradient(
-        grad, data, len(data), native(data.dtype), request, sparse
-    )
+    rows, values = backward.table_gradient(grad, data, len(data), request, sparse)
     return IndexedSlices(values, rows, data.shape, copy=False) if sparse else values
 
 
@@ -65,4 +63,8 @@ def _checked(
     if grad.ndim != data.ndim or grad.shape[1:] != data.shape[1:]:
         allowed = ", ".join(["segments", *map(str, data.shape[1:])])
         raise ValueError(f"grad has shape {tuple(grad.shape)}; it must be ({allowed})")
+    if is_tensor(data) and not on_host(data):
+        from leantensor.segment import device
+
+        device.check_values(request, len(data), len(grad))
     return grad, data, request

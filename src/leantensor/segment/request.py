@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leantensor.arrays.dtypes import INT32, INT64, Array
-from leantensor.kernels.cpu.segment import NO_PADDING
+from leantensor.kernels.segment_modes import NO_PADDING
 
 MOST_SEGMENTS = 2**40  # more is a garbage id, not a result that would fit in memory
 

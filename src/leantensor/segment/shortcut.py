@@ -15,8 +15,10 @@ import numpy as np
 from leantensor.arrays.checks import FLOATS
 from leantensor.arrays.dtypes import INT32, INT64, Array, DType, named_dtype
 from leantensor.arrays.views import address_of
+from leantensor.dispatch.devices import on_host
 from leantensor.dispatch.tracing import torch_is_watching
-from leantensor.kernels.cpu.segment import NO_PADDING, prepare_reduction
+from leantensor.kernels.cpu.segment import prepare_reduction
+from leantensor.kernels.segment_modes import NO_PADDING
 from leantensor.segment.checks import MODES
 from leantensor.segment.request import MOST_SEGMENTS
 
@@ -94,7 +96,7 @@ def _are_plain(torch: Any, table: Any, indices: Any, bounds: Any) -> bool:
         and type(table) in (torch.Tensor, torch.nn.Parameter)
         and not (table.requires_grad and torch.is_grad_enabled())
         and not (table.is_nested or indices.is_nested or bounds.is_nested)
-        and table.is_cpu
+        and on_host(table)
         and indices.is_cpu
         and bounds.is_cpu
         and table.layout is indices.layout is bounds.layout is torch.strided

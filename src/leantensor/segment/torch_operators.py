@@ -5,9 +5,8 @@ from typing import Any, cast
 
 import torch
 
-from leantensor.arrays.dtypes import Array, native
 from leantensor.dispatch.torch_library import define, refuse_forward_mode
-from leantensor.segment import backward, forward
+from leantensor.segment import backward, device, forward
 from leantensor.segment.request import IDS, LOOKUP, ROWS, Request, bag_count
 
 Tensor = torch.Tensor
@@ -83,10 +82,8 @@ def _dense_gradient_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...
     return (reduce(grad, request, False), *[None] * (len(ctx.needs_input_grad) - 1))
 
 
-def _gradient_on_cpu(sparse: bool, grad: Array, data: Array | None, rows: int, *fields: Any) -> Any:
-    used, values = backward.table_gradient(
-        grad, data, rows, native(grad.dtype), Request(*fields), sparse
-    )
+def _gradient(module: Any, sparse: bool, grad: Any, data: Any, rows: int, *fields: Any) -> Any:
+    used, values = module.table_gradient(grad, data, rows, Request(*fields), sparse)
     return (used, values) if sparse else values
 
 
@@ -98,24 +95,28 @@ def _sparse_gradient_shapes(grad: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 _reduce = define(
     f"segment_reduce(Tensor data, bool sparse, {_REQUEST}) -> Tensor",
     cpu=lambda data, sparse, *fields: forward.reduce(data, Request(*fields)),
+    device=lambda data, sparse, *fields: device.reduce(data, Request(*fields)),
     shapes=_reduce_shape,
     backward=_reduce_backward,
     remember=_remember_reduce,
 )
 _dense_gradient = define(
     f"segment_dense_gradient({_GRADIENT}) -> Tensor",
-    cpu=partial(_gradient_on_cpu, False),
+    cpu=partial(_gradient, backward, False),
+    device=partial(_gradient, device, False),
     shapes=lambda grad, data, rows, *_: grad.new_empty((rows, *grad.shape[1:])),
     backward=_dense_gradient_backward,
     remember=_remember_dense_gradient,
 )
 _sparse_gradient = define(
     f"segment_sparse_gradient({_GRADIENT}) -> (Tensor, Tensor)",
-    cpu=partial(_gradient_on_cpu, True),
+    cpu=partial(_gradient, backward, True),
+    device=partial(_gradient, device, True),
     shapes=_sparse_gradient_shapes,
 )
 weights_gradient = define(
     f"segment_weights_gradient(Tensor grad, Tensor data, {_REQUEST}) -> Tensor",
     cpu=lambda grad, data, *fields: backward.weights_gradient(grad, data, Request(*fields)),
+    device=lambda grad, data, *fields: device.weights_gradient(grad, data, Request(*fields)),
     shapes=lambda grad, data, *fields: fields[_WEIGHTS].new_empty(fields[_WEIGHTS].shape),
 )

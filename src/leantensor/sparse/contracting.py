@@ -9,7 +9,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from leantensor.arrays.dtypes import FLOAT64, Array, kind_of
 from leantensor.arrays.tables import as_tables
-from leantensor.kernels.cpu.segment import SUM, reduce_segments
+from leantensor.kernels.cpu.segment import reduce_segments
+from leantensor.kernels.segment_modes import SUM
 from leantensor.sparse.base import SparseArray, refuse
 from leantensor.sparse.slices import IndexedSlices
 from leantensor.sparse.stored import Stored, to_keys

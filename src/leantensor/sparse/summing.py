@@ -5,7 +5,8 @@ import numpy as np
 from leantensor.arrays.dtypes import Array, DType, kind_of, native
 from leantensor.arrays.tables import as_tables
 from leantensor.kernels.cpu.grouping import Groups, group, is_increasing
-from leantensor.kernels.cpu.segment import SUM, reduce_segments
+from leantensor.kernels.cpu.segment import reduce_segments
+from leantensor.kernels.segment_modes import SUM
 
 
 def coalesce_rows(

@@ -8,7 +8,8 @@ import numpy as np
 from leantensor.arrays.dtypes import INT32, INT64
 from leantensor.arrays.tables import as_tables
 from leantensor.graph.structure import Array, Value
-from leantensor.kernels.cpu.segment import MAX, MEAN, SUM, reduce_segments
+from leantensor.kernels.cpu.segment import reduce_segments
+from leantensor.kernels.segment_modes import MAX, MEAN, SUM
 from leantensor.segment.request import as_ids
 
 MODES = {"ReduceSum": SUM, "ReduceMean": MEAN, "ReduceMax": MAX}

@@ -21,7 +21,7 @@ from leantensor.graph.fusing.patterns import (
 )
 from leantensor.graph.fusing.wiring import Wiring
 from leantensor.graph.structure import Array, Node, Value
-from leantensor.kernels.cpu.segment import MAX, MEAN, SUM
+from leantensor.kernels.segment_modes import MAX, MEAN, SUM
 
 
 def _number(value: int, like: Pattern) -> Pattern:

@@ -18,7 +18,7 @@ from leantensor.graph.fusing.patterns import (
 )
 from leantensor.graph.fusing.wiring import Wiring
 from leantensor.graph.structure import Array, Node, Value
-from leantensor.kernels.cpu.segment import MAX, MEAN
+from leantensor.kernels.segment_modes import MAX, MEAN
 
 _FIRST_AXIS = literal([0])
 _MOST_PROLOGUE_NODES = 32

@@ -36,9 +36,7 @@ from leantensor.kernels.cpu.base.vectors import (
     where,
 )
 from leantensor.kernels.cpu.bounds import segment_end, task_start
-
-SUM, MEAN, SQRT_N, MAX, MIN = range(5)
-NO_PADDING = -1
+from leantensor.kernels.segment_modes import MAX, MIN, NO_PADDING, SQRT_N, SUM
 
 Totals: TypeAlias = tuple[Vector, ...]  # one for each cache line of a row
 

@@ -88,7 +88,7 @@ def _prepare(module: Embedding | EmbeddingBag, ids: torch.Tensor) -> None:
     if module.max_norm is None:
         return
     # torch's renormalisation takes negative ids, and stops halfway at one that is too large.
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and ((ids < 0) | (ids >= module.num_embeddings)).any():
         check_rows(ids.detach().cpu().numpy(), module.num_embeddings, LOOKUP)
     torch.embedding_renorm_(
         module.weight.detach(), ids.contiguous(), module.max_norm, module.norm_type

@@ -6,6 +6,7 @@ import torch
 
 from leantensor.arrays.dtypes import Array, DType
 from leantensor.arrays.views import as_numpy, as_tensor
+from leantensor.dispatch.devices import kernels_for, on_host, uses_triton
 from leantensor.optim._operands import (
     NUMPY,
     Gradient,
@@ -17,11 +18,9 @@ from leantensor.optim._operands import (
     sum_duplicates,
 )
 
-_KERNEL_DEVICE = "cpu"  # tests change it to run the code for other devices
-
 
 def _fits_kernel(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and _KERNEL_DEVICE == "cpu" and not tensor.is_neg()
+    return on_host(tensor) and not tensor.is_neg()
 
 
 class Tensors(Library):
@@ -63,6 +62,9 @@ class Tensors(Library):
             merged = merged.coalesce()
             rows, values = merged.indices()[0], merged.values()
         return Gradient(values, rows.contiguous(), shape)
+
+    def device_kernel(self, parameter: Any) -> Any:
+        return kernels_for(parameter, "update").prepare_update if uses_triton(parameter) else None
 
     def for_kernel(self, array: Any) -> Array | None:
         return as_numpy(array, "a tensor") if _fits_kernel(array) else None

@@ -1,70 +1,63 @@
-"""Each masked operation and its gradient, on NumPy arrays.
+"""Each masked operation and its gradient, on ndarrays or on tensors that stay on their device.
 
 All arrays have one rank: a reduced axis stays, with size 1. Arguments have been checked.
 """
 
+import math
 from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from leantensor.arrays.dtypes import FLOAT64, Array, DType, accumulator_of, native
-from leantensor.arrays.layout import empty_in_order, empty_like
+from leantensor.arrays.dtypes import FLOAT64, DType, accumulator_of, kind_of
 from leantensor.kernels import masked_formulas as formulas
-from leantensor.kernels.cpu.histogram import class_histograms
-from leantensor.kernels.cpu.masked import sweep
-from leantensor.masked._slices import Axes, Slices, divide, in_groups, reduced_shape
+from leantensor.masked import _either
+from leantensor.masked._either import cast, divide, dtype_of, empty, empty_like, where
+from leantensor.masked._slices import Axes, Slices, in_groups, reduced_shape
 
+Array: TypeAlias = Any
 quietly = np.errstate(all="ignore")
 
 
-def _per_slice(x: Array, axes: Axes, dtype: DType) -> Array:
-    return np.empty(reduced_shape(x.shape, axes), native(dtype))
+def _per_slice(x: Array, axes: Axes, dtype: DType | None = None) -> Array:
+    return empty(x, reduced_shape(x.shape, axes), dtype)
 
 
 def apply(x: Array, mask: Array, fill: float) -> Array:
-    apply_into(out := empty_like(x), x, mask, fill)
+    _copy_kept(out := empty_like(x), x, mask, fill)
     return out
 
 
 def apply_into(out: Array, x: Array, mask: Array, fill: float) -> None:
     for name, other in (("x", x), ("mask", mask)):
-        same = (other.ctypes.data, other.strides, other.shape, other.itemsize) == (
-            out.ctypes.data,
-            out.strides,
-            out.shape,
-            out.itemsize,
-        )
-        if not same and np.shares_memory(out, other):
+        if _either.overlap_partly(out, other):
             raise ValueError(f"out overlaps {name}; it must be the same array or apart from it")
-    if not out.flags.writeable or (
-        out.size and any(n > 1 and not step for n, step in zip(out.shape, out.strides, strict=True))
-    ):
+    steps = zip(out.shape, _either.byte_strides(out), strict=True)
+    is_broadcast = 0 not in out.shape and any(size > 1 and not step for size, step in steps)
+    if is_broadcast or (_either.is_numpy(out) and not out.flags.writeable):
         raise ValueError("out is read-only or a broadcast view; it must be writable")
-    sweep(
-        formulas.COPY,
-        x.shape,
-        tuple(range(x.ndim)),
-        mask,
-        x,
-        out=out,
-        fill=fill,
-        work=native(x.dtype),
-    )
+    _copy_kept(out, x, mask, fill)
+
+
+def _copy_kept(out: Array, x: Array, mask: Array, fill: float) -> None:
+    shape, axes = tuple(x.shape), tuple(range(x.ndim))
+    work = dtype_of(x) if kind_of(dtype_of(x)) != "float" else accumulator_of(dtype_of(x))
+    _either.sweep(formulas.COPY, shape, axes, mask, x, out=out, fill=fill, work=work)
 
 
 @quietly
 def reduce(x: Array, mask: Array, axes: Axes, kind: str) -> Array:
-    result = _per_slice(x, axes, x.dtype)
+    result = _per_slice(x, axes)
     for slices in in_groups(x.shape, axes, mask, most=2**17):  # it needs the fewest statistics
         if kind in ("sum", "mean"):
             (total,) = slices.total(formulas.SUM, x)
             if kind == "mean":
-                total /= np.maximum(slices.count(), 1)
+                total /= slices.count().clip(min=1)
         else:
             (total,) = slices.total(
                 formulas.LARGEST if kind == "max" else formulas.LARGEST_NEGATED, x
             )
-            total = np.where(slices.count(), total if kind == "max" else -total, 0)
+            total = where(slices.count() != 0, total if kind == "max" else -total, 0)
         slices.part(result)[...] = total
     return result
 
@@ -74,10 +67,10 @@ def spread(
     grad: Array, mask: Array, shape: Sequence[int], order: Sequence[int], axes: Axes, kind: str
 ) -> Array:
     """The gradient of a sum or a mean."""
-    out = empty_in_order(shape, order, grad.dtype)
+    out = empty(grad, shape, order=order)
     for slices in in_groups(shape, axes, mask):
         share = slices.part(grad) / slices.count() if kind == "mean" else slices.part(grad)
-        slices.fill(out, formulas.SPREAD, statistics=[share], work=accumulator_of(grad.dtype))
+        slices.fill(out, formulas.SPREAD, statistics=[share], work=accumulator_of(dtype_of(grad)))
     return out
 
 
@@ -97,18 +90,16 @@ def _mean_and_squares(slices: Slices, x: Array, count: Array) -> tuple[Array, Ar
     rough = divide(slices.total(formulas.SUM, x)[0], count)
     drift, squares = slices.total(formulas.DEVIATIONS, x, statistics=[rough])
     shift = divide(drift, count)
-    return np.where(np.isfinite(shift), rough + shift, rough), np.maximum(
-        squares - drift * shift, 0
-    )
+    return where(abs(shift) < math.inf, rough + shift, rough), (squares - drift * shift).clip(min=0)
 
 
 @quietly
 def moments(x: Array, mask: Array, axes: Axes, correction: float) -> tuple[Array, Array]:
-    means, variances = _per_slice(x, axes, x.dtype), _per_slice(x, axes, x.dtype)
+    means, variances = _per_slice(x, axes), _per_slice(x, axes)
     for slices in in_groups(x.shape, axes, mask):
         count = slices.count()
         slices.part(means)[...], squares = _mean_and_squares(slices, x, count)
-        slices.part(variances)[...] = divide(squares, np.maximum(count - correction, 0))
+        slices.part(variances)[...] = divide(squares, (count - correction).clip(min=0))
     return means, variances
 
 
@@ -120,7 +111,7 @@ def moments_gradient(
     for slices in in_groups(x.shape, axes, mask):
         count = slices.count()
         mean = divide(slices.total(formulas.SUM, x)[0], count)
-        slope = 2 * divide(slices.part(variance_grad), np.maximum(count - correction, 0))
+        slope = 2 * divide(slices.part(variance_grad), (count - correction).clip(min=0))
         slices.fill(
             out, formulas.AFFINE, x, statistics=[mean, slope, slices.part(mean_grad) / count]
         )
@@ -129,7 +120,7 @@ def moments_gradient(
 
 @quietly
 def softmax(x: Array, mask: Array, axes: Axes) -> Array:
-    out, work = empty_like(x), accumulator_of(x.dtype)
+    out, work = empty_like(x), accumulator_of(dtype_of(x))
     for slices in in_groups(x.shape, axes, mask):
         (largest,) = slices.total(formulas.LARGEST, x)
         (total,) = slices.total(formulas.EXP_SUM, x, statistics=[largest], work=work)
@@ -162,7 +153,7 @@ def batch_norm(
             spread[...] = divide(squares, count)
         else:
             centre[...], spread[...] = slices.part(mean), slices.part(variance)
-        scale = (1 if weight is None else slices.part(weight)) / np.sqrt(spread + eps)
+        scale = (1 if weight is None else slices.part(weight)) / (spread + eps) ** 0.5
         shift = 0 if bias is None else slices.part(bias)
         slices.fill(out, formulas.AFFINE, x, statistics=[centre, scale, shift])
     return out, means, variances, counts
@@ -174,11 +165,11 @@ def batch_norm_gradients(
     axes: Axes, eps: float, from_batch: bool, for_x: bool,
 ) -> tuple[Array, Array, Array]:  # fmt: skip
     """For `x` (empty unless `for_x`), and in float64 for the weight and the bias."""
-    out = empty_like(x) if for_x else np.empty(0, x.dtype)
+    out = empty_like(x) if for_x else empty(x, (0,))
     weight_grad, bias_grad = _per_slice(x, axes, FLOAT64), _per_slice(x, axes, FLOAT64)
     for slices in in_groups(x.shape, axes, mask):
         centre, count = slices.part(mean), slices.count()
-        inverse = np.where(count, 1 / np.sqrt(slices.part(variance) + eps), 0)
+        inverse = where(count != 0, (slices.part(variance) + eps) ** -0.5, 0)
         total, dot = slices.total(formulas.CENTRED_DOT, x, grad, statistics=[centre])
         slices.part(weight_grad)[...], slices.part(bias_grad)[...] = dot * inverse, total
         scale = inverse if weight is None else inverse * slices.part(weight)
@@ -194,7 +185,7 @@ def _loss_and_divisor(
     values: Array, mask: Array, weights: Array, reduction: str
 ) -> tuple[Slices, Array, Array]:
     (whole,) = in_groups(values.shape, range(values.ndim), mask)
-    divisor = np.ones((1,) * values.ndim) if reduction == "sum" else whole.count()
+    divisor = whole.count() ** (0 if reduction == "sum" else 1)
     if reduction == "mean_with_sample_weight":
         (divisor,) = whole.total(formulas.SUM, weights)
     return whole, divide(whole.total(formulas.DOT, values, weights)[0], divisor), divisor
@@ -204,7 +195,7 @@ def _loss_and_divisor(
 def loss(values: Array, mask: Array, weights: Array, reduction: str) -> Array:
     if reduction != "none":
         result = _loss_and_divisor(values, mask, weights, reduction)[1]
-        return result.astype(native(values.dtype)).reshape(())
+        return cast(result, dtype_of(values)).reshape(())
     (whole,) = in_groups(values.shape, range(values.ndim), mask)
     whole.fill(out := empty_like(values), formulas.PRODUCT, values, weights)
     return out
@@ -220,9 +211,9 @@ def loss_gradients(
         whole.fill(out, formulas.PRODUCT, weights, grad)
     else:
         whole, result, divisor = _loss_and_divisor(values, mask, weights, reduction)
-        factor = divide(grad.astype(FLOAT64), divisor)
+        factor = divide(cast(grad, FLOAT64), divisor)
         whole.fill(out, formulas.SCALE, weights, statistics=[factor])
-    weights_grad = np.empty(weights.shape if for_weights else 0, weights.dtype)
+    weights_grad = empty(weights, weights.shape if for_weights else (0,))
     shared = [axis for axis, size in enumerate(weights.shape) if size == 1]
     for slices in in_groups(values.shape, shared, mask) if for_weights else ():
         if reduction == "none":
@@ -238,11 +229,9 @@ def confusion(
     truth: Array, scores: Array, mask: Array | None, weights: Array | None, thresholds: Array
 ) -> Array:
     """tp, fp, tn and fn, one row each, for flat float64 thresholds."""
-    if np.isnan(thresholds).any():
-        raise ValueError(f"thresholds[{np.isnan(thresholds).argmax()}] is nan; it must be a number")
-    distinct, places = np.unique(thresholds, return_inverse=True)
-    histograms = class_histograms(truth, scores, mask, weights, distinct)
-    # Summed from each end: taking one from the total would cancel.
-    tn, fn = histograms.cumsum(axis=1)[:, places]
-    fp, tp = histograms[:, ::-1].cumsum(axis=1)[:, ::-1][:, places + 1]
-    return np.stack([tp, fp, tn, fn])
+    if (is_nan := thresholds != thresholds).any():
+        raise ValueError(f"thresholds[{int((is_nan * 1).argmax())}] is nan; it must be a number")
+    below, above = _either.counts_by_side(truth, scores, mask, weights, thresholds)
+    counts = empty(below, (4, len(thresholds)))
+    counts[0], counts[1], counts[2:] = above[1], above[0], below
+    return counts

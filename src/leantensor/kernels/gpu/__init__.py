@@ -1,0 +1,1 @@
+"""Triton kernels. Each module has the name and the functions of its twin in `kernels.portable`."""
