@@ -90,9 +90,8 @@ def main() -> None:
     print("| Work | Ours | torch | Ratio | Share of bandwidth | Target |\n" + "|---" * 6 + "|")
     for work, (ours, theirs), moved, target in results():
         share = moved / ours / bandwidth
-        print(
-            f"| {work} | {ours:.3f} ms | {theirs:.3f} ms | {theirs / ours:.2f}× | {share:.0%} | {target} |"
-        )
+        times = f"{ours:.3f} ms | {theirs:.3f} ms | {theirs / ours:.2f}×"
+        print(f"| {work} | {times} | {share:.0%} | {target} |")
 
 
 if __name__ == "__main__":

@@ -168,3 +168,10 @@ def test_a_scalar_that_rounds_alike_in_two_formats_does_not_name_the_other(wrapp
     scaled = model(nodes, [tensor("x", [99])], list("ABC"), weights)
     (culprit,) = lt.audit(scaled, backend=backend).culprits
     assert "in bfloat16;" in culprit.message
+
+
+def test_an_empty_constant_on_openvino():
+    empty = numpy_helper.from_array(np.zeros(0, np.int64))
+    nodes = [node("Constant", [], ["shape"], value=empty), node("Reshape", ["x", "shape"], ["y"])]
+    report = lt.audit(model(nodes, [tensor("x", [1])], ["y"]), backend="openvino:precision=f32")
+    assert report.verdict == "clean"

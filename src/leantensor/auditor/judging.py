@@ -33,6 +33,10 @@ class Judgement:
 
 def judge(step: Step, got: list[Value], computed_in: DType | None = None) -> Judgement:
     """Hold `got` to the step's results; `computed_in` allows a narrower type's rounding."""
+    if step.node.op_type == "Constant" and not any(np.size(x) for x in step.results or ()):
+        # It has no value to get wrong, and its readers check its shape. As a model's output,
+        # which it seldom really is, OpenVINO makes it a scalar.
+        return Judgement(Deviation(), 0.0)
     step = closest_resize(step, got)
     assert step.results is not None
     ours, theirs = in_canonical_order(step, step.results), in_canonical_order(step, got)

@@ -127,7 +127,7 @@ class DiffReport:
 
     def to_dict(self) -> dict[str, Any]:
         counts = Counter(finding.status for finding in self.findings)
-        document = {
+        document: dict[str, Any] = {
             "format": JSON_FORMAT,
             "verdict": self.verdict,
             "a": _source(self.a),
