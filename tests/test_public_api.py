@@ -19,6 +19,7 @@ MODULES = [
     "leantensor.masked",
     "leantensor.ops",
     "leantensor.optim",
+    "leantensor.torch.distributed",
     "leantensor.torch.nn",
     "leantensor.torch.optim",
 ]

@@ -1,5 +1,6 @@
 """Masked softmax and batch normalisation."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -53,9 +54,12 @@ def batch_norm(
 
 def normalise(
     x: Any, mask: Any, running_mean: Any, running_var: Any, weight: Any, bias: Any,
-    axis: int, training: bool, eps: float,
+    axis: int, training: bool, eps: float, across_ranks: Callable[..., Any] | None = None,
 ) -> tuple[Any, list[Any]]:  # fmt: skip
-    """The result, and each channel's mean, variance and count. Nothing is updated."""
+    """The result, and each channel's mean, variance and count. Nothing is updated.
+
+    `across_ranks` normalises in training, where other processes hold the rest of the batch.
+    """
     x = as_data(x, "x")
     (channel,) = as_axes(as_integer("axis", axis), x.ndim)
     for name, running in (("running_mean", running_mean), ("running_var", running_var)):
@@ -71,9 +75,11 @@ def normalise(
     variance = _per_channel(without_gradient(running_var), "running_var", x, channel)
     given = (None, None) if training else (mean, variance)
     axes = [other for other in range(x.ndim) if other != channel]
-    out, *batch = operations_for(x, weight, bias).batch_norm(
-        x, as_mask(mask, x), weight, bias, *given, axes, as_number("eps", eps)
-    )
+    operations, mask, eps = operations_for(x, weight, bias), as_mask(mask, x), as_number("eps", eps)
+    if across_ranks is None:
+        out, *batch = operations.batch_norm(x, mask, weight, bias, *given, axes, eps)
+    else:
+        out, *batch = across_ranks(x, mask, weight, bias, axes, eps)
     return out, [values.reshape(-1) for values in batch]
 
 

@@ -5,7 +5,6 @@ All arrays have one rank: a reduced axis stays, with size 1. Arguments have been
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,9 +12,8 @@ from leantensor.arrays.dtypes import FLOAT64, DType, accumulator_of, kind_of
 from leantensor.kernels import masked_formulas as formulas
 from leantensor.masked import _either
 from leantensor.masked._either import cast, divide, dtype_of, empty, empty_like, where
-from leantensor.masked._slices import Axes, Slices, in_groups, reduced_shape
+from leantensor.masked._slices import Array, Axes, Slices, in_groups, reduced_shape
 
-Array: TypeAlias = Any
 quietly = np.errstate(all="ignore")
 
 
@@ -179,6 +177,32 @@ def batch_norm_gradients(
         elif for_x:
             slices.fill(out, formulas.SCALE, grad, statistics=[scale])
     return out, weight_grad, bias_grad
+
+
+@quietly
+def batch_statistics(x: Array, mask: Array, axes: Axes) -> tuple[Array, Array, Array]:
+    """In float64: the mean, the sum of squares about it, and the count."""
+    means, squares, counts = (_per_slice(x, axes, FLOAT64) for _ in range(3))
+    for slices in in_groups(x.shape, axes, mask):
+        slices.part(counts)[...] = count = slices.count()
+        slices.part(means)[...], slices.part(squares)[...] = _mean_and_squares(slices, x, count)
+    return means, squares, counts
+
+
+@quietly
+def batch_norm_input_gradient(
+    grad: Array, x: Array, mask: Array, weight: Array | None, mean: Array, variance: Array,
+    weight_share: Array, bias_share: Array, axes: Axes, eps: float,
+) -> Array:  # fmt: skip
+    """For an `x` that is part of a batch. A share is the batch's gradient divided by its count."""
+    out = empty_like(x)
+    for slices in in_groups(x.shape, axes, mask):
+        inverse = (slices.part(variance) + eps) ** -0.5
+        scale = inverse if weight is None else inverse * slices.part(weight)
+        slope = -scale * inverse * slices.part(weight_share)
+        statistics = [slices.part(mean), slope, -scale * slices.part(bias_share), scale]
+        slices.fill(out, formulas.AFFINE_PLUS_SCALED, x, grad, statistics=statistics)
+    return out
 
 
 def _loss_and_divisor(

@@ -138,7 +138,7 @@ def _remember_batch_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor
 
 def _batch_norm_backward(ctx: Any, grad: Tensor, *_: Tensor) -> Gradients:
     for_x, __, for_weight, for_bias = ctx.needs_input_grad[:4]
-    x, weight, bias = _batch_norm_gradients(grad, *ctx.saved_tensors, *ctx.settings, for_x)
+    x, weight, bias = batch_norm_gradients(grad, *ctx.saved_tensors, *ctx.settings, for_x)
     return _first(
         ctx, x if for_x else None, None, weight if for_weight else None, bias if for_bias else None
     )
@@ -153,7 +153,7 @@ batch_norm = define(
     remember=_remember_batch_norm,
     backward=_batch_norm_backward,
 )
-_batch_norm_gradients = define(
+batch_norm_gradients = define(
     "masked_batch_norm_gradients(Tensor grad, Tensor x, Tensor mask, Tensor? weight, Tensor mean, "
     "Tensor variance, int[] axes, float eps, bool from_batch, bool for_x) -> (Tensor, "
     "Tensor, Tensor)",
@@ -163,6 +163,20 @@ _batch_norm_gradients = define(
         _like(x) if rest[-1] else x.new_empty(0),
         *(_per_slice(x, rest[4], torch.float64) for _ in range(2)),
     ),
+)
+batch_statistics = define(
+    "masked_batch_statistics(Tensor x, Tensor mask, int[] axes) -> (Tensor, Tensor, Tensor)",
+    cpu=_operations.batch_statistics,
+    device=_operations.batch_statistics,
+    shapes=lambda x, mask, axes: tuple(_per_slice(x, axes, torch.float64) for _ in range(3)),
+)
+batch_norm_input_gradient = define(
+    "masked_batch_norm_input_gradient(Tensor grad, Tensor x, Tensor mask, Tensor? weight, "
+    "Tensor mean, Tensor variance, Tensor weight_share, Tensor bias_share, int[] axes, "
+    "float eps) -> Tensor",
+    cpu=_operations.batch_norm_input_gradient,
+    device=_operations.batch_norm_input_gradient,
+    shapes=lambda grad, x, *_: _like(x),
 )
 
 

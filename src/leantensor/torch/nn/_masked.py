@@ -1,5 +1,6 @@
 """Modules that leave padding out. They take a mask without the channel axis, or lengths."""
 
+import functools
 from typing import Any, cast
 
 import torch
@@ -8,21 +9,50 @@ from leantensor import masked
 from leantensor.arrays.checks import INTEGERS
 from leantensor.arrays.views import as_kind_of, dtype_name
 from leantensor.masked._normalising import normalise, update_running
+from leantensor.masked._synchronised import batch_norm_across_ranks, has_other_ranks
 
 Tensor = torch.Tensor
 
 
 class _MaskedBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
+    # For modules that were converted or unpickled, which `__init__` never saw.
+    sync: bool = False
+    process_group: Any = None
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+        sync: bool = False,
+        process_group: Any = None,
+    ) -> None:
+        _check_sync(sync, process_group)
+        super().__init__(
+            num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias
+        )
+        self.sync, self.process_group = sync, process_group
+
     def forward(self, input: Tensor, mask: Tensor | None = None, *, lengths: Any = None) -> Tensor:
         """`mask` is `input`'s shape without the channels; `lengths` counts along axis 2."""
-        if mask is None and lengths is None:
+        across_ranks = None
+        if self.sync and self.training and has_other_ranks(self.process_group):
+            across_ranks = functools.partial(batch_norm_across_ranks, group=self.process_group)
+        is_masked = mask is not None or lengths is not None
+        if not is_masked and across_ranks is None:
             return super().forward(input)
         self._check_input_dim(input)  # type: ignore[no-untyped-call]
-        mask = _with_channel_axis(input, 1, mask, lengths)
+        mask = _with_channel_axis(input, 1, mask, lengths) if is_masked else None
         from_batch = self.training or self.running_mean is None
         running = (self.running_mean, self.running_var)
         out, batch = normalise(
-            input, mask, *running, self.weight, self.bias, 1, from_batch, self.eps
+            input, mask, *running, self.weight, self.bias, 1, from_batch, self.eps, across_ranks
         )
         if self.training and self.track_running_stats and self.num_batches_tracked is not None:
             self.num_batches_tracked.add_((batch[2] > 0).any())
@@ -30,17 +60,37 @@ class _MaskedBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
             update_running(*running, batch, 1 / seen if self.momentum is None else self.momentum, 1)
         return cast(Tensor, out)
 
+    def extra_repr(self) -> str:
+        settings: str = super().extra_repr()  # type: ignore[no-untyped-call]
+        return f"{settings}, sync=True" if self.sync else settings
+
+
+def _check_sync(sync: bool, process_group: Any) -> None:
+    if not isinstance(sync, bool):
+        raise TypeError(f"sync is {sync!r}; it must be True or False")
+    if process_group is not None and not sync:
+        raise ValueError("process_group was given, but sync is False; pass sync=True as well")
+
 
 class MaskedBatchNorm1d(_MaskedBatchNorm, torch.nn.BatchNorm1d):
-    """`torch.nn.BatchNorm1d` whose `forward` takes `mask` or `lengths=`. Masked outputs are 0."""
+    """`torch.nn.BatchNorm1d` whose `forward` takes `mask` or `lengths=`. Masked outputs are 0.
+
+    With `sync`, it trains on the statistics of all ranks of `process_group` (by default, of all).
+    """
 
 
 class MaskedBatchNorm2d(_MaskedBatchNorm, torch.nn.BatchNorm2d):
-    """`torch.nn.BatchNorm2d` whose `forward` takes `mask` or `lengths=`. Masked outputs are 0."""
+    """`torch.nn.BatchNorm2d` whose `forward` takes `mask` or `lengths=`. Masked outputs are 0.
+
+    With `sync`, it trains on the statistics of all ranks of `process_group` (by default, of all).
+    """
 
 
 class MaskedBatchNorm3d(_MaskedBatchNorm, torch.nn.BatchNorm3d):
-    """`torch.nn.BatchNorm3d` whose `forward` takes `mask` or `lengths=`. Masked outputs are 0."""
+    """`torch.nn.BatchNorm3d` whose `forward` takes `mask` or `lengths=`. Masked outputs are 0.
+
+    With `sync`, it trains on the statistics of all ranks of `process_group` (by default, of all).
+    """
 
 
 _MASKED_TYPES: dict[type, type[torch.nn.Module]] = {
@@ -50,14 +100,20 @@ _MASKED_TYPES: dict[type, type[torch.nn.Module]] = {
 }
 
 
-def convert_batch_norm(module: torch.nn.Module) -> torch.nn.Module:
+def convert_batch_norm(
+    module: torch.nn.Module, *, sync: bool = False, process_group: Any = None
+) -> torch.nn.Module:
     """Make each `BatchNorm1d`, `2d` and `3d` in `module` its masked form, in place; return it.
 
     Parameters, buffers and hooks stay the same objects, so an existing optimiser still works.
-    Subclasses, which may have a `forward` of their own, are left alone.
+    Subclasses, which may have a `forward` of their own, are left alone. With `sync`, every masked
+    batch norm in `module`, new or not, trains on the statistics of all ranks of `process_group`.
     """
+    _check_sync(sync, process_group)
     for each in module.modules():
         each.__class__ = _MASKED_TYPES.get(type(each), type(each))
+        if sync and isinstance(each, _MaskedBatchNorm):
+            each.sync, each.process_group = sync, process_group
     return module
 
 

@@ -1,0 +1,78 @@
+"""Row-sparse gradients under DistributedDataParallel, without a sparse all-reduce."""
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from leantensor.torch.optim._tensors import TENSORS
+
+__all__ = ["register_sparse_hook", "sparse_hook"]
+
+Tensor = torch.Tensor
+
+
+def register_sparse_hook(model: DistributedDataParallel) -> DistributedDataParallel:
+    """Make `model` average its gradients with `sparse_hook`, in its own process group; return it.
+
+    Call it on every rank, before the first backward pass.
+    """
+    if not isinstance(model, DistributedDataParallel):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a DistributedDataParallel")
+    model.register_comm_hook(model.process_group, sparse_hook)
+    return model
+
+
+def sparse_hook(
+    process_group: dist.ProcessGroup | None,
+    bucket: dist.GradBucket,  # type: ignore[name-defined]  # DDP checks this annotation
+) -> torch.futures.Future[Tensor]:
+    """A communication hook that averages gradients, and of a sparse one sends only its rows.
+
+    A sparse gradient comes back coalesced, with the same bits on every rank. A dense bucket is
+    all-reduced as usual. `process_group` must be the model's; None means the default group.
+    """
+    gradient = bucket.buffer()
+    if not gradient.is_sparse:
+        gradient.div_(dist.get_world_size(process_group))  # first, so that half cannot overflow
+        work = dist.all_reduce(gradient, group=process_group, async_op=True)
+        reduced: torch.futures.Future[Tensor] = work.get_future().then(lambda x: x.value()[0])
+        return reduced
+    # A future that is told its GPU makes those who wait for it wait for the current stream too.
+    averaged: torch.futures.Future[Tensor] = torch.futures.Future(
+        devices=[gradient.device] if gradient.is_cuda else None
+    )
+    averaged.set_result(_average_rows(gradient.detach(), process_group))
+    return averaged
+
+
+def _average_rows(gradient: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    own = TENSORS.gradient(gradient, "a gradient")  # each row once, however often it was used
+    own_rows, own_values = torch.as_tensor(own.rows), own.values.to(gradient.dtype)
+    count = own_rows.new_tensor([len(own_rows)])
+    counts = torch.cat(_gather(count, [1] * dist.get_world_size(group), group)).tolist()
+    rows_by_rank = _gather(own_rows, counts, group)
+    values_by_rank = _gather(own_values, counts, group)
+
+    rows, places = torch.cat(rows_by_rank).unique(return_inverse=True)
+    wide = torch.promote_types(gradient.dtype, torch.float32)
+    total = own_values.new_zeros((len(rows), *gradient.shape[1:]), dtype=wide)
+    # No rank names a row twice, so even a GPU's atomic additions happen in rank order.
+    for place, values in zip(places.split(counts), values_by_rank, strict=True):
+        total.index_add_(0, place, values.to(wide))
+    mean = total.div_(len(counts)).to(gradient.dtype)
+    return torch.sparse_coo_tensor(
+        rows[None], mean, gradient.shape, is_coalesced=True, check_invariants=False
+    )
+
+
+def _gather(own: Tensor, lengths: list[int], group: dist.ProcessGroup | None) -> list[Tensor]:
+    """Each rank's tensor. They travel padded to the longest, as Gloo takes only equal sizes."""
+    shape = (max(lengths), *own.shape[1:])
+    received = [own.new_empty(shape) for _ in lengths]
+    if len(own) < shape[0]:
+        padded = own.new_zeros(shape)
+        padded[: len(own)] = own
+        own = padded
+    if own.numel():
+        dist.all_gather(received, own.contiguous(), group=group)
+    return [each[:length] for each, length in zip(received, lengths, strict=True)]
