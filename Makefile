@@ -4,19 +4,27 @@ BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: demo test lint bench bench-gpu examples
+.PHONY: demo test lint check-wheel check-git bench bench-gpu examples
 
 demo: .venv/has-onnxruntime
 	$(BIN)/leantensor demo
 
 test: lint
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-wheel: | $(BIN)/python
+	rm -rf dist
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+	.ci/check-install "file://$$(ls "$(CURDIR)"/dist/*.whl)"
+
+check-git:
+	.ci/check-install "git+file://$(CURDIR)"
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -1,50 +1,42 @@
-"""Run the benchmarks named on the command line, or all, and print a Markdown table."""
+"""Run the benchmarks named on the command line, or all; print them and write them into the docs."""
 
 import multiprocessing
 import os
 import sys
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.harness import Row, run_suite
+from benchmarks.harness import run_suite
+from benchmarks.publishing import HEADER, format_row, publish
 
 SUITES = (
+    "audit",
     "comparison",
+    "diff",
     "segment",
     "training",
     "sparse",
     "masked",
     "executor",
     "fusing",
-    "audit",
-    "diff",
+    "scaling",
 )
-HEADER = "| Work | Peer | Ours | Theirs | Ratio | Target | Extra memory |\n" + "|---" * 7 + "|"
-
-
-def format_row(row: Row) -> str:
-    ours, theirs = (
-        f"{x:,.{0 if x >= 100 else 1 if x >= 10 else 2}f} {row.unit}"
-        for x in (row.ours, row.theirs)
-    )
-    aims = [f"{row.target:.3g}×"] if row.target else []
-    aims += [f"{row.most_mib:,.0f} MiB"] if row.most_mib else []
-    target = ", ".join(aims) + ("" if row.met else " **missed**")
-    extra = "" if row.extra_mib is None else f"{row.extra_mib:,.1f} MiB"
-    return (
-        f"| {row.work} | {row.peer} | {ours} | {theirs} | {row.ratio:.2f}× | {target} | {extra} |"
-    )
 
 
 def main() -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
     if unknown := set(sys.argv[1:]) - set(SUITES):
         sys.exit(f"no benchmark {unknown.pop()!r}; there are {', '.join(SUITES)}")
-    print(HEADER)
+    print(*HEADER, sep="\n")
     for suite in sys.argv[1:] or SUITES:
-        # A process each, so that no suite inherits another's threads or heap.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            for row in pool.submit(run_suite, suite).result():
-                print(format_row(row), flush=True)
+        # A process and an empty kernel cache each, so that no suite inherits from another.
+        with (
+            tempfile.TemporaryDirectory() as os.environ["LEANTENSOR_CACHE_DIR"],
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+        ):
+            lines = [format_row(suite, row) for row in pool.submit(run_suite, suite).result()]
+        print(*lines, sep="\n", flush=True)
+        publish({suite: lines}, SUITES)
 
 
 if __name__ == "__main__":

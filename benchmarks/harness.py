@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ class Row:
     target: float | None = None  # the least ratio that was aimed for
     extra_mib: float | None = None
     most_mib: float | None = None
+    compile_seconds: float = 0.0
 
     @property
     def ratio(self) -> float:
@@ -39,7 +40,23 @@ class Row:
 
 
 def run_suite(suite: str) -> list[Row]:
-    return list(importlib.import_module(f"benchmarks.{suite}").rows())
+    """Its rows, each with the time that it spent compiling kernels in this process."""
+    from leantensor.kernels.cpu.base.launch import Kernel
+
+    spent, find_code = [], Kernel._code
+
+    def timed(*arguments: Any) -> bytes:
+        start = time.perf_counter()
+        code = find_code(*arguments)
+        spent.append(time.perf_counter() - start)
+        return code
+
+    Kernel._code = timed
+    rows = []
+    for row in importlib.import_module(f"benchmarks.{suite}").rows():
+        rows.append(replace(row, compile_seconds=sum(spent)))
+        spent.clear()
+    return rows
 
 
 def alternate(

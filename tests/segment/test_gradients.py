@@ -96,9 +96,10 @@ def test_results_and_gradients_against_plain_loops(mode, seed, trailing, count, 
 
 
 @pytest.mark.parametrize("rows", [2, 2047, 2049, 2**22 + 1, 2**60])
-def test_the_sort_at_each_number_of_passes(rows):
+@pytest.mark.parametrize("count", [500, 100_003])
+def test_the_sort_at_each_number_of_passes_and_tasks(rows, count):
     rng = np.random.default_rng(0)
-    indices = np.append(rng.integers(0, rows, 500), [0, rows - 1, rows - 1])
+    indices = np.append(rng.integers(0, rows, count), [0, rows - 1, rows - 1])
     ids = rng.integers(0, 9, len(indices))
     grad = rng.integers(-9, 9, 9).astype(np.float32)
     got = lt.sparse_segment_grad(

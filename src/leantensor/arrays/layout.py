@@ -1,6 +1,6 @@
 """Results follow their input's order in memory, as in NumPy and torch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,21 @@ def memory_order(shape: Sequence[Any], strides: Sequence[Any]) -> tuple[int, ...
         return tuple(axes)
     ordered = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
     return tuple(next(ordered) if axis in moving else axis for axis in axes)
+
+
+def merge_axes(axes: Iterable[Sequence[int]]) -> list[tuple[int, ...]]:
+    """As few loops as visit the same elements in the same order, outermost first.
+
+    An axis, and a loop, is a size followed by one step for each array.
+    """
+    loops: list[tuple[int, ...]] = []
+    for size, *steps in axes:
+        if size == 1:
+            continue
+        if loops and loops[-1][1:] == tuple(size * step for step in steps):
+            size *= loops.pop()[0]
+        loops.append((size, *steps))
+    return loops
 
 
 def in_order(flat: Array, shape: Sequence[int], order: Sequence[int]) -> Array:

@@ -27,6 +27,24 @@ _CHECKPOINT = "Safetensors (a file, index or folder), .npy, .npz, PyTorch or ONN
 JsonFile = Annotated[Path | None, typer.Option("--json", metavar="F", help="Write it all as JSON.")]
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from leantensor.cli.version import show_version
+
+        show_version()
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, help="List backends and devices found."),
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def audit(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX file to audit.")],

@@ -22,8 +22,7 @@ _NEARLY_UNDERFLOWS = 2.0**-900
 def summarise_dense(
     actual: Array, expected: Array, rule: Rule, *, mismatches_only: bool = False
 ) -> Summary:
-    """With `mismatches_only`, maxima cover mismatches alone, norms and ulps are skipped, and NaNs
-    and infinities are counted only if something is mismatched."""
+    """With `mismatches_only`, maxima cover mismatches alone, and norms and ulps are skipped."""
     if not actual.size:
         return Summary()
     if is_extended(actual.dtype) or is_extended(expected.dtype):
@@ -41,7 +40,8 @@ def summarise_with(
     counts, floats = run(mismatches_only=mismatches_only, step_scale=step_scale)
     size = math.prod(shape)
     first = min(counts[:, layout.FIRST_MISMATCH].tolist())
-    if mismatches_only and first == layout.NOWHERE:
+    non_finite = counts[:, layout.ACTUAL_NAN : layout.EXPECTED_INF + 1]
+    if mismatches_only and first == layout.NOWHERE and not np.count_nonzero(non_finite):
         return _all_close(size)
     tallies = counts[:, layout.MISMATCHED : layout.EXPECTED_INF + 1].sum(axis=0).tolist()
     max_abs = _peak(counts, floats, layout.MAX_ABS, shape, exact=not steps_per_ulp)

@@ -10,6 +10,7 @@ import numpy as np
 from leantensor.arrays.blocks import Block, blocks
 from leantensor.arrays.dtypes import FLOAT32, DType, kind_of, named_dtype, native
 from leantensor.arrays.views import as_kind_of, as_numpy, dtype_name, is_tensor
+from leantensor.comparison.chunked import check_chunks, is_dask, summarise_chunked
 from leantensor.comparison.dense import summarise_dense, summarise_with
 from leantensor.comparison.entries import Entries, align, entries_of, is_sparse
 from leantensor.comparison.summary import Peak, Summary, merge
@@ -21,10 +22,12 @@ _BLOCK_ELEMENTS = 2**17
 
 
 def as_operand(value: Any, name: str) -> Any:
-    """A tensor or sparse array as it is, and anything else as an ndarray of numbers."""
+    """A tensor, Dask array or sparse array as it is, and anything else as an ndarray of numbers."""
     if is_tensor(value) or is_sparse(value):
         return value
-    array = as_numpy(value, name)
+    if is_dask(value):
+        check_chunks(value, name)
+    array = value if is_dask(value) else as_numpy(value, name)
     if kind_of(array.dtype) == "other":
         raise TypeError(
             f"{name} has dtype {array.dtype}; allowed are float, complex, integer and bool"
@@ -48,6 +51,8 @@ def summarise(actual: Any, expected: Any, rule: Rule, *, mismatches_only: bool) 
             return summarise_dense(a, b, rule, mismatches_only=mismatches_only)
         if all(map(is_tensor, sides)) and actual.device == expected.device:
             return _summarise_on_device(actual.detach(), expected.detach(), rule, mismatches_only)
+    if any(map(is_dask, sides)):
+        return summarise_chunked(actual, expected, rule, mismatches_only)
     leader = next(filter(_on_device, sides), None)
     if leader is not None and any(_on_device(x) and is_sparse(x) for x in sides):
         if all(map(is_torch_sparse, sides)) and actual.dense_dim() == expected.dense_dim():

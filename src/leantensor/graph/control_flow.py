@@ -8,10 +8,11 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from onnx import helper
 
+from leantensor.arrays.dtypes import FLOAT64, Array, DType
 from leantensor.graph.operators import Arithmetic, Operator, UnsupportedOperatorError
-from leantensor.graph.operators.dtypes import FLOAT64, DType, dtype_of, round_to, widen
+from leantensor.graph.operators.dtypes import dtype_of, round_to, widen
 from leantensor.graph.recording import SCOPE, entering
-from leantensor.graph.structure import Array, Graph, Node, TensorSpec, Value
+from leantensor.graph.structure import Graph, Node, TensorSpec, Value
 
 # Runs the body in the named attribute on the values of its inputs.
 _Call: TypeAlias = Callable[[str, Sequence[Value]], list[Value]]

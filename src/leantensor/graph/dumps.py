@@ -6,9 +6,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal
 
+from leantensor.arrays.dtypes import Array
 from leantensor.files.dump_format import Kind, unused_name
 from leantensor.graph.recording import matches
-from leantensor.graph.structure import Array, Value, read_only
+from leantensor.graph.structure import Value, read_only
 
 
 class TensorDump(Mapping[str, Array]):

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from leantensor.graph.structure import Array, numpy_dtype
+from leantensor.arrays.dtypes import Array
+from leantensor.graph.structure import numpy_dtype
 
 _PACKED_BITS: dict[int, int] = {
     TensorProto.INT2: 2,

@@ -9,8 +9,9 @@ import ml_dtypes
 import numpy as np
 from onnx import helper, numpy_helper
 
+from leantensor.arrays.dtypes import Array
 from leantensor.graph.shapes import SymbolicSizes, unknown_input
-from leantensor.graph.structure import Array, Graph, Node, TensorSpec, Value, format_shape
+from leantensor.graph.structure import Graph, Node, TensorSpec, Value, format_shape
 
 _Shape: TypeAlias = tuple[int, ...]
 
@@ -186,7 +187,7 @@ class _Generator:
             return self._shapes[name]
         constant = self._constant(name)
         if constant is not None:
-            return constant.shape
+            return tuple(constant.shape)
         return self._graph.value_types.get(name, TensorSpec(name)).shape
 
     def _constant(self, name: str) -> Array | None:

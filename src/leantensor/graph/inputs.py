@@ -8,10 +8,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from leantensor.arrays.dtypes import Array
 from leantensor.graph.errors import list_names, one_line
 from leantensor.graph.generating import generate_inputs
 from leantensor.graph.shapes import SymbolicSizes, unknown_input
-from leantensor.graph.structure import Array, Graph, TensorSpec, Value, format_shape
+from leantensor.graph.structure import Graph, TensorSpec, Value, format_shape
 
 __all__ = [
     "check_inputs",

@@ -21,10 +21,10 @@ from onnx import (
 )
 from onnx.checker import MAXIMUM_PROTOBUF
 
+from leantensor.arrays.dtypes import Array
 from leantensor.graph.errors import ModelError, list_names, one_line
 from leantensor.graph.ordering import name_nodes, sort_nodes
 from leantensor.graph.structure import (
-    Array,
     Dim,
     Graph,
     Node,

@@ -7,11 +7,11 @@ from types import MappingProxyType
 import numpy as np
 from onnx import NodeProto
 
+from leantensor.arrays.dtypes import Array
 from leantensor.files.dump_format import unused_name
 from leantensor.graph.ordering import sort_nodes
 from leantensor.graph.serializing import to_proto
 from leantensor.graph.structure import (
-    Array,
     Graph,
     Node,
     TensorSpec,

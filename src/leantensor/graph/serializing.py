@@ -13,9 +13,10 @@ from onnx import (
 )
 from onnx.checker import MAXIMUM_PROTOBUF
 
+from leantensor.arrays.dtypes import Array
 from leantensor.graph.encoding import onnx_type_of, to_raw
 from leantensor.graph.errors import ModelError
-from leantensor.graph.structure import Array, Graph, TensorSpec
+from leantensor.graph.structure import Graph, TensorSpec
 
 # Before this version of the format, every weight had to be an input too.
 _FIRST_IR_WITH_CONSTANT_WEIGHTS = 4

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
 from onnx import GraphProto, NodeProto, TypeProto, helper
 
+from leantensor.arrays.dtypes import Array
 from leantensor.graph.errors import did_you_mean
 
-Array: TypeAlias = npt.NDArray[Any]
 # An array; a list of arrays for a sequence; None for an empty optional.
 Value: TypeAlias = Any
 Dim: TypeAlias = int | str | None

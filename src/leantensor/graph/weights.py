@@ -5,10 +5,11 @@ from pathlib import Path
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
+from leantensor.arrays.dtypes import Array
 from leantensor.files.onnx_tensors import checked_shape, densify, external_range
 from leantensor.graph.encoding import byte_size, from_raw, to_raw
 from leantensor.graph.errors import ModelError, one_line
-from leantensor.graph.structure import Array, format_shape, numpy_dtype
+from leantensor.graph.structure import format_shape, numpy_dtype
 
 
 class WeightReader:

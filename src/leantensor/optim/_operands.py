@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, INT64, Array, DType, accumulator_of
+from leantensor.arrays.layout import in_order
 from leantensor.arrays.views import address_of, as_numpy, dtype_name
 from leantensor.kernels.update_rules import Functions
 from leantensor.sparse.slices import IndexedSlices
@@ -72,8 +73,7 @@ def empty_in_order(shape: Sequence[int], strides: Sequence[int], dtype: DType) -
     size = math.prod(shape)
     room = np.empty(size + _ALIGNMENT // dtype.itemsize, dtype)
     start = -address_of(room) % _ALIGNMENT // dtype.itemsize
-    ordered = room[start : start + size].reshape([shape[axis] for axis in order])
-    return ordered.transpose([order.index(axis) for axis in range(len(shape))])
+    return in_order(room[start : start + size], shape, order)
 
 
 class Library:

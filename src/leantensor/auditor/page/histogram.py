@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leantensor.arrays.dtypes import kind_of
+from leantensor.arrays.dtypes import Array, kind_of
 from leantensor.auditor.deviation import distance, tensor_pairs
 from leantensor.auditor.evidence import Evidence
-from leantensor.graph.structure import Array, describe_value
+from leantensor.graph.structure import describe_value
 
 _CHUNK = 2**16
 _MOST_BINS = 9

@@ -31,7 +31,7 @@ def assert_close(
 ) -> None:
     """`torch.testing.assert_close` in constant memory: raise unless the two are close.
 
-    They may be numbers, None, torch tensors, NumPy, JAX or SciPy sparse arrays, or sequences,
+    They may be numbers, None, torch tensors, NumPy, JAX, Dask or sparse arrays, or sequences,
     mappings and dataclasses of those. Finite values are close if
     `|actual - expected| <= atol + rtol * |expected|`. Every failing leaf is reported, worst first.
 

@@ -11,6 +11,7 @@ from leantensor.comparison.asserting.attributes import check_attributes, device_
 from leantensor.comparison.asserting.messages import array_failure, attribute_failure
 from leantensor.comparison.asserting.options import Failure, Options, UnsupportedError
 from leantensor.comparison.asserting.scalars import describe_numbers
+from leantensor.comparison.chunked import is_dask
 from leantensor.comparison.entries import is_sparse
 from leantensor.comparison.operands import as_operand, summarise, value_dtype
 from leantensor.comparison.summary import Summary, merge
@@ -36,6 +37,8 @@ def check_arrays(actual: Any, expected: Any, options: Options) -> Failure | None
         actual, expected = shards
     if isinstance(actual, SparseArray) or isinstance(expected, SparseArray):
         options = options._replace(sparse_by_value=True, check_stride=False)
+    if is_dask(actual) or is_dask(expected):
+        options = options._replace(check_stride=False)
     layouts = layout_of(actual), layout_of(expected)
     devices = device_of(actual), device_of(expected)
     try:
@@ -77,10 +80,16 @@ def _check_values(a: Any, b: Any, subject: str | None, options: Options) -> Fail
         f"Quantized {plain.lower()}" if getattr(a, "is_quantized", False) else plain
     )
     if a.ndim == 0:
-        x, y = ((z.to_dense() if is_sparse(z) else z).item() for z in (a, b))
+        x, y = (_only_element(z) for z in (a, b))
         return describe_numbers(subject, x, y, tolerances, options.symmetric)
     is_float8 = dtypes[0].itemsize == 1 and kind_of(dtypes[0]) == "float"
     return array_failure(subject, summary, tolerances, options, name_first=is_float8)
+
+
+def _only_element(array: Any) -> Any:
+    if is_dask(array):
+        return array.compute().item()
+    return (array.to_dense() if is_sparse(array) else array).item()
 
 
 def _summarise_nested(ours: Any, theirs: Any, rule: Rule) -> Summary | Failure:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from onnx import TensorProto
 
+from leantensor.arrays.dtypes import Array
 from leantensor.graph.backends.interface import Backend, Program, import_runtime
 from leantensor.graph.cancelling import CANCELLATION
 from leantensor.graph.encoding import (
@@ -18,7 +19,7 @@ from leantensor.graph.encoding import (
 )
 from leantensor.graph.errors import BackendError, list_names, one_line
 from leantensor.graph.serializing import to_bytes
-from leantensor.graph.structure import Array, Graph, TensorSpec, Value
+from leantensor.graph.structure import Graph, TensorSpec, Value
 
 _OPTIMIZATION_LEVELS = {
     "off": "ORT_DISABLE_ALL",

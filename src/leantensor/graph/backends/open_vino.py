@@ -9,12 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 from onnx import TensorProto
 
+from leantensor.arrays.dtypes import Array
 from leantensor.graph.backends.interface import Backend, Program, import_runtime
 from leantensor.graph.cancelling import CANCELLATION
 from leantensor.graph.encoding import from_raw, is_numpy_number, onnx_type_of, to_raw
 from leantensor.graph.errors import BackendError, list_names, one_line
 from leantensor.graph.serializing import to_bytes
-from leantensor.graph.structure import Array, Graph, Value
+from leantensor.graph.structure import Graph, Value
 
 _NON_NUMPY_TYPES: dict[str, int] = {
     "bf16": TensorProto.BFLOAT16,

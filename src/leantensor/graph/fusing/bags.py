@@ -5,9 +5,9 @@ from typing import TypeGuard
 import ml_dtypes
 import numpy as np
 
-from leantensor.arrays.dtypes import INT32, INT64
+from leantensor.arrays.dtypes import INT32, INT64, Array
 from leantensor.arrays.tables import as_tables
-from leantensor.graph.structure import Array, Value
+from leantensor.graph.structure import Value
 from leantensor.kernels.cpu.segment import reduce_segments
 from leantensor.kernels.segment_modes import MAX, MEAN, SUM
 from leantensor.segment.request import as_ids

@@ -6,10 +6,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from onnx import helper
 
+from leantensor.arrays.dtypes import FLOAT64, Array, DType
 from leantensor.graph.errors import BackendError, one_line
 from leantensor.graph.operators import Arithmetic, Operator
-from leantensor.graph.operators.dtypes import FLOAT64, DType, dtype_of, round_to, widen
-from leantensor.graph.structure import Array, Node, Value, describe_value
+from leantensor.graph.operators.dtypes import dtype_of, round_to, widen
+from leantensor.graph.structure import Node, Value, describe_value
 
 Values: TypeAlias = Mapping[str, Value]
 # The group's one result from the tensors that it reads, or None if it needs the original nodes.

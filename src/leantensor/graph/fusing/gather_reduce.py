@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
+from leantensor.arrays.dtypes import Array
 from leantensor.graph.fusing.bags import MODES, is_integers, is_table, reduce_bags
 from leantensor.graph.fusing.fused import Fusion, Values
 from leantensor.graph.fusing.patterns import attributes_of
 from leantensor.graph.fusing.wiring import Wiring
-from leantensor.graph.structure import Array, Node
+from leantensor.graph.structure import Node
 
 
 def find_gather_reduce(reduce: Node, wiring: Wiring) -> Fusion | None:

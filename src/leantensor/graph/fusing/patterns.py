@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import defs, helper
 
+from leantensor.arrays.dtypes import Array
 from leantensor.graph.loading import load_subgraph
 from leantensor.graph.operators import bind
-from leantensor.graph.structure import Array, Graph, Node, Value
+from leantensor.graph.structure import Graph, Node, Value
 
 # A tensor that all iterations share: the name of an outer one, or a constant of the body.
 _Source: TypeAlias = str | Array

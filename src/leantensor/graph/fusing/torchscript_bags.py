@@ -3,6 +3,7 @@
 import numpy as np
 from onnx import TensorProto
 
+from leantensor.arrays.dtypes import Array
 from leantensor.graph.fusing.bags import MODES, is_integers, is_table, is_true, reduce_bags
 from leantensor.graph.fusing.fused import Fusion, Values
 from leantensor.graph.fusing.patterns import (
@@ -17,7 +18,7 @@ from leantensor.graph.fusing.patterns import (
     role,
 )
 from leantensor.graph.fusing.wiring import Wiring
-from leantensor.graph.structure import Array, Node, Value
+from leantensor.graph.structure import Node, Value
 from leantensor.kernels.segment_modes import MAX, MEAN
 
 _FIRST_AXIS = literal([0])

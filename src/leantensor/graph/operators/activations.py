@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from leantensor.arrays.dtypes import FLOAT32, Array
 from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.base import DISCRETE, MOVES, ROUNDS
-from leantensor.graph.operators.dtypes import FLOAT32, Array, widen
+from leantensor.graph.operators.dtypes import widen
 from leantensor.graph.operators.registry import operator
 from leantensor.kernels.cpu import error_function
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
-from leantensor.graph.operators.dtypes import Array
+from leantensor.arrays.dtypes import Array
 
 Choice = TypeVar("Choice")
 

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from leantensor.graph.operators.dtypes import Array
+from leantensor.arrays.dtypes import Array
 
 Ints: TypeAlias = Array | Sequence[int]
 

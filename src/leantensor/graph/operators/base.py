@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from leantensor.graph.operators.dtypes import DType, dtype_of, round_to
+from leantensor.arrays.dtypes import DType
+from leantensor.graph.operators.dtypes import dtype_of, round_to
 
 
 class Arithmetic(enum.Enum):

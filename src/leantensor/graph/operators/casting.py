@@ -4,17 +4,9 @@ import ml_dtypes
 import numpy as np
 import onnx
 
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType
 from leantensor.graph.operators.base import DISCRETE
-from leantensor.graph.operators.dtypes import (
-    FLOAT32,
-    FLOAT64,
-    Array,
-    DType,
-    dtype_from_onnx,
-    is_float,
-    round_to,
-    widen,
-)
+from leantensor.graph.operators.dtypes import dtype_from_onnx, is_float, round_to, widen
 from leantensor.graph.operators.registry import operator
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from leantensor.arrays.dtypes import Array
 from leantensor.graph.operators.axes import ints
 from leantensor.graph.operators.base import DISCRETE, MOVES
-from leantensor.graph.operators.dtypes import Array
 from leantensor.graph.operators.registry import operator
 from leantensor.graph.operators.shapes import split_by_sizes
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from leantensor.arrays.dtypes import Array, DType
 from leantensor.graph.operators.axes import spread
 from leantensor.graph.operators.base import ROUNDS
-from leantensor.graph.operators.dtypes import Array, DType, widen
+from leantensor.graph.operators.dtypes import widen
 from leantensor.graph.operators.registry import operator
 from leantensor.graph.operators.windows import (
     WindowAxis,

@@ -1,17 +1,12 @@
 """Element types: which are floats, how to widen them, and how to round to them once."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
-DType: TypeAlias = np.dtype[Any]
-
-FLOAT32: DType = np.dtype(np.float32)
-FLOAT64: DType = np.dtype(np.float64)
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType
 
 _ML_FLOATS = frozenset(
     np.dtype(getattr(ml_dtypes, name))

@@ -7,9 +7,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from leantensor.arrays.dtypes import FLOAT64, Array
 from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.base import DISCRETE, MOVES, ROUNDS, Arithmetic
-from leantensor.graph.operators.dtypes import FLOAT64, Array, is_float, round_to
+from leantensor.graph.operators.dtypes import is_float, round_to
 from leantensor.graph.operators.registry import operator
 
 _UFUNCS: dict[Arithmetic, dict[str, np.ufunc]] = {

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, DType
 from leantensor.graph.operators.base import (
     Arithmetic,
     Operator,
@@ -13,14 +14,7 @@ from leantensor.graph.operators.base import (
     as_value,
     round_results,
 )
-from leantensor.graph.operators.dtypes import (
-    FLOAT32,
-    FLOAT64,
-    DType,
-    dtype_from_onnx,
-    dtype_of,
-    widen,
-)
+from leantensor.graph.operators.dtypes import dtype_from_onnx, dtype_of, widen
 from leantensor.graph.operators.long_tail import SETTINGS, classify, prepare_for_reference
 
 

@@ -5,15 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from leantensor.arrays.dtypes import FLOAT64, Array
 from leantensor.graph.operators.axes import ints
 from leantensor.graph.operators.base import DISCRETE, MOVES, ROUNDS
-from leantensor.graph.operators.dtypes import (
-    FLOAT64,
-    Array,
-    dtype_from_onnx,
-    is_float,
-    round_to,
-)
+from leantensor.graph.operators.dtypes import dtype_from_onnx, is_float, round_to
 from leantensor.graph.operators.registry import operator
 
 

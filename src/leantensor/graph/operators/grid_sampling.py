@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array
 from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.base import DISCRETE, ROUNDS, Arithmetic
-from leantensor.graph.operators.dtypes import FLOAT32, FLOAT64, Array, is_float, widen, zero
+from leantensor.graph.operators.dtypes import is_float, widen, zero
 from leantensor.graph.operators.interpolation import cubic_weight, linear_weight
 from leantensor.graph.operators.registry import Attributes, operator
 

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from leantensor.arrays.dtypes import Array
 from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.axes import along, spread
 from leantensor.graph.operators.base import DISCRETE, MOVES, ROUNDS, Arithmetic
-from leantensor.graph.operators.dtypes import Array, is_float, zero
+from leantensor.graph.operators.dtypes import is_float, zero
 from leantensor.graph.operators.registry import Attributes, operator
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from leantensor.graph.operators.dtypes import Array
+from leantensor.arrays.dtypes import Array
 
 
 def linear_weight(distance: Array) -> Array:

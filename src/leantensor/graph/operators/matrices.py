@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from leantensor.arrays.dtypes import Array, DType
 from leantensor.graph.operators.base import ROUNDS
-from leantensor.graph.operators.dtypes import Array, DType, widen
+from leantensor.graph.operators.dtypes import widen
 from leantensor.graph.operators.registry import operator
 
 BLOCK_ELEMENTS = 1 << 20

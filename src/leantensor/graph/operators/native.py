@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, DType
 from leantensor.graph.operators.base import Arithmetic, Operator, as_value, round_results
-from leantensor.graph.operators.dtypes import FLOAT32, FLOAT64, DType, dtype_of, is_float, widen
+from leantensor.graph.operators.dtypes import dtype_of, is_float, widen
 from leantensor.graph.operators.registry import Definition
 
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from leantensor.arrays.dtypes import Array, DType
 from leantensor.graph.operators.axes import spread
 from leantensor.graph.operators.base import ROUNDS
-from leantensor.graph.operators.dtypes import Array, DType, dtype_from_onnx
+from leantensor.graph.operators.dtypes import dtype_from_onnx
 from leantensor.graph.operators.registry import Attributes, operator
 
 

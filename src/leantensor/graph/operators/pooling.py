@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from leantensor.arrays.dtypes import Array
 from leantensor.graph.operators.axes import spread
 from leantensor.graph.operators.base import MOVES, ROUNDS
-from leantensor.graph.operators.dtypes import Array, value_range
+from leantensor.graph.operators.dtypes import value_range
 from leantensor.graph.operators.reductions import reduce_max
 from leantensor.graph.operators.registry import operator
 from leantensor.graph.operators.windows import WindowAxis, taps, window_axes

@@ -5,15 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType
 from leantensor.graph.operators.axes import spread
 from leantensor.graph.operators.base import DISCRETE, QUANTIZES, ROUNDS
 from leantensor.graph.operators.casting import convert
 from leantensor.graph.operators.convolution import conv
 from leantensor.graph.operators.dtypes import (
-    FLOAT32,
-    FLOAT64,
-    Array,
-    DType,
     dtype_from_onnx,
     is_float,
     round_to,

@@ -6,10 +6,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from leantensor.arrays.dtypes import Array
 from leantensor.graph.operators import activations as functions
 from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.base import ROUNDS
-from leantensor.graph.operators.dtypes import Array
 from leantensor.graph.operators.registry import operator
 
 Activation: TypeAlias = Callable[[Array], Array]

@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array
 from leantensor.graph.operators.axes import Ints, along, ints, positive_axes
 from leantensor.graph.operators.base import DISCRETE, MOVES, ROUNDS, Arithmetic
-from leantensor.graph.operators.dtypes import FLOAT32, FLOAT64, Array, is_float, value_range, widen
+from leantensor.graph.operators.dtypes import is_float, value_range, widen
 from leantensor.graph.operators.elementwise import divide
 from leantensor.graph.operators.registry import operator
 

@@ -15,8 +15,8 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+from leantensor.arrays.dtypes import DType
 from leantensor.graph.operators.base import Arithmetic
-from leantensor.graph.operators.dtypes import DType
 
 NEWEST_OPSET = 29
 """A schema newer than this may mean something that our functions do not know about."""

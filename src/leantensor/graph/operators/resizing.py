@@ -8,10 +8,11 @@ from fractions import Fraction
 
 import numpy as np
 
+from leantensor.arrays.dtypes import FLOAT64, Array
 from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.axes import along, ints, positive_axes, spread
 from leantensor.graph.operators.base import DISCRETE, ROUNDS, Arithmetic
-from leantensor.graph.operators.dtypes import FLOAT64, Array, is_float, value_range
+from leantensor.graph.operators.dtypes import is_float, value_range
 from leantensor.graph.operators.interpolation import cubic_weight, linear_weight
 from leantensor.graph.operators.registry import Attributes, operator
 

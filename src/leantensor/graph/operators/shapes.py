@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from leantensor.arrays.dtypes import Array
 from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.axes import Ints, along, ints, positive_axes
 from leantensor.graph.operators.base import DISCRETE, MOVES
-from leantensor.graph.operators.dtypes import Array, round_to, zero
+from leantensor.graph.operators.dtypes import round_to, zero
 from leantensor.graph.operators.registry import operator
 
 

@@ -5,10 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from leantensor.arrays.dtypes import INT64, Array
-from leantensor.kernels.cpu.base.launch import kernel
+from leantensor.kernels.cpu.base.launch import count_tasks, kernel
 from leantensor.kernels.cpu.base.memory import Pointer
+from leantensor.kernels.cpu.tiles import task_range
 
 _DIGIT_BITS = 11  # as many buckets as can be filled without leaving the cache
+
+_MOST_TASKS = 16
 
 
 class Groups(NamedTuple):
@@ -30,10 +33,20 @@ def group(ids: Array, limit: int, payload: Array | None = None, payload_limit: i
     passes = -(-bits // _DIGIT_BITS)
     digit = -(-bits // passes)
     keys, spare, starts = np.empty((3, count), INT64)  # together they get huge pages sooner
-    tallies, found = np.zeros(passes << digit, INT64), np.zeros(1, INT64)
-    _radix_sort(1, keys, spare, starts, found, tallies, ids, payload, count, shift, digit, passes)
-    carried, distinct = (spare, keys) if passes % 2 else (keys, spare)
-    return Groups(distinct[: found[0]].copy(), starts[: found[0]], carried)
+    tasks = count_tasks(keys.nbytes, _MOST_TASKS)
+    _pack(tasks, tasks, keys, ids, payload, count, shift)
+    for lowest in range(shift, shift + bits, digit):
+        tallies = np.zeros((tasks, 1 << digit), INT64)
+        _distribute(tasks, tasks, keys, None, count, tallies, lowest, digit)
+        # Within a bucket, each task's keys follow those of the tasks before it.
+        cursors = np.ascontiguousarray(tallies.T.cumsum().reshape(-1, tasks).T - tallies)
+        _distribute(tasks, tasks, keys, spare, count, cursors, lowest, digit)
+        keys, spare = spare, keys
+    found = np.zeros(tasks + 1, INT64)
+    _count_distinct(tasks, tasks, keys, count, shift, found)
+    distinct = np.empty(found.cumsum(out=found)[-1], INT64)
+    _unpack(tasks, tasks, keys, count, shift, found, distinct, starts, spare)
+    return Groups(distinct, starts[: len(distinct)], spare)
 
 
 def is_increasing(ids: Array) -> bool:
@@ -42,31 +55,58 @@ def is_increasing(ids: Array) -> bool:
 
 
 @kernel
-def _radix_sort(
-    task: int, keys: Pointer, spare: Pointer, starts: Pointer, found: Pointer, tallies: Pointer,
-    ids: Pointer, payload: Pointer | None, count: int, shift: int, digit: int, passes: int,
+def _pack(
+    task: int,
+    tasks: int,
+    keys: Pointer,
+    ids: Pointer,
+    payload: Pointer | None,
+    count: int,
+    shift: int,
+) -> None:
+    for position in task_range(task, tasks, count):
+        keys[position] = ids[position] << shift | (
+            position if payload is None else payload[position]
+        )
+
+
+@kernel
+def _distribute(
+    task: int, tasks: int, keys: Pointer, out: Pointer | None, count: int,
+    cursors: Pointer, lowest: int, digit: int,
 ) -> None:  # fmt: skip
-    mask = (1 << digit) - 1
-    for position in range(count):
-        value = ids[position]
-        keys[position] = value << shift | (position if payload is None else payload[position])
-        for turn in range(passes):
-            tallies[turn << digit | (value >> (turn * digit) & mask)] += 1
-    for turn in range(passes):
-        cursors, total = tallies + (turn << digit), 0
-        for bucket in range(mask + 1):
-            cursors[bucket], total = total, total + cursors[bucket]
-        for position in range(count):
-            key = keys[position]
-            cursor = cursors + (key >> (shift + turn * digit) & mask)
-            place = cursor[0]
-            spare[place], cursor[0] = key, place + 1
-        keys, spare = spare, keys
-    distinct, previous = 0, -1
-    for position in range(count):
-        value = keys[position] >> shift
-        keys[position] &= (1 << shift) - 1
-        spare[distinct], starts[distinct] = value, position  # kept only if the id is new
-        distinct += value != previous
+    """Move each key to its digit's cursor and advance that; without `out`, only count."""
+    cursors += task << digit
+    for position in task_range(task, tasks, count):
+        key = keys[position]
+        cursor = cursors + (key >> lowest & (1 << digit) - 1)
+        place = cursor[0]
+        cursor[0] = place + 1
+        if out is not None:
+            out[place] = key
+
+
+@kernel
+def _count_distinct(
+    task: int, tasks: int, keys: Pointer, count: int, shift: int, found: Pointer
+) -> None:
+    share = task_range(task, tasks, count)
+    distinct = int(share.start == 0 < count)
+    for position in range(max(share.start, 1), share.stop):
+        distinct += keys[position] >> shift != keys[position - 1] >> shift
+    found[task + 1] = distinct
+
+
+@kernel
+def _unpack(
+    task: int, tasks: int, keys: Pointer, count: int, shift: int, found: Pointer,
+    distinct: Pointer, starts: Pointer, carried: Pointer,
+) -> None:  # fmt: skip
+    share, slot, end = task_range(task, tasks, count), found[task], found[task + 1]
+    previous = keys[share.start - 1] >> shift if share.start else -1
+    for position in share:
+        value, carried[position] = keys[position] >> shift, keys[position] & (1 << shift) - 1
+        if slot < end:  # written each time and kept only if the id is new, to spare a branch
+            distinct[slot], starts[slot] = value, position
+        slot += value != previous
         previous = value
-    found[0] = distinct

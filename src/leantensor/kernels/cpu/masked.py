@@ -44,7 +44,7 @@ from leantensor.kernels.masked_formulas import FORMULAS, Formula, Functions
 
 _LANES = 16
 _FUNCTIONS = Functions(exp_of_non_positive, where)
-_LOOK_AHEAD_ROWS = 16
+_PREFETCH_ELEMENTS = 1024
 Totals = tuple[Vector, ...]
 
 
@@ -221,10 +221,11 @@ def _sweep(
     totals += task * totals_per_task
     share, inner = task_range(task, tasks, units), innermost(loops, depth)
     row, end = share.start * rows_per_unit, share.stop * rows_per_unit
+    lead = min(16, _PREFETCH_ELEMENTS // longest + 1)
     while row < end:
         start, run = locate_row(loops, depth, row)
         run = min(run, end - row)
-        row += run
+        row, ahead = row + run, 0
         for turn in range(run):
             at = moved(start, inner, turn)
             columns = min(longest, width - at[COLUMN])
@@ -234,12 +235,14 @@ def _sweep(
                         place = advance(out, at[3] + column * out_step)
                         write(place, out_step, columns - column, _filler(fill), _LANES)
                 continue
-            # The processor's own prefetcher would run on into rows that are masked.
-            coming = moved(at, inner, 1)
-            for _ in range(min(_LOOK_AHEAD_ROWS, run - turn - 1) if WHOLE_ROWS else 0):
-                if _is_kept(advance(mask, coming[2])):
-                    break
-                coming = moved(coming, inner, 1)
+            # Stay some kept rows ahead: the processor's own prefetcher would run into masked ones.
+            for _ in range(lead if ahead == 0 else 1):
+                ahead += 1
+                while WHOLE_ROWS and ahead < run:
+                    if _is_kept(advance(mask, moved(start, inner, ahead)[2])):
+                        break
+                    ahead += 1
+            coming = moved(start, inner, ahead)
             sums = _no_totals(FORMULA)
             for column in range(0, columns, _LANES):
                 left, slot = columns - column, at[SLOT] + column * slot_step

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leantensor.arrays.dtypes import INT64, Array
-from leantensor.arrays.layout import memory_order
+from leantensor.arrays.layout import memory_order, merge_axes
 from leantensor.kernels.cpu.base.launch import count_tasks
 from leantensor.kernels.cpu.base.memory import Pointer
 from leantensor.kernels.cpu.base.registry import inline
@@ -88,18 +88,12 @@ def plan_rows(
 def _merged_loops(
     shape: Sequence[int], reduced: Sequence[int], arrays: Sequence[Steps], order: Sequence[int]
 ) -> list[_Loop]:
-    loops: list[_Loop] = []
-    slot_step = 1
+    axes, slot_step = [], 1
     for axis in reversed(order):
-        size = shape[axis]
-        if size == 1:
-            continue
         steps = (*(array[axis] for array in arrays), 0 if axis in reduced else slot_step, 0)
-        slot_step *= 1 if axis in reduced else size
-        if loops and steps == tuple(loops[0].size * step for step in loops[0].steps):
-            loops[0] = loops[0]._replace(size=loops[0].size * size)
-        else:
-            loops.insert(0, _Loop(size, steps))
+        axes.append((shape[axis], *steps))
+        slot_step *= 1 if axis in reduced else shape[axis]
+    loops = [_Loop(loop[0], loop[1:]) for loop in merge_axes(reversed(axes))]
     return [_Loop(1, (0,) * 6)] * (2 - len(loops)) + loops
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leantensor.arrays.dtypes import INT64, Array
+from leantensor.arrays.layout import merge_axes
 from leantensor.kernels.cpu.base.memory import Pointer
 from leantensor.kernels.cpu.base.registry import inline
 
@@ -34,7 +35,9 @@ class Tiling(NamedTuple):
 @lru_cache(maxsize=512)
 def plan_tiles(shape: tuple[int, ...], first: tuple[int, ...], second: tuple[int, ...]) -> Tiling:
     """Plan from a non-empty shape and the two arrays' strides."""
-    axes = _merged_axes(shape, first, second)
+    positions = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    loops = merge_axes(zip(shape, first, second, positions, strict=True))
+    axes = [_Axis(size, 1, *steps) for size, *steps in loops]
     # Nearest neighbours in memory last. A broadcast axis says nothing about that.
     axes.sort(key=lambda axis: abs(axis.first_step or axis.second_step), reverse=True)
     axes = [_Axis(1, 1, 0, 0, 0)] * (2 - len(axes)) + axes
@@ -52,21 +55,6 @@ def plan_tiles(shape: tuple[int, ...], first: tuple[int, ...], second: tuple[int
         height = _TILE_ELEMENTS // width
     axes += [rows._replace(tile=height), columns._replace(tile=width)]
     return Tiling(np.array(axes, INT64), math.prod(-(-axis.size // axis.tile) for axis in axes))
-
-
-def _merged_axes(
-    shape: tuple[int, ...], first: tuple[int, ...], second: tuple[int, ...]
-) -> list[_Axis]:
-    axes: list[_Axis] = []
-    index_step = math.prod(shape)
-    for size, first_step, second_step in zip(shape, first, second, strict=True):
-        index_step //= size
-        if size == 1:
-            continue
-        if axes and axes[-1][2:4] == (size * first_step, size * second_step):
-            size *= axes.pop().size
-        axes.append(_Axis(size, 1, first_step, second_step, index_step))
-    return axes
 
 
 @inline

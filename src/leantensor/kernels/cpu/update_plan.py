@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leantensor.arrays.dtypes import INT64, Array, DType
+from leantensor.arrays.layout import merge_axes
 from leantensor.arrays.views import address_of
 from leantensor.kernels.cpu.base.launch import Variant, count_tasks, events
 from leantensor.kernels.cpu.update import ALL_ROWS, DENSE, GIVEN_ROWS, update_rows
@@ -99,11 +100,5 @@ def _plan(
 
 def _merged(axes: Sequence[_Axis]) -> list[_Axis]:
     """As few axes as cover the same elements, in the order of the parameter's memory."""
-    merged: list[_Axis] = []
-    for size, steps in sorted(axes, key=lambda axis: -abs(axis.steps[1])):
-        if size == 1:
-            continue
-        if merged and merged[-1].steps == tuple(size * step for step in steps):
-            size *= merged.pop().size
-        merged.append(_Axis(size, steps))
-    return merged
+    ordered = sorted(axes, key=lambda axis: -abs(axis.steps[1]))
+    return [_Axis(x[0], x[1:]) for x in merge_axes((size, *steps) for size, steps in ordered)]

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from leantensor.arrays.dtypes import Array
+from leantensor.arrays.layout import merge_axes
 from leantensor.kernels import summary as layout
 from leantensor.kernels.gpu.launch import launch
 from leantensor.kernels.portable import compare as portable
@@ -36,7 +37,7 @@ def summarise(
     *, mismatches_only: bool, step_scale: float = 1.0, scales: Array | None = None,
 ) -> tuple[Array, Array]:  # fmt: skip
     """As `kernels.cpu.compare.summarise`, with steps counted in float64."""
-    loops = _loops(actual, expected)
+    loops = merge_axes(zip(actual.shape, actual.stride(), expected.stride(), strict=True))[::-1]
     if len(loops) > _LEVELS or not (_is_readable(actual) and _is_readable(expected)):
         return portable.summarise(
             actual,
@@ -72,17 +73,6 @@ def summarise(
 def _is_readable(tensor: Tensor) -> bool:
     is_float8 = tensor.is_floating_point() and tensor.element_size() == 1
     return not (is_float8 or tensor.is_complex() or tensor.is_neg())
-
-
-def _loops(a: Tensor, b: Tensor) -> list[tuple[int, int, int]]:
-    """A size and two steps for each run of axes, innermost first."""
-    loops: list[tuple[int, int, int]] = []
-    for size, a_step, b_step in zip(a.shape[::-1], a.stride()[::-1], b.stride()[::-1], strict=True):
-        if loops and (a_step, b_step) == (loops[-1][0] * loops[-1][1], loops[-1][0] * loops[-1][2]):
-            loops[-1] = (loops[-1][0] * size, *loops[-1][1:])
-        elif size != 1:
-            loops.append((size, a_step, b_step))
-    return loops
 
 
 @triton.jit

@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from leantensor.arrays.layout import memory_order
+from leantensor.arrays.layout import memory_order, merge_axes
 from leantensor.kernels.gpu.launch import launch, power_of_two
 from leantensor.kernels.gpu.tracing import jit_formula
 from leantensor.kernels.masked_formulas import FORMULAS, Formula, Functions
@@ -94,13 +94,7 @@ def sweep(
 
 def _loops(shape: Sequence[int], axes: list[int], strides: list[tuple[int, ...]]) -> list[Loop]:
     """As few as cover these axes, innermost first, and at least `_LEVELS`."""
-    loops: list[Loop] = []
-    for axis in (axis for axis in reversed(axes) if shape[axis] != 1):
-        steps = tuple(each[axis] for each in strides)
-        if loops and steps == tuple(loops[-1][0] * step for step in loops[-1][1:]):
-            loops[-1] = (loops[-1][0] * shape[axis], *loops[-1][1:])
-        else:
-            loops.append((shape[axis], *steps))
+    loops = merge_axes((shape[axis], *(each[axis] for each in strides)) for axis in axes)[::-1]
     return loops + [(1, 0, 0, 0, 0, 0)] * (_LEVELS - len(loops))
 
 
