@@ -74,6 +74,13 @@ def rows() -> Iterator[Row]:
         "channels first", torch.randn(BATCH, CHANNELS, TIME), mask[:, None], 2, 1
     )
 
+    x, masks = torch.ones(10 * BATCH, TIME, CHANNELS), mask.repeat(10, 1)[:, :, None]
+    large, small = alternate(
+        *(partial(masked.mean, x[:n], masks[:n], 1) for n in (10 * BATCH, BATCH))
+    )
+    yield Row("masked mean, ten times the batch", "10 × ours", large, 10 * small)
+    del x
+
     rng = np.random.default_rng(0)
     scores, truth = rng.random(10**7, np.float32), rng.random(10**7) < 0.3
     thresholds = np.linspace(0, 1, 200, dtype=np.float32)

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch.nn.functional import embedding_bag
@@ -51,6 +52,10 @@ def rows() -> Iterator[Row]:
     for count, width in ((1_000_000, 1), (1_000_000, 50), (300_000, 300)):
         times = race(torch.rand(count, width), even, "sum", by_ids=False)
         yield Row(f"`embedding_bag` sum, {count:,} × {width}", PEER, *times, target=1)
+    table = torch.rand(TABLES[0])
+    sizes = [torch.randint(len(table), (n * BAGS, LENGTH)) for n in (10, 1)]
+    large, small = alternate(*(partial(lt.embedding_bag, ids, table, mode="sum") for ids in sizes))
+    yield Row("`embedding_bag` sum, ten times the bags", "10 × ours", large, 10 * small)
     lengths = torch.distributions.Pareto(1.0, 1.1).sample((BAGS,)).double()
     skewed = ((lengths.cumsum(0) - lengths) / lengths.sum() * BAGS * LENGTH).long()
     times = race(torch.rand(1_000_000, 64), skewed, "sum", by_ids=False)

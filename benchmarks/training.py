@@ -20,12 +20,14 @@ def trainer(
     optimiser: Callable[..., torch.optim.Optimizer],
     sparse: bool = True,
     rows: int = ROWS,
+    bags: int = BAGS,
 ) -> Step:
     module = table(rows, WIDTH, mode="sum", sparse=sparse)
-    updater, upstream = optimiser(module.parameters()), torch.randn(BAGS, WIDTH)
+    updater, upstream = optimiser(module.parameters()), torch.randn(bags, WIDTH)
+    offsets = torch.arange(bags) * LENGTH
 
     def step(ids: torch.Tensor) -> None:
-        module(ids, OFFSETS[:-1]).backward(upstream)
+        module(ids, offsets).backward(upstream)
         updater.step()
         updater.zero_grad()
 
@@ -85,3 +87,10 @@ def rows() -> Iterator[Row]:
     small, large = (trainer(nn.EmbeddingBag, lazy_adam, rows=n) for n in (ROWS, 10 * ROWS))
     times = alternate(large, small, fresh=draws["uniform"])
     yield Row("lazy Adam step, 10M × 64, same ids", "ours on 1M × 64", *times)
+    del large
+    many, ids = (
+        trainer(nn.EmbeddingBag, lazy_adam, bags=10 * BAGS),
+        [draws["Zipf"]()[0] for _ in range(10)],
+    )
+    large_ms, small_ms = alternate(partial(many, torch.cat(ids)), partial(small, ids[0]), rounds=5)
+    yield Row("lazy Adam step, Zipf ids, ten times the bags", "10 × ours", large_ms, 10 * small_ms)

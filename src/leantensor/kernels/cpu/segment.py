@@ -29,6 +29,9 @@ from leantensor.kernels.cpu.base.vectors import (
     Scalar,
     Vector,
     constant,
+    convert,
+    maximum,
+    minimum,
     multiply_add,
     rarely,
     reinterpret,
@@ -134,8 +137,12 @@ def _line_lanes(table: Pointer, half: int) -> int:
 
 def _combine(total: Vector, values: Vector, weight: Vector | None, mode: int) -> Vector:
     if mode in (MAX, MIN):
-        beats = values > total if mode == MAX else values < total
-        return where(beats | (values != values), values, total)  # NaN wins, as in NumPy
+        best = maximum(values, total) if mode == MAX else minimum(values, total)
+        if best.dtype.kind != "f":
+            return best
+        # NaN wins, as in NumPy. Setting every bit makes one, and is cheaper than a select.
+        bits = reinterpret(best, f"i{best.dtype.itemsize}")
+        return reinterpret(bits | -convert(values != values, bits.dtype), best.dtype)
     return total + values if weight is None else multiply_add(values, weight, total)
 
 
@@ -197,7 +204,6 @@ def _reduce(
         if start < 0 or stop < start or stop > count:
             failed[0] = 1
             return
-        ahead = min(distance, count - stop)
         column = 0
         while column < width:
             high = min(column + HALF, width - HALF)
@@ -208,6 +214,7 @@ def _reduce(
             while True:
                 totals = _identities(table, MODE, HALF)
                 block_end = min(position + _BLOCK_ROWS, stop)
+                ahead = min(distance, count - block_end)
                 while position < block_end:
                     index = row_at(indices, position)
                     if rarely(outside(index, rows)):
