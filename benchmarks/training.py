@@ -78,7 +78,7 @@ def rows() -> Iterator[Row]:
             continue
         step = trainer(nn.EmbeddingBag, ours)
         for name, draw in draws.items():
-            times, (ids,) = alternate(step, theirs, fresh=draw, rounds=9), draw()
+            times, (ids,) = alternate(step, theirs, fresh=draw, rounds=21), draw()
             allowed = len(ids.unique()) * (WIDTH * 4 + 8) / MIB + 32
             memory = extra_mib(partial(step, ids))
             yield Row(
