@@ -37,6 +37,13 @@ def public_objects():
             yield f"{module.__name__}.{name}", getattr(module, name)
 
 
+def own_members(value):
+    """The public methods and properties that we define."""
+    ours = [x for x in getattr(value, "__mro__", ()) if x.__module__.startswith("leantensor")]
+    found = {x: getattr(value, x) for owner in ours for x in vars(owner) if x[0] != "_"}
+    return sorted(name for name, x in found.items() if callable(x) or isinstance(x, property))
+
+
 def describe():
     for name, value in public_objects():
         if not callable(value):
@@ -49,12 +56,12 @@ def describe():
             )
         else:
             yield name + signature(value)
-        ours = [x for x in getattr(value, "__mro__", ()) if x.__module__.startswith("leantensor")]
-        for member in sorted({x for owner in ours for x in vars(owner) if x[0] != "_"}):
+        for member in own_members(value):
             found = getattr(value, member)
-            if callable(found) or isinstance(found, property):
-                yield f"{name}.{member}" + (signature(found) if callable(found) else "")
-    for name, command in typer.main.get_command(app).commands.items():
+            yield f"{name}.{member}" + (signature(found) if callable(found) else "")
+    root = typer.main.get_command(app)
+    yield from (f"leantensor {option.opts[0]}" for option in root.params)
+    for name, command in root.commands.items():
         yield from (f"leantensor {name} {option.opts[0]}" for option in command.params)
 
 
@@ -64,6 +71,12 @@ def test_public_names_and_signatures_are_pinned():
 
 def test_every_public_name_is_documented():
     assert [name for name, value in public_objects() if not value.__doc__] == []
+    members = [
+        (f"{name}.{x}", getattr(value, x))
+        for name, value in public_objects()
+        for x in own_members(value)
+    ]
+    assert [name for name, member in members if not inspect.getdoc(member)] == []
 
 
 def test_the_import_is_light():

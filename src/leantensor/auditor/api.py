@@ -111,14 +111,12 @@ def run_audit(
             for x in found
         ]
     nodes, outputs = findings.nodes(), _worst_outputs(results)
+    mostly_unmatched = conversion is not None and not conversion.is_mostly_matched
+    verdict: Verdict = "incomplete" if mostly_unmatched else _without_findings(nodes, outputs)
+    if found or unexplained:
+        verdict = "faulty" if found else "unexplained"
     return AuditReport(
-        verdict="faulty"
-        if found
-        else "unexplained"
-        if unexplained
-        else "incomplete"
-        if conversion and not conversion.is_mostly_matched
-        else _without_findings(nodes, outputs),
+        verdict=verdict,
         culprits=culprits,
         nodes=nodes,
         outputs=outputs,

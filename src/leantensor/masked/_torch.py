@@ -8,18 +8,15 @@ import torch
 from leantensor.arrays.layout import memory_order
 from leantensor.dispatch.torch_library import define
 from leantensor.masked import _operations
+from leantensor.masked._either import empty, empty_like
 from leantensor.masked._slices import reduced_shape
 
 Tensor = torch.Tensor
 Gradients = tuple[Tensor | None, ...]
 
 
-def _in_order(model: Tensor, shape: Sequence[Any], order: Sequence[int]) -> Tensor:
-    return torch.empty_permuted(shape, list(order), dtype=model.dtype, device=model.device)
-
-
-def _like(x: Tensor, *_: Any) -> Tensor:
-    return _in_order(x, x.shape, memory_order(x.shape, x.stride()))
+def _like(x: Tensor, *_: Any) -> Any:
+    return empty_like(x)
 
 
 def _per_slice(x: Tensor, axes: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
@@ -81,7 +78,7 @@ _spread = define(
     "int[] axes, str kind) -> Tensor",
     cpu=_operations.spread,
     device=_operations.spread,
-    shapes=lambda grad, mask, shape, order, *_: _in_order(grad, shape, order),
+    shapes=lambda grad, mask, shape, order, *_: empty(grad, shape, order=order),
     remember=_remember(1),
     backward=lambda ctx, grad: _first(ctx, reduce(grad, *ctx.saved_tensors, *ctx.settings[2:])),
 )

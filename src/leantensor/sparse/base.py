@@ -57,18 +57,22 @@ class SparseArray(ABC):
 
     @property
     def dense_shape(self) -> Shape:
+        """The shape of the array that this stands for."""
         return self._shape
 
     @property
     def shape(self) -> Shape:
+        """The same as `dense_shape`."""
         return self._shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes of `dense_shape`."""
         return len(self._shape)
 
     @property
     def dtype(self) -> DType:
+        """The dtype of the values."""
         return self._values.dtype
 
     def coalesce(self) -> Self:

@@ -21,10 +21,12 @@ class Embedding(torch.nn.Embedding):
         _refuse_frequency_scaling(self)
 
     def reset_parameters(self) -> None:
+        """As torch's, after asking for huge pages."""
         _advise(self.weight)
         super().reset_parameters()
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """The row of each id."""
         _prepare(self, input)
         result: torch.Tensor = look_up(input, self.weight, self.padding_idx, self.sparse)
         return result
@@ -44,6 +46,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         check_mode(self.mode)
 
     def reset_parameters(self) -> None:
+        """As torch's, after asking for huge pages."""
         _advise(self.weight)
         super().reset_parameters()
 
@@ -53,6 +56,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        """One row for each bag; see `leantensor.embedding_bag`."""
         closed = self.include_last_offset
         if input.is_nested:
             if offsets is not None:
