@@ -4,9 +4,14 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import leantensor as lt
+
+# Triton reads this on import, and collecting any test may import it through PyTorch.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 # Seeded, and without deadlines: the first example of a test may compile a kernel.
 settings.register_profile(

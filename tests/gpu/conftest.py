@@ -1,18 +1,15 @@
 """With a CUDA device these tests run on it. Without one, CPU tensors take the device's path,
 through Triton's interpreter."""
 
-import os
 from contextlib import contextmanager
 
 import pytest
 import torch
 
-HAS_CUDA = torch.cuda.is_available()
-if not HAS_CUDA:
-    os.environ["TRITON_INTERPRET"] = "1"
+from leantensor.dispatch import devices
+from leantensor.kernels.cpu.base.launch import events
 
-from leantensor.dispatch import devices  # noqa: E402
-from leantensor.kernels.cpu.base.launch import events  # noqa: E402
+HAS_CUDA = torch.cuda.is_available()
 
 
 class Device:
