@@ -23,6 +23,7 @@ class TensorEntry:
     shape: tuple[int, ...]
     open_bytes: Callable[[], AbstractContextManager[IO[bytes]]] = field(repr=False)
     order: Literal["C", "F"] = "C"
+    storage: str | None = None  # the quantised form in the file, which the stream decodes
 
     @property
     def nbytes(self) -> int:

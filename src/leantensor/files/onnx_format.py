@@ -1,40 +1,31 @@
 """The weights of an ONNX model: initializers and Constant nodes, in bodies and functions too."""
 
-import math
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from google.protobuf.message import DecodeError
 from onnx import (
     AttributeProto,
     GraphProto,
-    ModelProto,
     NodeProto,
     SparseTensorProto,
     TensorProto,
     helper,
-    numpy_helper,
 )
-from onnx.checker import MAXIMUM_PROTOBUF
 
-from leantensor.arrays.dtypes import Array, DType
-from leantensor.files.entries import ArrayEntry, LoadedEntry, TensorEntry, open_at
-from leantensor.files.onnx_tensors import checked_shape, densify, external_range
+from leantensor.arrays.dtypes import Array
+from leantensor.files.entries import ArrayEntry, LoadedEntry, open_at
+from leantensor.files.onnx_models import parse_model
+from leantensor.files.onnx_tensors import decode, densify, describe, external_extent
+from leantensor.files.packing import packed_entry
 
 _LITERAL_DTYPES = {"value_float": "float32", "value_int": "int64", "value_string": "object"}
 
 
 def index_onnx(path: Path) -> list[ArrayEntry]:
-    model = ModelProto()
-    try:
-        if path.stat().st_size <= MAXIMUM_PROTOBUF:
-            model.ParseFromString(path.read_bytes())
-    except (DecodeError, UnicodeDecodeError):
-        model.Clear()
+    model = parse_model(path).model
     # Protobuf parses a file cut between two fields without complaint; the opsets follow the graph.
     if not (model.HasField("graph") and model.opset_import):
         raise ValueError("is a truncated or damaged ONNX model, or no tensor file at all")
@@ -81,27 +72,11 @@ def _index_constant(name: str, attribute: AttributeProto, path: Path) -> ArrayEn
 
 def _index_tensor(name: str, tensor: TensorProto, path: Path) -> ArrayEntry:
     with _naming_weight(name):
-        shape = checked_shape(tensor)
-        dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type))
-        bits = _bits_of(dtype)
-        size = (math.prod(shape) * bits + 7) // 8
+        dtype, shape = describe(tensor)
         if tensor.data_location != TensorProto.EXTERNAL:
             return LoadedEntry(name, dtype, shape, partial(_decode, name, tensor))
-        if dtype.hasobject:
-            raise ValueError("strings cannot be external data")
-        file, offset, length = external_range(tensor, path, size)
-        if length != size:
-            raise ValueError(f"has {length} bytes, but {dtype} {list(shape)} takes {size}")
-    open_bytes = partial(open_at, file, offset)
-    if bits >= 8:
-        return TensorEntry(name, dtype, shape, open_bytes)
-
-    def unpack() -> Array:
-        with open_bytes() as stream:
-            raw = stream.read(size)
-        return _decode(name, TensorProto(data_type=tensor.data_type, dims=shape, raw_data=raw))
-
-    return LoadedEntry(name, dtype, shape, unpack)
+        file, offset, _ = external_extent(tensor, path)
+    return packed_entry(name, dtype, shape, partial(open_at, file, offset))
 
 
 def _index_sparse(name: str, sparse: SparseTensorProto, path: Path) -> ArrayEntry:
@@ -116,17 +91,9 @@ def _index_sparse(name: str, sparse: SparseTensorProto, path: Path) -> ArrayEntr
     return LoadedEntry(name, values.dtype, shape, read)
 
 
-def _bits_of(dtype: DType) -> int:
-    """ONNX packs the types that are narrower than a byte."""
-    packed = re.match(r"(?:u?int|float)([246])(?!\d)", dtype.name)
-    return int(packed[1]) if packed else 8 * dtype.itemsize
-
-
 def _decode(name: str, tensor: TensorProto) -> Array:
     with _naming_weight(name):
-        if tensor.data_type == TensorProto.STRING:  # left as bytes, which need not be UTF-8
-            return np.array(list(tensor.string_data), object).reshape(tuple(tensor.dims))
-        return numpy_helper.to_array(tensor)
+        return decode(tensor, None)
 
 
 @contextmanager

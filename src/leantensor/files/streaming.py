@@ -53,7 +53,7 @@ class BlockReader:
             yield from (whole[block] if block else whole for block in plan)
             return
         with entry.open_bytes() if plan.is_sequential else _open_seekable(entry) as stream:
-            start = stream.tell()
+            start = 0 if plan.is_sequential else stream.tell()
             for block in plan:
                 shape = tuple(axis.stop - axis.start for axis in block)
                 raw = self._room_for(math.prod(shape) * entry.dtype.itemsize)

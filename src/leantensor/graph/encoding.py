@@ -8,17 +8,8 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from leantensor.arrays.dtypes import Array
+from leantensor.files.packing import bits_of, unpack
 from leantensor.graph.structure import numpy_dtype
-
-_PACKED_BITS: dict[int, int] = {
-    TensorProto.INT2: 2,
-    TensorProto.UINT2: 2,
-    TensorProto.INT4: 4,
-    TensorProto.UINT4: 4,
-    TensorProto.FLOAT4E2M1: 4,
-    TensorProto.FLOAT6E2M3: 6,
-    TensorProto.FLOAT6E3M2: 6,
-}
 
 
 def onnx_type_of(dtype: np.dtype[Any]) -> int:
@@ -28,17 +19,12 @@ def onnx_type_of(dtype: np.dtype[Any]) -> int:
 
 
 def is_packed(onnx_type: int) -> bool:
-    return onnx_type in _PACKED_BITS
+    return bits_of(numpy_dtype(onnx_type)) < 8
 
 
 def is_numpy_number(dtype: np.dtype[Any]) -> bool:
     """False for strings and for ml_dtypes' types, which runtimes do not take as arrays."""
     return issubclass(dtype.type, np.number | np.bool_)
-
-
-def byte_size(onnx_type: int, shape: Sequence[int]) -> int:
-    bits = _PACKED_BITS.get(onnx_type) or 8 * numpy_dtype(onnx_type).itemsize
-    return (math.prod(shape) * bits + 7) // 8
 
 
 def to_raw(array: Array) -> Array:
@@ -50,7 +36,4 @@ def to_raw(array: Array) -> Array:
 
 def from_raw(raw: Array, onnx_type: int, shape: Sequence[int]) -> Array:
     """The inverse of `to_raw`: a view of `raw`, unless the type is packed."""
-    if is_packed(onnx_type):
-        packed = TensorProto(data_type=onnx_type, dims=shape, raw_data=raw.tobytes())
-        return numpy_helper.to_array(packed)
-    return raw.view(numpy_dtype(onnx_type)).reshape(tuple(shape))
+    return unpack(raw, numpy_dtype(onnx_type), math.prod(shape)).reshape(tuple(shape))

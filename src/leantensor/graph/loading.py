@@ -7,7 +7,6 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TypeAlias
 
-from google.protobuf.message import DecodeError
 from onnx import (
     GraphProto,
     ModelProto,
@@ -19,9 +18,9 @@ from onnx import (
     ValueInfoProto,
     inliner,
 )
-from onnx.checker import MAXIMUM_PROTOBUF
 
 from leantensor.arrays.dtypes import Array
+from leantensor.files.onnx_models import ModelFile, parse_model
 from leantensor.graph.errors import ModelError, list_names, one_line
 from leantensor.graph.ordering import name_nodes, sort_nodes
 from leantensor.graph.structure import (
@@ -51,8 +50,10 @@ def load_graph(path_or_proto: ModelSource) -> Graph:
         )
     path = Path(path_or_proto)
     try:
+        model, suits_runtimes = _parse_file(path)
         # Not resolved: external data lies beside a link to the model, not beside its target.
-        return _read_model(_parse_file(path), path.absolute())
+        graph = _read_model(model, path.absolute())
+        return graph if suits_runtimes else replace(graph, path=None)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from error
 
@@ -63,26 +64,15 @@ def load_subgraph(body: GraphProto, owner: Node, outer: Graph) -> Graph:
     return _assemble(body, weights, outer.opsets, outer.ir_version, owner.captured)
 
 
-def _parse_file(path: Path) -> ModelProto:
+def _parse_file(path: Path) -> ModelFile:
     try:
-        if path.is_dir():
-            raise ModelError("is a folder, not an ONNX file")
-        size = path.stat().st_size
-        if not path.is_file():
-            raise ModelError("is not a regular file")
-        if size == 0:
-            raise ModelError("is empty, not an ONNX model")
-        if size > MAXIMUM_PROTOBUF:
-            raise ModelError("is not an ONNX model: the format ends at 2 GiB")
-        model = ModelProto()
-        model.ParseFromString(path.read_bytes())
-        return model
+        return parse_model(path)
     except FileNotFoundError:
         raise FileNotFoundError(f"{path}: no such file") from None
     except OSError as error:
         raise ModelError(f"cannot be read: {error.strerror}") from error
-    except (DecodeError, UnicodeDecodeError) as error:
-        raise ModelError("is not an ONNX model, or is truncated") from error
+    except ValueError as error:
+        raise ModelError(str(error)) from error
 
 
 def _read_model(model: ModelProto, path: Path | None) -> Graph:

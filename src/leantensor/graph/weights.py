@@ -1,15 +1,14 @@
-"""Read the tensors stored in a model, or in files beside it, without trusting their headers."""
+"""The weights of a graph that is to be run."""
 
 from pathlib import Path
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, numpy_helper
+from onnx import SparseTensorProto, TensorProto
 
 from leantensor.arrays.dtypes import Array
-from leantensor.files.onnx_tensors import checked_shape, densify, external_range
-from leantensor.graph.encoding import byte_size, from_raw, to_raw
+from leantensor.files.onnx_tensors import Extent, as_text, decode, densify
+from leantensor.graph.encoding import to_raw
 from leantensor.graph.errors import ModelError, one_line
-from leantensor.graph.structure import format_shape, numpy_dtype
 
 
 class WeightReader:
@@ -21,7 +20,8 @@ class WeightReader:
 
     def read(self, tensor: TensorProto) -> Array:
         try:
-            array = self._decode(tensor)
+            array = decode(tensor, self._model_path, self._map)
+            array = as_text(array) if array.dtype.hasobject else array
         except (ValueError, TypeError, OverflowError, OSError) as error:
             raise ModelError(f"weight {tensor.name!r}: {one_line(error)}") from error
         array.flags.writeable = False
@@ -44,24 +44,8 @@ class WeightReader:
             tensor.ClearField("data_location")
             tensor.ClearField("external_data")
 
-    def _decode(self, tensor: TensorProto) -> Array:
-        onnx_type, shape = tensor.data_type, checked_shape(tensor)
-        size = byte_size(onnx_type, shape)
-        if tensor.data_location == TensorProto.EXTERNAL:
-            raw = self._external_bytes(tensor, size)
-        elif tensor.HasField("raw_data") and onnx_type != TensorProto.STRING:
-            raw = np.frombuffer(tensor.raw_data, np.uint8)
-        else:
-            return numpy_helper.to_array(tensor)
-        if raw.size != size:
-            raise ValueError(
-                f"has {raw.size} bytes, but {numpy_dtype(onnx_type)} {format_shape(shape)} "
-                f"takes {size}"
-            )
-        return from_raw(raw, onnx_type, shape)
-
-    def _external_bytes(self, tensor: TensorProto, size: int) -> Array:
-        path, offset, length = external_range(tensor, self._model_path, size)
+    def _map(self, extent: Extent) -> Array:
+        path, offset, length = extent
         if path not in self._mapped:
             self._mapped[path] = _map_file(path)
         return self._mapped[path][offset : offset + length]
