@@ -39,8 +39,32 @@ class Device:
         assert set(events) == {(name, "triton") for name in kernels if self.route == "gpu"}
 
 
+def hasten_interpreter(patch):
+    """Drop two chores that take half of its time and change no result."""
+    from triton.runtime import interpreter
+
+    # It would patch the language anew, member by member, for each call within a kernel.
+    patch_language, patched = interpreter._patch_lang, set()
+
+    def start_kernel(executor, *arguments, run=interpreter.GridExecutor.__call__, **constants):
+        patched.clear()
+        run(executor, *arguments, **constants)
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch_language(function)
+
+    patch.setattr(interpreter.GridExecutor, "__call__", start_kernel)
+    patch.setattr(interpreter, "_patch_lang", patch_once)
+    # It would redo each 32-bit operation in 64 bits, and then ignore the outcome.
+    options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    patch.setattr(interpreter.interpreter_builder, "options", options)
+
+
 @pytest.fixture(params=["gpu", "portable"])
-def device(request):
+def device(request, monkeypatch):
     if request.param == "gpu":
         pytest.importorskip("triton")
+        hasten_interpreter(monkeypatch)
     return Device(request.param)

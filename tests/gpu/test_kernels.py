@@ -1,8 +1,9 @@
-"""Device results against the CPU's, which the other tests hold to independent references."""
+"""Device results against plain float64 torch, and errors and summaries against the CPU's."""
 
 import dataclasses
 import itertools
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,12 +12,13 @@ import torch
 import leantensor as lt
 from leantensor.torch import nn, optim
 from tests.comparison.test_compare import awkward_pair
-from tests.masked.test_torch import MASK
+from tests.gpu import references
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 MODES = ["sum", "mean", "sqrt_n", "max", "min"]
 FULL = torch.cuda.is_available()
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+MASK = torch.tensor([[1, 1, 0, 1], [0, 0, 0, 0], [1, 0, 1, 0]], dtype=torch.bool)[..., None]
 
 
 def table_of(subset, *axes):
@@ -24,10 +26,15 @@ def table_of(subset, *axes):
     return list(itertools.product(*axes)) if FULL else subset
 
 
-def same_on_both(device, kernels, function, *arguments):
-    """Results, and gradients for whatever requires them."""
+def check(device, kernels, function, reference, *arguments):
+    """Results, and gradients for whatever requires them. Returns the device's."""
 
-    def evaluate(*given):
+    def in_float64(*given):
+        floats = [torch.is_tensor(x) and x.is_floating_point() for x in given]
+        out = reference(*(x.double() if f else x for x, f in zip(given, floats, strict=True)))
+        return out.to(given[0].dtype) if out.is_floating_point() else out
+
+    def evaluate(function, given):
         out = function(*given)
         leaves = [x for x in given if getattr(x, "requires_grad", False)]
         upstream = (
@@ -35,15 +42,18 @@ def same_on_both(device, kernels, function, *arguments):
         )
         return out, *(torch.autograd.grad(out, leaves, upstream) if leaves else ())
 
-    expected, moved = evaluate(*arguments), list(map(device.put, arguments))
+    expected, moved = evaluate(in_float64, arguments), list(map(device.put, arguments))
     with device.running(*kernels):
-        got = evaluate(*moved)
+        got = evaluate(function, moved)
     assert {x.device.type for x in got} == {device.name}
     for ours, theirs in zip(got, expected, strict=True):
         # The interpreter truncates to bfloat16 where hardware rounds: one ulp.
         eps = torch.finfo(ours.dtype).eps if ours.is_floating_point() else 0
         rtol, atol = (eps, 1e-3) if ours.itemsize == 2 else (64 * eps, 256 * eps)
-        lt.assert_close(ours.cpu(), theirs, rtol=rtol, atol=atol, equal_nan=True)
+        torch.testing.assert_close(
+            ours.cpu().to_dense(), theirs, rtol=rtol, atol=atol, equal_nan=True
+        )
+    return got
 
 
 @pytest.mark.parametrize(
@@ -82,46 +92,72 @@ def test_segments_of_every_length(device, mode, width, dtype, sparse):
     )
     kernels = ["_reduce"] + ["_add_row_dots"] * (weights is not None)
     function = getattr(lt, f"sparse_segment_{mode}")
-    same_on_both(
+    _, gradient, *_ = check(
         device,
         kernels,
         lambda *x: function(*x[:3], weights=x[3], sparse=sparse),
+        lambda t, i, s, w: references.reduce_segments(mode, t[i], s, int(s[-1]) + 1, w),
         table,
         indices,
         ids,
         weights,
     )
+    assert gradient.is_sparse == sparse
+    assert not sparse or gradient._indices().tolist() == [list(range(11))]
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("check", [True, False])
-def test_every_way_to_give_segments(device, mode, check):
+@pytest.mark.parametrize("checked", [True, False])
+def test_every_way_to_give_segments(device, mode, checked):
     torch.manual_seed(0)
     table = torch.randn(3, 6, 2, dtype=F64).permute(1, 2, 0).requires_grad_()
     table.data[5] = torch.nan
     ids, offsets = torch.tensor([3, 0, 1, 3, 5, 1]), torch.tensor([0, 2, 2, 4])
-    options = {"mode": mode, "check_indices": check}
-    for function in (
-        lambda t, i, o: getattr(lt, f"segment_{mode}")(t, i, 7, check_indices=check),
+    options = {"mode": mode, "check_indices": checked}
+
+    def agrees(function, rows, segment_of_each, segments):
+        def reference(t, *_):
+            return references.reduce_segments(
+                mode, t[rows], torch.tensor(segment_of_each), segments
+            )
+
+        check(device, ["_reduce"], function, reference, table, ids, offsets)
+
+    by_ids = getattr(lt, f"segment_{mode}")
+    agrees(lambda t, i, o: by_ids(t, i, 7, check_indices=checked), slice(None), ids.tolist(), 7)
+    agrees(
         lambda t, i, o: lt.embedding_bag(i, t, o, padding_idx=5, sparse=True, **options),
+        ids, [0, 0, 2, 2, -1, 3], 4,
+    )  # fmt: skip
+    agrees(
         lambda t, i, o: lt.embedding_bag(i, t, o, include_last_offset=True, **options),
-        lambda t, i, o: lt.embedding_bag(i.view(3, 2), t, **options),
-    ):
-        same_on_both(device, ["_reduce"], function, table, ids, offsets)
+        ids, [0, 0, 2, 2, -1, -1], 3,
+    )  # fmt: skip
+    agrees(lambda t, i, o: lt.embedding_bag(i.view(3, 2), t, **options), ids, [0, 0, 1, 1, 2, 2], 3)
 
 
 def test_integers_empty_inputs_and_modules(device):
     big, ids = torch.tensor([2**62 + 1, -(2**62), 3]), torch.tensor([1, 1, 0])
-    for function in (lt.segment_sum, lt.segment_max, lt.segment_min):
-        same_on_both(device, ["_reduce"], function, big, ids)
-    same_on_both(
-        device, ["_reduce"], lambda t, i: lt.segment_mean(t, i, 2), torch.ones(0, 3), ids[:0]
+    for function, of_two in (
+        (lt.segment_sum, 1),
+        (lt.segment_max, 2**62 + 1),
+        (lt.segment_min, -(2**62)),
+    ):
+        check(device, ["_reduce"], function, lambda *_, x=of_two: torch.tensor([3, x]), big, ids)
+    check(
+        device,
+        ["_reduce"],
+        lambda t, i: lt.segment_mean(t, i, 2),
+        lambda t, i: torch.zeros(2, 3),
+        torch.ones(0, 3),
+        ids[:0],
     )
     module = nn.Embedding(3, 4, padding_idx=0)
-    same_on_both(
+    check(
         device,
         ["_reduce"],
         lambda w, i: torch.func.functional_call(module, {"weight": w}, i),
+        lambda w, i: torch.nn.functional.embedding(i, w, padding_idx=0),
         module.weight,
         ids,
     )
@@ -206,17 +242,26 @@ def test_optimisers(device, name, options, walk, shape, dtype):
             for x, g in zip(rows, gradients, strict=True)
         ]
 
-    def train(place):
-        parameter = start.to(place, copy=True).requires_grad_()
-        optimiser = getattr(optim, name)([parameter], lr=0.1, lazy=walk == "lazy", **options)
-        for gradient in gradients:
-            parameter.grad = gradient.to(place)
-            optimiser.step()
-        return parameter, optimiser.state[parameter]
-
+    options, lazy = options | {"lr": 0.1}, walk == "lazy"
+    parameter = start.to(device.name, copy=True).requires_grad_()
+    optimiser = getattr(optim, name)([parameter], lazy=lazy, **options)
     with device.running("_update"):
-        got = train(device.name)
-    lt.assert_close(got, train("cpu"), check_device=False)
+        for gradient in gradients:
+            parameter.grad = gradient.to(device.name)
+            optimiser.step()
+    expected, state = references.train(name, options, start, gradients, lazy)
+    torch.testing.assert_close(parameter.detach().cpu(), expected.to(dtype))
+    # The rows that a float16 gradient repeats are added in float16.
+    tolerances = {"rtol": 2e-3, "atol": 2e-3} if dtype == F16 else {}
+    torch.testing.assert_close(
+        optimiser.state[parameter],
+        {
+            key: x if key == "step" else x.to(torch.promote_types(dtype, F32))
+            for key, x in state.items()
+        },
+        check_device=False,
+        **tolerances,
+    )
 
 
 MASKED = {
@@ -258,27 +303,28 @@ def test_masked_operations(device, name, shape, axis, dtype):
     weight = (torch.rand(shape[2]) + 1).to(dtype).requires_grad_(name in ("batch_norm", "loss"))
     if name == "softmax" and dtype == BF16 and not FULL:
         x = x.float()  # its gradient would start from the interpreter's truncated result
-    same_on_both(device, ["_sweep"], MASKED[name], x.requires_grad_(), mask, weight, axis)
+    reference = partial(references.masked, name)
+    check(device, ["_sweep"], MASKED[name], reference, x.requires_grad_(), mask, weight, axis)
 
 
 def test_other_masked_operations_stay_on_the_device(device):
-    scores, mask = torch.tensor([0.1, 0.5, torch.nan, 0.9]), torch.tensor([1, 1, 1, 0])
-    same_on_both(
-        device,
-        [],
-        lambda s, m: torch.stack(
-            lt.masked.confusion_counts(s > 0.3, s, [0.5, 0.2, 0.5], s * 0 + 2, m)
-        ),
-        scores.nan_to_num(),
-        mask,
+    scores, mask = map(
+        device.put, (torch.tensor([0.1, 0.5, torch.nan, 0.9]), torch.tensor([1, 1, 1, 0]))
     )
-    same_on_both(
-        device, [], lambda s, m: torch.stack(lt.masked.confusion_counts(m, s, [0.0])), scores, mask
-    )
-    same_on_both(
-        device, [], lambda x, m: lt.masked.apply(x, m, 7, out=x.clone()), mask * 2**60 + 1, mask
-    )
-    same_on_both(device, ["_sweep"], lambda x, m: lt.masked.max(x, m), scores, mask)
+    known, big = scores.nan_to_num(), mask * 2**60 + 1
+    with device.running():
+        weighted = lt.masked.confusion_counts(
+            known > 0.3, known, [0.5, 0.2, 0.5], known * 0 + 2, mask
+        )
+        plain = lt.masked.confusion_counts(mask, scores, [0.0])
+        filled = lt.masked.apply(big, mask, 7, out=big.clone())
+    with device.running("_sweep"):
+        largest = lt.masked.max(scores, mask)
+    assert {x.device.type for x in (*weighted, *plain, filled, largest)} == {device.name}
+    assert torch.stack(weighted).T.tolist() == [[0, 0, 4, 2], [2, 0, 4, 0], [0, 0, 4, 2]]
+    assert torch.stack(plain).T.tolist() == [[2, 1, 0, 1]]
+    assert filled.tolist() == [2**60 + 1] * 3 + [7]
+    assert largest.isnan()
 
 
 @pytest.mark.parametrize(
