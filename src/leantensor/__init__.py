@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from leantensor import masked, ops, optim
     from leantensor.auditor.api import audit
-    from leantensor.auditor.report import AuditReport
+    from leantensor.auditor.report.audit_report import AuditReport
     from leantensor.comparison.asserting.api import assert_close
     from leantensor.comparison.statistics import Comparison, compare
     from leantensor.graph.dumps import TensorDump, keep_tensors
@@ -65,7 +65,7 @@ __all__ = [
 # A name is imported on first use, so that nobody waits for onnx or LLVM who does not need them.
 _HOMES = {
     "auditor.api": "audit",
-    "auditor.report": "AuditReport",
+    "auditor.report.audit_report": "AuditReport",
     "comparison.asserting.api": "assert_close",
     "comparison.statistics": "Comparison compare",
     "graph.dumps": "TensorDump keep_tensors",

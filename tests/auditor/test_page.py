@@ -12,10 +12,10 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 
 import leantensor as lt
-from leantensor.auditor.evidence import Evidence
-from leantensor.auditor.page import render_notebook, render_page
-from leantensor.auditor.page.histogram import histogram_of
-from leantensor.auditor.report import Loss, NodeResult
+from leantensor.auditor.report.data import Loss, NodeResult
+from leantensor.auditor.report.evidence import Evidence
+from leantensor.auditor.report.page import render_notebook, render_page
+from leantensor.auditor.report.page.histogram import histogram_of
 from tests.graph.building import dense_layer, model, node, tensor
 
 HOSTILE = "</script><script>document.title='ran'</script>\"'><img src=x><!--{{ 7*7 }}"

@@ -12,10 +12,10 @@ import onnx
 import pytest
 
 import leantensor as lt
-from leantensor.auditor import reproducers
-from leantensor.auditor.evidence import Evidence
-from leantensor.auditor.report import Culprit
-from leantensor.auditor.reproducers import write_reproducers
+from leantensor.auditor.report import reproducers
+from leantensor.auditor.report.data import Culprit
+from leantensor.auditor.report.evidence import Evidence
+from leantensor.auditor.report.reproducers import write_reproducers
 from leantensor.graph.backends import is_installed
 from leantensor.graph.loading import load_graph
 from leantensor.graph.pieces import cut

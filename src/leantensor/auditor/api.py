@@ -12,7 +12,8 @@ from leantensor.auditor.findings import Findings
 from leantensor.auditor.impact import backend_impacts
 from leantensor.auditor.inputs import Inputs, batches
 from leantensor.auditor.reference import Reference
-from leantensor.auditor.report import AuditReport, NodeResult, OutputResult, Verdict
+from leantensor.auditor.report.audit_report import AuditReport
+from leantensor.auditor.report.data import NodeResult, OutputResult, Verdict
 from leantensor.auditor.runner import Runner
 from leantensor.graph.backends import is_installed, resolve_backend
 from leantensor.graph.loading import ModelSource, load_graph

@@ -11,7 +11,7 @@ from leantensor.auditor.node_check import NodeCheck
 from leantensor.auditor.outputs import Effort, Outcome, compare_outputs
 from leantensor.auditor.reference import Reference, Walk
 from leantensor.auditor.replay import replay
-from leantensor.auditor.report import OutputResult
+from leantensor.auditor.report.data import OutputResult
 from leantensor.auditor.runner import Runner
 from leantensor.graph.errors import BackendError
 from leantensor.graph.structure import Graph, Value

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, DType
-from leantensor.auditor.deviation import is_float, roundoff
+from leantensor.auditor.numerics.deviation import is_float, roundoff
 from leantensor.graph.control_flow import bind_control_flow
 from leantensor.graph.executor import bind_node, last_uses
 from leantensor.graph.loading import load_subgraph

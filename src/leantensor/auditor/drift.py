@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from leantensor.auditor.deviation import Allowance, is_float, measure, tensor_pairs
+from leantensor.auditor.numerics.deviation import Allowance, is_float, measure, tensor_pairs
 from leantensor.auditor.reference import Step, is_array
 from leantensor.auditor.replay import count_bytes
 from leantensor.auditor.runner import Runner

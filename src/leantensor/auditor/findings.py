@@ -4,14 +4,15 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from leantensor.auditor.deviation import tensor_pairs
-from leantensor.auditor.evidence import Evidence, evidence_of
+from leantensor.auditor.evidence import evidence_of
 from leantensor.auditor.fusion import Group
 from leantensor.auditor.judging import Judgement, differs_only_through_nan, judge
+from leantensor.auditor.numerics.deviation import tensor_pairs
 from leantensor.auditor.precision import Narrowing, find_narrowing
 from leantensor.auditor.reference import Step
 from leantensor.auditor.replay import Outcome, count_bytes
-from leantensor.auditor.report import Culprit, NodeResult
+from leantensor.auditor.report.data import Culprit, NodeResult
+from leantensor.auditor.report.evidence import Evidence
 from leantensor.auditor.runner import BackendCrashError
 from leantensor.graph.errors import BackendError
 from leantensor.graph.structure import Graph, describe_value

@@ -4,7 +4,7 @@ import numpy as np
 from onnx import helper
 
 from leantensor.arrays.dtypes import FLOAT64, Array, kind_of
-from leantensor.auditor.deviation import Allowance, distance, is_float, roundoff
+from leantensor.auditor.numerics.deviation import Allowance, distance, is_float, roundoff
 from leantensor.auditor.reference import Step
 from leantensor.graph.operators import Arithmetic
 from leantensor.graph.operators.dtypes import value_range

@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from leantensor.auditor.deviation import Deviation
-from leantensor.auditor.evidence import Evidence
+from leantensor.auditor.numerics.deviation import Deviation
 from leantensor.auditor.outputs import Effort, compare_outputs
 from leantensor.auditor.reference import Reference, is_array
 from leantensor.auditor.replay import count_bytes
+from leantensor.auditor.report.evidence import Evidence
 from leantensor.auditor.runner import Runner
 from leantensor.graph.errors import BackendError
 from leantensor.graph.pieces import cut

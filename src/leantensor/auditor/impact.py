@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leantensor.arrays.dtypes import kind_of
-from leantensor.auditor.deviation import Allowance, is_float, measure, tensor_pairs
+from leantensor.auditor.numerics.deviation import Allowance, is_float, measure, tensor_pairs
 from leantensor.auditor.reference import Reference, Walk, is_array
 from leantensor.auditor.runner import Runner
 from leantensor.graph.errors import BackendError

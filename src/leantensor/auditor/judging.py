@@ -6,7 +6,8 @@ import numpy as np
 
 from leantensor.arrays.dtypes import DType
 from leantensor.auditor import rounding
-from leantensor.auditor.deviation import (
+from leantensor.auditor.freedom import in_canonical_order, integer_allowance, near_ties
+from leantensor.auditor.numerics.deviation import (
     Allowance,
     Deviation,
     is_float,
@@ -14,7 +15,6 @@ from leantensor.auditor.deviation import (
     tensor_pairs,
     underflow,
 )
-from leantensor.auditor.freedom import in_canonical_order, integer_allowance, near_ties
 from leantensor.auditor.reference import Step
 from leantensor.auditor.resizing import closest_resize
 from leantensor.graph.operators import Arithmetic

@@ -10,7 +10,8 @@ from onnx import TensorProto
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, float_info
 from leantensor.auditor import rounding
-from leantensor.auditor.deviation import (
+from leantensor.auditor.judging import judge
+from leantensor.auditor.numerics.deviation import (
     Allowance,
     Deviation,
     distance,
@@ -22,7 +23,6 @@ from leantensor.auditor.deviation import (
     typical_size,
     underflow,
 )
-from leantensor.auditor.judging import judge
 from leantensor.auditor.reference import Reference, Step
 from leantensor.auditor.replay import run_side_by_side
 from leantensor.auditor.runner import Runner

@@ -14,8 +14,8 @@ from leantensor.arrays.dtypes import (
     float_info,
     named_dtype,
 )
-from leantensor.auditor.deviation import Allowance, is_float, measure
 from leantensor.auditor.judging import judge
+from leantensor.auditor.numerics.deviation import Allowance, is_float, measure
 from leantensor.auditor.reference import Step
 from leantensor.graph.structure import Value
 

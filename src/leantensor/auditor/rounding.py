@@ -14,7 +14,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType
-from leantensor.auditor.deviation import (
+from leantensor.auditor.freedom import attribute
+from leantensor.auditor.numerics.deviation import (
     Allowance,
     distance,
     is_float,
@@ -23,7 +24,6 @@ from leantensor.auditor.deviation import (
     typical_size,
     underflow,
 )
-from leantensor.auditor.freedom import attribute
 from leantensor.auditor.reference import Step
 from leantensor.graph.operators import Arithmetic
 from leantensor.graph.structure import Value

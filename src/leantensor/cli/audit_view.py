@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from leantensor.auditor.report import AuditReport, ConversionResult, Culprit, Loss
+from leantensor.auditor.report.data import ConversionResult, Culprit, Loss, ReportData
 from leantensor.cli.terminal import count_of, number, say, shorten
 
 _MOST_CULPRITS = 4
@@ -17,7 +17,7 @@ _OUTPUT_WORDS = {
 }
 
 
-def show_report(report: AuditReport) -> None:
+def show_report(report: ReportData) -> None:
     for note in report.notes:
         say((note, "yellow"))
     say((report.verdict.upper(), f"bold {_COLOURS[report.verdict]}"), f": {_headline(report)}")
@@ -29,7 +29,7 @@ def show_report(report: AuditReport) -> None:
     _show_summary(report)
 
 
-def _headline(report: AuditReport) -> str:
+def _headline(report: ReportData) -> str:
     if report.verdict == "faulty":
         return count_of(len(report.culprits), "culprit")
     if report.verdict == "unexplained":
@@ -65,7 +65,7 @@ def _show_conversion(conversion: ConversionResult, most_losses: int) -> None:
         _row("loss", f"{shorten(loss.nodes[0], 60)}: {_error_and_impact(loss)}")
 
 
-def _show_summary(report: AuditReport) -> None:
+def _show_summary(report: ReportData) -> None:
     statuses = Counter(node.status for node in report.nodes)
     against = "" if report.original is None else f", original {shorten(report.original, 40)}"
     _row("model", shorten(report.model, 60) + against)

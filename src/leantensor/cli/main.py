@@ -81,8 +81,8 @@ def audit(
 ) -> int:
     """Name the nodes that a backend or a conversion gets wrong."""
     from leantensor.auditor.api import run_audit
-    from leantensor.auditor.page import render_page
-    from leantensor.auditor.reproducers import check_folder, write_reproducers
+    from leantensor.auditor.report.page import render_page
+    from leantensor.auditor.report.reproducers import check_folder, write_reproducers
     from leantensor.cli.audit_view import show_report
     from leantensor.files.writing import write_text
 

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, Array, float_info
-from leantensor.auditor.deviation import is_float
 from leantensor.auditor.freedom import attribute
+from leantensor.auditor.numerics.deviation import is_float
 from leantensor.auditor.reference import Step
 from leantensor.graph.operators.dtypes import value_range
 from leantensor.graph.structure import Node

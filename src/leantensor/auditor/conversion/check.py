@@ -10,7 +10,7 @@ from leantensor.auditor.conversion.walking import Break, Suspect, TwinWalk
 from leantensor.auditor.findings import Finding, Findings
 from leantensor.auditor.impact import RepairedRuns, output_error, recovery
 from leantensor.auditor.reference import Reference
-from leantensor.auditor.report import ConversionResult, Culprit, Loss, OutputResult
+from leantensor.auditor.report.data import ConversionResult, Culprit, Loss, OutputResult
 from leantensor.graph.structure import Graph, Value
 
 # Each costs one more run of the model.

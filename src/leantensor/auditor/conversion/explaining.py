@@ -7,7 +7,7 @@ import numpy as np
 from leantensor.arrays.dtypes import FLOAT64, Array
 from leantensor.auditor import rounding
 from leantensor.auditor.conversion.region import Region, is_quantised
-from leantensor.auditor.deviation import distance, is_float, roundoff, underflow
+from leantensor.auditor.numerics.deviation import distance, is_float, roundoff, underflow
 from leantensor.auditor.reference import Reference, Step
 from leantensor.graph.operators import Arithmetic
 from leantensor.graph.operators.dtypes import value_range

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from leantensor.arrays.dtypes import kind_of
-from leantensor.auditor.deviation import is_float
+from leantensor.auditor.numerics.deviation import is_float
 from leantensor.graph.inputs import check_inputs, input_specs
 from leantensor.graph.structure import Graph, TensorSpec, Value
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from leantensor.arrays.dtypes import kind_of
 from leantensor.auditor.conversion.matching import WRAPPERS
-from leantensor.auditor.deviation import is_float
+from leantensor.auditor.numerics.deviation import is_float
 from leantensor.auditor.reference import Reference, Step, is_array
 from leantensor.graph.pieces import cut
 from leantensor.graph.structure import Graph, Node, Value

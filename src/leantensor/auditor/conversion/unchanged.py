@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from leantensor.auditor.deviation import Allowance, is_float, measure, roundoff, underflow
 from leantensor.auditor.judging import Judgement, judge
+from leantensor.auditor.numerics.deviation import Allowance, is_float, measure, roundoff, underflow
 from leantensor.auditor.reference import Step
 
 # Both sides are exact, so a node with the same wiring has no rounding of its own to plead.

@@ -18,11 +18,17 @@ from leantensor.auditor.conversion.feeding import feeds_for
 from leantensor.auditor.conversion.matching import match_tensors
 from leantensor.auditor.conversion.region import Region, is_narrow_float, is_quantised
 from leantensor.auditor.conversion.unchanged import has_same_wiring, judge_unchanged
-from leantensor.auditor.deviation import Allowance, Deviation, is_float, measure, tensor_pairs
-from leantensor.auditor.evidence import Evidence
 from leantensor.auditor.findings import describe_shapes
 from leantensor.auditor.impact import Repair, cast_like
+from leantensor.auditor.numerics.deviation import (
+    Allowance,
+    Deviation,
+    is_float,
+    measure,
+    tensor_pairs,
+)
 from leantensor.auditor.reference import Reference, Step
+from leantensor.auditor.report.evidence import Evidence
 from leantensor.graph.executor import last_uses
 from leantensor.graph.structure import Graph, Value
 

@@ -9,13 +9,12 @@ from importlib import resources
 from pathlib import PurePath
 from typing import Any
 
-import jinja2
 from markupsafe import Markup
 
-from leantensor.auditor.page import wording
-from leantensor.auditor.page.histogram import histogram_of
-from leantensor.auditor.page.neighbourhood import Wiring
-from leantensor.auditor.report import AuditReport
+from leantensor.auditor.report.data import ReportData
+from leantensor.auditor.report.page import wording
+from leantensor.auditor.report.page.histogram import histogram_of
+from leantensor.auditor.report.page.neighbourhood import Wiring
 
 _MOST_DRAWN_CULPRITS = 200
 # A sandboxed frame keeps the page's styles and script away from the notebook. The line above it
@@ -27,11 +26,11 @@ _NOTEBOOK = Markup(
 )
 
 
-def render_page(report: AuditReport) -> str:
+def render_page(report: ReportData) -> str:
     style, script = _read("page.css"), _read("plot.js") + _read("table.js")
     wiring = Wiring(report.nodes)
     drawn = zip(report.culprits[:_MOST_DRAWN_CULPRITS], report._evidence, strict=False)
-    page = _template().render(
+    page: str = _template().render(
         report=report,
         wording=wording,
         model_name=PurePath(report.model).name,
@@ -47,12 +46,12 @@ def render_page(report: AuditReport) -> str:
     return page.encode(errors="backslashreplace").decode()  # a path may hold lone surrogates
 
 
-def render_notebook(report: AuditReport) -> str:
+def render_notebook(report: ReportData) -> str:
     headline, page = wording.headline(report), render_page(report)
     return str(_NOTEBOOK.format(verdict=report.verdict, headline=headline, page=page))
 
 
-def _rows(report: AuditReport) -> list[list[Any]]:
+def _rows(report: ReportData) -> list[list[Any]]:
     """One for each node, in the order in which `plot.js` unpacks them."""
     ranks: dict[str, int] = {}
     for rank, culprit in enumerate(report.culprits, start=1):
@@ -87,7 +86,9 @@ def _read(name: str) -> str:
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def _template() -> Any:
+    import jinja2  # slow to import, and most audits write no page
+
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from leantensor.auditor.report import Culprit, NodeResult
+from leantensor.auditor.report.data import Culprit, NodeResult
 
 _BOX_WIDTH, _BOX_HEIGHT = 164, 38
 _COLUMN, _ROW, _MARGIN = 176, 56, 4

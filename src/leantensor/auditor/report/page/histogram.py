@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from leantensor.arrays.dtypes import Array, kind_of
-from leantensor.auditor.deviation import distance, tensor_pairs
-from leantensor.auditor.evidence import Evidence
+from leantensor.auditor.numerics.deviation import distance, tensor_pairs
+from leantensor.auditor.report.evidence import Evidence
 from leantensor.graph.structure import describe_value
 
 _CHUNK = 2**16

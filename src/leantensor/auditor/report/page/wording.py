@@ -2,7 +2,7 @@
 
 import math
 
-from leantensor.auditor.report import AuditReport
+from leantensor.auditor.report.data import ReportData
 
 VERDICT_ADVICE = {
     "clean": "This holds for these inputs and this backend. Audit real inputs too, if you have "
@@ -22,7 +22,7 @@ KIND_ADVICE = {
 }
 
 
-def headline(report: AuditReport) -> str:
+def headline(report: ReportData) -> str:
     if report.verdict == "faulty":
         count, total = len(report.culprits), len(report.nodes)
         return f"{count:,} culprit{'s' * (count != 1)} among {total:,} node{'s' * (total != 1)}"

@@ -23,9 +23,9 @@ from onnx import (
     shape_inference,
 )
 
-from leantensor.auditor.deviation import distance, is_float, roundoff, tensor_pairs
-from leantensor.auditor.evidence import Evidence
-from leantensor.auditor.report import AuditReport, Culprit
+from leantensor.auditor.numerics.deviation import distance, is_float, roundoff, tensor_pairs
+from leantensor.auditor.report.data import Culprit, ReportData
+from leantensor.auditor.report.evidence import Evidence
 from leantensor.graph.encoding import is_numpy_number, onnx_type_of
 from leantensor.graph.errors import ModelError
 from leantensor.graph.serializing import to_proto
@@ -72,7 +72,7 @@ def check_folder(path: str | os.PathLike[str]) -> None:
         raise PermissionError(f"cannot write into {str(target)!r}: permission denied")
 
 
-def write_reproducers(report: AuditReport, path: str | os.PathLike[str]) -> Written:
+def write_reproducers(report: ReportData, path: str | os.PathLike[str]) -> Written:
     """One new folder for each culprit. What is already in `path` stays as it is."""
     written = Written([], [])
     for rank, (culprit, evidence) in enumerate(
@@ -103,9 +103,7 @@ def _publish(parent: Path, name: str, files: Iterator[tuple[str, bytes]]) -> Pat
         shutil.rmtree(staged, ignore_errors=True)
 
 
-def _files(
-    report: AuditReport, culprit: Culprit, evidence: Evidence
-) -> Iterator[tuple[str, bytes]]:
+def _files(report: ReportData, culprit: Culprit, evidence: Evidence) -> Iterator[tuple[str, bytes]]:
     model = _typed_model(evidence)
     yield "model.onnx", model.SerializeToString()
     for role, declared, values in (

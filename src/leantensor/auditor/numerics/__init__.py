@@ -1,0 +1,1 @@
+"""What rounding can explain, and how far a result is from that."""

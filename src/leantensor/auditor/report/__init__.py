@@ -1,0 +1,1 @@
+"""What an audit found: its data, and that as JSON, a page and reproducers."""
