@@ -10,7 +10,7 @@ if _TYPE_CHECKING:
     from leantensor.comparison.asserting.api import assert_close
     from leantensor.comparison.statistics import Comparison, compare
     from leantensor.graph.dumps import TensorDump, keep_tensors
-    from leantensor.graph.model import GraphModel
+    from leantensor.inference.model import GraphModel
     from leantensor.kernels.cpu.base.threads import get_num_threads, set_num_threads
     from leantensor.segment.bags import embedding_bag
     from leantensor.segment.gradients import sparse_segment_grad, sparse_segment_weights_grad
@@ -69,7 +69,7 @@ _HOMES = {
     "comparison.asserting.api": "assert_close",
     "comparison.statistics": "Comparison compare",
     "graph.dumps": "TensorDump keep_tensors",
-    "graph.model": "GraphModel",
+    "inference.model": "GraphModel",
     "kernels.cpu.base.threads": "get_num_threads set_num_threads",
     "sparse.tensor": "SparseTensor",
     "sparse.slices": "IndexedSlices",

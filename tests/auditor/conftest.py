@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from leantensor.graph.backends import resolving
-from leantensor.graph.backends.builtin import BuiltinBackend
+from leantensor.backends import resolving
+from leantensor.backends.builtin import BuiltinBackend
 from leantensor.graph.loading import load_graph
 from leantensor.graph.serializing import to_proto
+from tests.backends.sabotaging import sabotage  # noqa: F401
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 import leantensor as lt
-from leantensor.graph.backends import resolving
-from leantensor.graph.backends.builtin import BuiltinBackend
+from leantensor.backends import resolving
+from leantensor.backends.builtin import BuiltinBackend
 from leantensor.graph.executor import bind_node
 from tests.graph.building import BACKENDS, RUNTIMES, model, node, tensor
 

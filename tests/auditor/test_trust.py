@@ -1,12 +1,6 @@
 """Crashes, hangs, control flow and foreign operators: the audit goes on, and blames rightly."""
 
-import os
 import platform
-import signal
-import subprocess
-import sys
-import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,46 +8,10 @@ import pytest
 import leantensor as lt
 from leantensor.graph.structure import subgraphs
 from tests.auditor.test_audit import blamed
-from tests.graph.building import RUNTIMES, dense_layer, graph, model, node, save, tensor
+from tests.backends.sabotaging import HANG, chain
+from tests.graph.building import RUNTIMES, graph, model, node, tensor
 
 pytest.importorskip("onnxruntime")
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-
-STUB = """
-import ctypes, os, signal, sys
-if "leantensor.auditor.worker_main" in sys.orig_argv:
-    from leantensor.graph.backends.onnx_runtime import OnnxRuntimeBackend as Backend
-    def compile(self, graph, throwaway, real=Backend.compile):
-        if {condition}:
-            with open({log!r}, "a") as log:
-                print(os.getpid(), file=log)
-            print("noise", file=sys.stderr)
-            {action}
-        return real(self, graph, throwaway)
-    Backend.compile = compile
-"""
-HANG = "ctypes.PyDLL(None).sleep(100)"  # holds the interpreter's lock, as a runtime may
-HOLDS_SIN = "any(b'Sin' in x.proto.SerializeToString() for x in graph.nodes)"
-
-
-@pytest.fixture
-def sabotage(tmp_path, monkeypatch):
-    """Makes workers misbehave. Gives a file that lists the process of each incident."""
-
-    def install(action, condition=HOLDS_SIN):
-        log = tmp_path / "incidents"
-        stub = STUB.format(action=action, condition=condition, log=str(log))
-        (tmp_path / "sitecustomize.py").write_text(stub)
-        monkeypatch.syspath_prepend(tmp_path)
-        return log
-
-    return install
-
-
-def chain(length=40):
-    types = ["Sin" if n == length // 2 else "Neg" for n in range(length)]
-    nodes = [node(x, [f"t{n}"], [f"t{n + 1}"], name=f"{x}{n}") for n, x in enumerate(types)]
-    return model(nodes, [tensor("t0", [4])], [f"t{length}"])
 
 
 def statuses(report):
@@ -88,58 +46,6 @@ def test_a_hang_costs_few_deadlines(sabotage, monkeypatch):
     assert blamed(report) == [("op", "Sin20")]
     assert "hangs" in report.culprits[0].message
     assert len(incidents.read_text().split()) <= 4
-
-
-def test_running_out_of_memory_is_no_fault_of_a_node(sabotage):
-    sabotage("os.kill(os.getpid(), signal.SIGKILL)")
-    with pytest.raises(MemoryError, match="killed"):
-        lt.audit(chain())
-
-
-@pytest.mark.parametrize("seconds", ["soon", "0", "nan"])
-def test_a_bad_deadline_is_refused(monkeypatch, seconds):
-    monkeypatch.setenv("LEANTENSOR_HANG_SECONDS", seconds)
-    with pytest.raises(ValueError, match="LEANTENSOR_HANG_SECONDS"):
-        lt.audit(dense_layer())
-
-
-def wait_for(condition):
-    end = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < end
-        time.sleep(0.02)
-
-
-def is_gone(pid):
-    try:
-        return "zombie" in Path(f"/proc/{pid}/status").read_text()
-    except OSError:
-        return True
-
-
-@linux_only
-@pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])
-def test_a_hung_worker_ends_with_an_unguarded_script(sabotage, tmp_path, ending):
-    incidents, scratch = sabotage(HANG), tmp_path / "scratch"
-    scratch.mkdir()
-    script = (
-        "import signal, sys, leantensor as lt;"
-        "signal.signal(signal.SIGINT, signal.default_int_handler);"
-        "sys.path.insert(0, sys.argv[2]); lt.audit(sys.argv[1])"
-    )
-    command = [sys.executable, "-c", script, save(chain(), tmp_path / "chain.onnx"), tmp_path]
-    environment = {**os.environ, "TMPDIR": str(scratch)}
-    with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as parent:
-        wait_for(lambda: incidents.exists() and incidents.read_text())
-        parent.send_signal(getattr(signal, ending))
-    wait_for(lambda: is_gone(int(incidents.read_text())))
-    assert list(scratch.iterdir()) == []
-
-
-def test_the_next_audit_reuses_the_worker(sabotage):
-    runs = sabotage("pass")
-    assert [lt.audit(chain()).verdict for _ in range(2)] == ["clean", "clean"]
-    assert len(set(runs.read_text().split())) == 1
 
 
 def loop(nodes, trips, weights=None, domains=()):
@@ -257,9 +163,3 @@ def test_contrib_operators_are_unchecked_and_the_audit_goes_on(backend, referenc
 def test_a_crash_on_a_contrib_operator_is_still_a_finding(sabotage):
     sabotage("os.abort()", "any(x.op_type == 'Gelu' for x in graph.nodes)")
     assert blamed(lt.audit(with_contrib_operators())) == [("op", "gelu")]
-
-
-def test_an_ignored_option_comes_back_from_the_worker(sabotage):
-    sabotage("self.ignored['threads'] = '1'")
-    report = lt.audit(chain(), backend="onnxruntime:threads=2")
-    assert report.notes == ["threads=2 was not tested: on this device onnxruntime uses 1."]

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from leantensor.graph.backends import BackendError, MissingBackendError, resolve_backend
+from leantensor.backends import BackendError, MissingBackendError, resolve_backend
 from leantensor.graph.loading import load_graph
-from leantensor.graph.model import GraphModel
+from leantensor.inference.model import GraphModel
 from tests.graph import building
 from tests.graph.building import BACKENDS, RUNTIMES, dense_layer, model, needs, node, tensor
 
@@ -105,7 +105,7 @@ def test_a_default_can_be_overridden(backend, ir_version, tmp_path):
 def test_awkward_arrays(backend, value):
     x, y = (tensor(name, value.shape, value.dtype) for name in "xy")
     graph = load_graph(model([node("Identity", ["x"], ["y"])], [x], [y]))
-    result = resolve_backend(backend).prepare(graph, throwaway=True).run({"x": value})["y"]
+    result = resolve_backend(backend).prepare(graph, purpose="once").run({"x": value})["y"]
     np.testing.assert_array_equal(result, value, strict=True)
 
 

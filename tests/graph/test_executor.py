@@ -6,8 +6,8 @@ import pytest
 from leantensor.graph.errors import BackendError
 from leantensor.graph.executor import bind_node
 from leantensor.graph.loading import load_graph
-from leantensor.graph.model import GraphModel
 from leantensor.graph.operators import Arithmetic
+from leantensor.inference.model import GraphModel
 from tests.graph.building import BACKENDS, branching, graph, model, needs, node, tensor
 
 WITH_LOOPS = ["numpy", "exact", needs("onnxruntime")]

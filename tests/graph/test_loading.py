@@ -5,8 +5,8 @@ from onnx import helper, numpy_helper
 
 from leantensor.graph.errors import ModelError
 from leantensor.graph.loading import load_graph
-from leantensor.graph.model import GraphModel
 from leantensor.graph.structure import TensorSpec
+from leantensor.inference.model import GraphModel
 from tests.graph import building
 from tests.graph.building import dense_layer, graph, model, node, save, tensor
 

@@ -2,8 +2,8 @@ import numpy as np
 import onnx
 import pytest
 
+from leantensor.backends import resolve_backend
 from leantensor.graph import serializing
-from leantensor.graph.backends import resolve_backend
 from leantensor.graph.errors import ModelError
 from leantensor.graph.loading import load_graph
 from leantensor.graph.pieces import cut, rename_node, to_proto
@@ -19,7 +19,7 @@ def test_disconnected_nodes_keep_their_weights(backend):
     assert list(piece.weights) == ["w"]
     assert np.shares_memory(piece.weights["w"], graph.weights["w"])
 
-    results = resolve_backend(backend).prepare(piece, throwaway=True).run(values)
+    results = resolve_backend(backend).prepare(piece, purpose="once").run(values)
     np.testing.assert_array_equal(results["product"], graph.weights["w"])
     assert results["y"].tolist() == [0, 1]
 

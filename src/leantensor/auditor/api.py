@@ -14,8 +14,8 @@ from leantensor.auditor.inputs import Inputs, batches
 from leantensor.auditor.reference import Reference
 from leantensor.auditor.report.audit_report import AuditReport
 from leantensor.auditor.report.data import NodeResult, OutputResult, Verdict
-from leantensor.auditor.runner import Runner
-from leantensor.graph.backends import is_installed, resolve_backend
+from leantensor.backends import is_installed
+from leantensor.backends.runner import Runner
 from leantensor.graph.loading import ModelSource, load_graph
 from leantensor.graph.structure import describe_value
 
@@ -76,11 +76,9 @@ def run_audit(
     results: list[OutputResult] = []
     unexplained = False
     with ExitStack() as stack:
-        runner, exact = (
-            stack.enter_context(Runner(resolve_backend(x))) for x in (backend, reference)
-        )
+        runner, exact = (stack.enter_context(Runner(x)) for x in (backend, reference))
         oracle = Reference(exact, [runner])
-        findings = Findings(graph, runner.backend.spec)
+        findings = Findings(graph, runner.spec)
         conversion = None if source is None else ConversionCheck(oracle, graph, source, findings)
         for findings.batch, (_, load) in enumerate(sets):
             feeds = load()
@@ -96,11 +94,7 @@ def run_audit(
                 leading = finding.culprit.nodes[:_MOST_NARROWED_SUSPECTS]
                 findings.add_impacts("op", backend_impacts(oracle, runner, graph, feeds, leading))
         found = findings.merged()
-        for option, used in runner.backend.ignored.items():
-            asked = f"{option}={runner.backend.options[option]}"
-            notes.append(
-                f"{asked} was not tested: on this device {runner.backend.name} uses {used}."
-            )
+        notes += runner.notes()
 
     notes += conversion.notes() if conversion else []
     if found and unexplained:
@@ -123,8 +117,8 @@ def run_audit(
         outputs=outputs,
         model=_label(model),
         original=None if original is None else _label(original),
-        backend=runner.backend.spec,
-        backend_version=runner.backend.version,
+        backend=runner.spec,
+        backend_version=runner.version,
         reference=reference,
         inputs=described,
         generated_inputs=inputs is None,

@@ -12,7 +12,7 @@ from leantensor.auditor.outputs import Effort, Outcome, compare_outputs
 from leantensor.auditor.reference import Reference, Walk
 from leantensor.auditor.replay import replay
 from leantensor.auditor.report.data import OutputResult
-from leantensor.auditor.runner import Runner
+from leantensor.backends.runner import Runner
 from leantensor.graph.errors import BackendError
 from leantensor.graph.structure import Graph, Value
 

@@ -8,7 +8,7 @@ import numpy as np
 from leantensor.auditor.numerics.deviation import Allowance, is_float, measure, tensor_pairs
 from leantensor.auditor.reference import Step, is_array
 from leantensor.auditor.replay import count_bytes
-from leantensor.auditor.runner import Runner
+from leantensor.backends.runner import Runner
 from leantensor.graph.errors import BackendError
 from leantensor.graph.executor import last_uses
 from leantensor.graph.pieces import cut

@@ -13,7 +13,7 @@ from leantensor.auditor.reference import Step
 from leantensor.auditor.replay import Outcome, count_bytes
 from leantensor.auditor.report.data import Culprit, NodeResult
 from leantensor.auditor.report.evidence import Evidence
-from leantensor.auditor.runner import BackendCrashError
+from leantensor.backends.runner import BackendCrashError
 from leantensor.graph.errors import BackendError
 from leantensor.graph.structure import Graph, describe_value
 

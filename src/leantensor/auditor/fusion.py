@@ -14,7 +14,7 @@ from leantensor.auditor.outputs import Effort, compare_outputs
 from leantensor.auditor.reference import Reference, is_array
 from leantensor.auditor.replay import count_bytes
 from leantensor.auditor.report.evidence import Evidence
-from leantensor.auditor.runner import Runner
+from leantensor.backends.runner import Runner
 from leantensor.graph.errors import BackendError
 from leantensor.graph.pieces import cut
 from leantensor.graph.structure import Graph, Node, Value
@@ -105,11 +105,9 @@ class FusionSearch:
         return next((part for part in _connected_parts(nodes) if self._try(part, effort)), nodes)
 
     def _lowest_level(self, nodes: Nodes) -> str | None:
-        levels = self._runner.backend.option_values.get("optimize")
-        for level in levels if isinstance(levels, tuple) else ():
-            with self._runner.with_options(optimize=level) as runner:
-                if self._try(nodes, Effort.QUICK, runner):
-                    return level
+        for level, runner in self._runner.levels():
+            if self._try(nodes, Effort.QUICK, runner):
+                return level
         return None
 
     def _try(self, nodes: Nodes, effort: Effort, runner: Runner | None = None) -> Group | None:
@@ -130,7 +128,7 @@ class FusionSearch:
             results = runner.run(piece, feeds)
         except BackendError as error:
             failure = Deviation(float("inf"), float("inf"), mismatch=str(error))
-            evidence = Evidence(piece, feeds, expected, None, runner.backend.spec)
+            evidence = Evidence(piece, feeds, expected, None, runner.spec)
             return Group(nodes, failure, evidence) if self._failing_counts else None
         got = {name: results[name] for name in expected}
         outcomes = compare_outputs(self._reference, runner, piece, feeds, got, expected, effort)
@@ -138,7 +136,7 @@ class FusionSearch:
         if not wrong:
             return None
         worst = max(wrong, key=lambda deviation: deviation.severity)
-        return Group(nodes, worst, Evidence(piece, feeds, expected, got, runner.backend.spec))
+        return Group(nodes, worst, Evidence(piece, feeds, expected, got, runner.spec))
 
     def _edge(self, nodes: Nodes) -> list[str]:
         inside, edge = set(nodes), []

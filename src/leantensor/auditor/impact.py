@@ -13,7 +13,7 @@ import numpy as np
 from leantensor.arrays.dtypes import kind_of
 from leantensor.auditor.numerics.deviation import Allowance, is_float, measure, tensor_pairs
 from leantensor.auditor.reference import Reference, Walk, is_array
-from leantensor.auditor.runner import Runner
+from leantensor.backends.runner import Runner
 from leantensor.graph.errors import BackendError
 from leantensor.graph.pieces import between, cut
 from leantensor.graph.structure import Graph, Node, TensorSpec, Value

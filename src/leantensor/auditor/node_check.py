@@ -7,7 +7,7 @@ from leantensor.auditor.findings import Findings
 from leantensor.auditor.judging import judge
 from leantensor.auditor.reference import Reference, Step
 from leantensor.auditor.replay import Outcome, replay
-from leantensor.auditor.runner import BackendCrashError, Runner
+from leantensor.backends.runner import BackendCrashError, Runner
 from leantensor.graph.structure import Graph, subgraphs
 
 _ITERATIONS, _NESTED_ITERATIONS = 8, 2

@@ -25,7 +25,7 @@ from leantensor.auditor.numerics.deviation import (
 )
 from leantensor.auditor.reference import Reference, Step
 from leantensor.auditor.replay import run_side_by_side
-from leantensor.auditor.runner import Runner
+from leantensor.backends.runner import Runner
 from leantensor.graph.errors import BackendError
 from leantensor.graph.operators import Arithmetic
 from leantensor.graph.operators.base import round_results

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from leantensor.auditor.body_rounding import bind_for_audit
-from leantensor.auditor.runner import BackendCrashError, Runner
-from leantensor.graph.backends import MissingBackendError, is_installed, resolve_backend
+from leantensor.backends import MissingBackendError, is_installed
+from leantensor.backends.runner import BackendCrashError, Runner
 from leantensor.graph.errors import BackendError, one_line
 from leantensor.graph.executor import last_uses
 from leantensor.graph.operators import Operator, UnsupportedOperatorError
@@ -50,8 +50,8 @@ class Reference:
     def __init__(self, runner: Runner, stand_ins: Sequence[Runner] = ()) -> None:
         self._runner = runner
         self._stand_ins = stand_ins
-        self.name = runner.backend.name
-        self._tested = {each.backend.name for each in stand_ins}
+        self.name = runner.name
+        self._tested = {each.name for each in stand_ins}
         # A graph is walked many times, and must not wait for the same hang in each walk.
         self._crashes: dict[tuple[str, str], BackendCrashError] = {}
 
@@ -104,18 +104,18 @@ class Reference:
             if name not in (self.name, *self._tested) and is_installed(name):
                 with (
                     suppress(BackendError, MissingBackendError, ChildProcessError),
-                    Runner(resolve_backend(spec)) as runner,
+                    Runner(spec) as runner,
                 ):
                     return self._borrow_from(runner, graph, step)
         return None
 
     def _borrow_from(self, runner: Runner, graph: Graph, step: Step) -> None:
         step.results = self._run_unless_it_crashed(runner, graph, step)
-        step.source = runner.backend.name
-        step.doubt = f"{step.doubt}; its values come from {runner.backend.name}"
+        step.source = runner.name
+        step.doubt = f"{step.doubt}; its values come from {runner.name}"
 
     def _run_unless_it_crashed(self, runner: Runner, graph: Graph, step: Step) -> list[Value]:
-        key = (runner.backend.spec, step.node.name)
+        key = (runner.spec, step.node.name)
         if key not in self._crashes:
             try:
                 return _run_alone(runner, graph, step)

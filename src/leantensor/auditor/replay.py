@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from leantensor.auditor.reference import Step, is_array
-from leantensor.auditor.runner import BackendCrashError, Runner, count_bytes
+from leantensor.backends.runner import BackendCrashError, Runner, count_bytes
 from leantensor.graph.errors import BackendError
 from leantensor.graph.pieces import cut, rename_node
 from leantensor.graph.structure import Graph, Value
@@ -47,7 +47,7 @@ def replay(
 
 def _crash_on(runner: Runner, graph: Graph, step: Step) -> BackendCrashError | None:
     """A random node's results prove nothing, but a crash does."""
-    if step.results is None or step.source == runner.backend.name:
+    if step.results is None or step.source == runner.name:
         return None
     try:
         run_side_by_side(runner, graph, [step])

@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from leantensor.backends import resolve_backend
 from leantensor.cli.terminal import count_of, say, shorten
 from leantensor.files import read_tensors
 from leantensor.files.dump_format import writing_dump
 from leantensor.files.numpy_writing import write_npz
 from leantensor.files.writing import check_writable
-from leantensor.graph.backends import resolve_backend
 from leantensor.graph.dump_file import FileRecorder
 from leantensor.graph.errors import did_you_mean
 from leantensor.graph.inputs import generate_inputs
 from leantensor.graph.loading import load_graph
 from leantensor.graph.recording import matches
-from leantensor.graph.running import Runner
 from leantensor.graph.structure import Graph, Value, describe_value
+from leantensor.inference.running import Runner
 
 _MOST_OUTPUTS, _MOST_NOTES = 12, 3
 _NAME_WIDTH = 60

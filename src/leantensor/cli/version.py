@@ -5,9 +5,9 @@ import importlib.util
 from collections.abc import Callable
 
 import leantensor
+from leantensor.backends import is_installed
+from leantensor.backends.interface import import_runtime
 from leantensor.cli.terminal import count_of, say
-from leantensor.graph.backends import is_installed
-from leantensor.graph.backends.interface import import_runtime
 from leantensor.graph.errors import one_line
 from leantensor.kernels.cpu.base.host import host
 

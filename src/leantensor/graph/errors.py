@@ -12,8 +12,20 @@ class ModelError(ValueError):
     """The model is unreadable or malformed."""
 
 
+class LimitError(ValueError):
+    """The model, or what is asked of it, is past a limit that `docs/limits.md` states."""
+
+
 class BackendError(RuntimeError):
     """A backend could not load or run a graph."""
+
+
+class BackendCrashError(BackendError):
+    """The backend killed its process, or hung."""
+
+
+class UnsupportedError(BackendError):
+    """The backend lacks an operator, a type or attribute value for one, or the model's version."""
 
 
 class MissingBackendError(ImportError):

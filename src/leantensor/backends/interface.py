@@ -3,13 +3,22 @@
 import importlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, Protocol
 
-from leantensor.graph.errors import BackendError, MissingBackendError, list_names, one_line
+from leantensor.graph.errors import (
+    BackendError,
+    LimitError,
+    MissingBackendError,
+    UnsupportedError,
+    list_names,
+    one_line,
+)
 from leantensor.graph.pieces import require_inputs
 from leantensor.graph.serializing import with_outputs
 from leantensor.graph.structure import Graph, TensorSpec, Value
+
+Purpose = Literal["serving", "once", "racing"]
 
 
 class Program(Protocol):
@@ -46,16 +55,17 @@ class Backend(ABC):
     def version(self) -> str: ...
 
     def prepare(
-        self, graph: Graph, outputs: Sequence[str] | None = None, *, throwaway: bool = False
+        self, graph: Graph, outputs: Sequence[str] | None = None, *, purpose: Purpose = "serving"
     ) -> "Session":
         """Compile `graph` to compute `outputs`, which may name any of its tensors.
 
-        A `throwaway` session is for one or two runs: it keeps no arena and no spinning threads.
+        A session for "once" keeps no arena and no spinning threads. One for "racing" is set up so
+        that a race between its threads shows often.
         """
-        return Session(self, graph, graph.select_outputs(outputs), throwaway)
+        return Session(self, graph, graph.select_outputs(outputs), purpose)
 
     @abstractmethod
-    def compile(self, graph: Graph, throwaway: bool) -> Program: ...
+    def compile(self, graph: Graph, purpose: Purpose) -> Program: ...
 
     def narrow(self, graph: Graph, outputs: Sequence[str]) -> Graph:
         """The graph to compile. Any edit can change a runtime's fusions, so avoid one."""
@@ -69,17 +79,30 @@ class Backend(ABC):
         """The part of a runtime's error that a user can act on."""
         return one_line(error)
 
+    def lacks(self, error: Exception) -> bool:
+        """Whether an error says that the runtime lacks a feature, not that something is wrong."""
+        return isinstance(error, NotImplementedError)
+
+    def advice(self, format_name: str) -> str | None:
+        """How to stop the runtime from computing in this narrower format."""
+        return None
+
+    @property
+    def kernels(self) -> Hashable:
+        chosen = {k: v for k, v in self.options.items() if k not in ("optimize", "threads")}
+        return self.name, frozenset(chosen.items())
+
 
 class Session:
     """A prepared graph. Several threads may run it at once."""
 
     def __init__(
-        self, backend: Backend, graph: Graph, outputs: tuple[str, ...], throwaway: bool
+        self, backend: Backend, graph: Graph, outputs: tuple[str, ...], purpose: Purpose
     ) -> None:
         self._backend = backend
         self._graph = backend.narrow(graph, outputs)
         self._outputs = outputs
-        self._throwaway = throwaway
+        self._purpose = purpose
         self._program = self._compile(self._graph)
         self._optional = frozenset(spec.name for spec in self._graph.optional_inputs)
         self._programs_by_overrides: dict[frozenset[str], Program] = {}
@@ -94,7 +117,7 @@ class Session:
         try:
             results = program.run({name: feeds[name] for name in feeds if name in accepted})
             return {name: results[name] for name in self._outputs}
-        except BackendError:
+        except (BackendError, LimitError):
             raise
         except Exception as error:  # Runtimes' exception types share no narrower base.
             raise self._failure("run", error) from error
@@ -111,14 +134,15 @@ class Session:
 
     def _compile(self, graph: Graph) -> Program:
         try:
-            return self._backend.compile(graph, self._throwaway)
-        except BackendError:
+            return self._backend.compile(graph, self._purpose)
+        except (BackendError, LimitError):
             raise
         except Exception as error:
             raise self._failure("load", error) from error
 
     def _failure(self, action: str, error: Exception) -> BackendError:
-        return BackendError(
+        kind = UnsupportedError if self._backend.lacks(error) else BackendError
+        return kind(
             f"{self._backend.spec} cannot {action} the graph: {self._backend.explain(error)}"
         )
 

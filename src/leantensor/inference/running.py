@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from leantensor.graph.backends import Backend, Session
+from leantensor.backends import Backend, Session
 from leantensor.graph.inferring import computed_types
 from leantensor.graph.inputs import check_values, input_specs, require_mapping, require_present
 from leantensor.graph.pieces import between

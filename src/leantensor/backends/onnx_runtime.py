@@ -1,15 +1,16 @@
 """ONNX Runtime as a backend."""
 
 import ctypes
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 from onnx import TensorProto
 
 from leantensor.arrays.dtypes import Array
-from leantensor.graph.backends.interface import Backend, Program, import_runtime
+from leantensor.backends.interface import Backend, Program, Purpose, import_runtime
 from leantensor.graph.cancelling import CANCELLATION
 from leantensor.graph.encoding import (
     from_raw,
@@ -28,12 +29,18 @@ _OPTIMIZATION_LEVELS = {
     "all": "ORT_ENABLE_ALL",
 }
 _LOG_ONLY_FATAL = 4
+# More threads than cores interrupt each other, so a race shows even when the cores are busy.
+_RACING_THREADS = 12
 _COMMON_DTYPES = frozenset(map(np.dtype, ("float32", "float16", "int64", "int32", "uint8", "bool")))
 # Smaller weights stay inside the model, where shape inference can read them.
 _SMALLEST_DETACHED_BYTES = 64 * 1024
 _NON_NUMPY_TENSOR = re.compile(r"tensor\((bfloat16|float[468]e\w+|u?int[24])\)")
 _STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
 _SOURCE_LOCATION = re.compile(r"\S+\.(?:cc|h):\d+ (?:[^()\n]*\([^()\n]*\)(?: const)? )?")
+_LACKS = re.compile(
+    r": NOT_IMPLEMENTED : |is not a registered function/op|only \*guarantees\* support"
+    r"|Unsupported model IR version|\(layout == 1\) are not supported"
+)
 
 
 class OnnxRuntimeBackend(Backend):
@@ -58,8 +65,8 @@ class OnnxRuntimeBackend(Backend):
     def version(self) -> str:
         return str(self._ort.__version__)
 
-    def compile(self, graph: Graph, throwaway: bool) -> Program:
-        settings = self._session_options(throwaway)
+    def compile(self, graph: Graph, purpose: Purpose) -> Program:
+        settings = self._session_options(purpose)
         detached = {}
         if graph.path is None:
             detached = {
@@ -90,7 +97,19 @@ class OnnxRuntimeBackend(Backend):
     def explain(self, error: Exception) -> str:
         return one_line(_SOURCE_LOCATION.sub("", _STATUS_PREFIX.sub("", str(error))))
 
-    def _session_options(self, throwaway: bool) -> Any:
+    def lacks(self, error: Exception) -> bool:
+        return bool(_LACKS.search(str(error)))
+
+    def advice(self, format_name: str) -> str | None:
+        if format_name == "tensorfloat32":
+            return "set the provider option use_tf32=0 (here: provider.use_tf32=0)"
+        return None
+
+    @property
+    def kernels(self) -> Hashable:
+        return self.name, self._provider
+
+    def _session_options(self, purpose: Purpose) -> Any:
         settings = self._ort.SessionOptions()
         settings.log_severity_level = _LOG_ONLY_FATAL
         if "optimize" in self.options:
@@ -98,7 +117,9 @@ class OnnxRuntimeBackend(Backend):
             settings.graph_optimization_level = getattr(self._ort.GraphOptimizationLevel, level)
         if "threads" in self.options:
             settings.intra_op_num_threads = int(self.options["threads"])
-        if throwaway:
+        elif purpose == "racing":
+            settings.intra_op_num_threads = max(_RACING_THREADS, os.cpu_count() or 1)
+        if purpose != "serving":
             settings.enable_cpu_mem_arena = False
             settings.enable_mem_pattern = False
             settings.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -2,10 +2,10 @@
 
 import importlib.util
 
-from leantensor.graph.backends.builtin import BuiltinBackend
-from leantensor.graph.backends.interface import Backend
-from leantensor.graph.backends.onnx_runtime import OnnxRuntimeBackend
-from leantensor.graph.backends.open_vino import OpenVinoBackend
+from leantensor.backends.builtin import BuiltinBackend
+from leantensor.backends.interface import Backend
+from leantensor.backends.onnx_runtime import OnnxRuntimeBackend
+from leantensor.backends.open_vino import OpenVinoBackend
 from leantensor.graph.errors import did_you_mean, list_names
 
 _BACKENDS: dict[str, type[Backend]] = {

@@ -1,7 +1,7 @@
 """The runtimes that can run a `Graph`, behind one interface."""
 
-from leantensor.graph.backends.interface import Backend, Session
-from leantensor.graph.backends.resolving import is_installed, resolve_backend
+from leantensor.backends.interface import Backend, Session
+from leantensor.backends.resolving import is_installed, resolve_backend
 from leantensor.graph.errors import BackendError, MissingBackendError
 
 __all__ = [

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 from leantensor.arrays.dtypes import Array
-from leantensor.graph.backends.interface import Backend, Program, import_runtime
+from leantensor.backends.interface import Backend, Program, Purpose, import_runtime
 from leantensor.graph.cancelling import CANCELLATION
 from leantensor.graph.encoding import from_raw, is_numpy_number, onnx_type_of, to_raw
 from leantensor.graph.errors import BackendError, list_names, one_line
@@ -28,6 +28,10 @@ _NON_NUMPY_TYPES: dict[str, int] = {
 }
 _SOURCE_LOCATION = re.compile(r"(Exception from|Check '.*?' failed at) \S+:\d+:?")
 _UNSUPPORTED_OPERATORS = re.compile(r"No conversion rule found for operations: .*")
+_LACKS = re.compile(
+    r"No conversion rule found|Unsupported (type|operation of type|padding mode|value of attribute)"
+    r"|(mode|input) is not supported|is only supported for|Bad format for f8 conversion"
+)
 
 
 class OpenVinoBackend(Backend):
@@ -44,7 +48,7 @@ class OpenVinoBackend(Backend):
     def version(self) -> str:
         return str(self._ov.__version__).partition("-")[0]
 
-    def compile(self, graph: Graph, throwaway: bool) -> Program:
+    def compile(self, graph: Graph, purpose: Purpose) -> Program:
         config: dict[str, Any] = {}
         if "precision" in self.options:
             config["INFERENCE_PRECISION_HINT"] = self.options["precision"]
@@ -64,6 +68,14 @@ class OpenVinoBackend(Backend):
             used = compiled.get_property(key).get_type_name()
             if used != self.options["precision"]:
                 self.ignored["precision"] = used
+
+    def lacks(self, error: Exception) -> bool:
+        return bool(_LACKS.search(str(error)))
+
+    def advice(self, format_name: str) -> str | None:
+        if format_name in ("bfloat16", "float16"):
+            return "set INFERENCE_PRECISION_HINT to f32 (here: precision=f32)"
+        return None
 
     def explain(self, error: Exception) -> str:
         unsupported = _UNSUPPORTED_OPERATORS.search(str(error))

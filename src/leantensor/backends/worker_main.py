@@ -11,9 +11,10 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from leantensor.auditor.channel import receive, send
-from leantensor.graph.backends import resolve_backend
-from leantensor.graph.errors import BackendError, ModelError, one_line
+from leantensor.backends import resolve_backend
+from leantensor.backends.channel import receive, send
+from leantensor.backends.repeating import run_distinct
+from leantensor.graph.errors import BackendError, ModelError, UnsupportedError, one_line
 from leantensor.graph.loading import load_graph
 
 _PR_SET_DUMPABLE = 4
@@ -43,16 +44,16 @@ def _serve(connection: socket.socket) -> None:
     ignored: dict[str, str] = {}
     outcome: object
     try:
-        spec, source, feeds, outputs = receive(connection)
+        spec, source, feeds, outputs, watched, seconds = receive(connection)
     except MemoryError:  # in mid-message no answer is possible, so end as the system would end us
         signal.raise_signal(signal.SIGKILL)
     try:
         backend = resolve_backend(spec)
         ignored = backend.ignored
         graph = load_graph(source) if isinstance(source, Path) else source
-        outcome = backend.prepare(graph, outputs, throwaway=True).run(feeds)
+        outcome = run_distinct(backend, graph, feeds, outputs, watched, seconds)
     except Exception as error:  # a runtime's own exception types may not survive pickling
-        kinds = (BackendError, MemoryError, ModelError, ValueError, OSError)
+        kinds = (UnsupportedError, BackendError, MemoryError, ModelError, ValueError, OSError)
         outcome = next((x for x in kinds if isinstance(error, x)), RuntimeError)(one_line(error))
     send(connection, (outcome, ignored))
 

@@ -10,15 +10,11 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from leantensor.auditor.channel import receive, send
-from leantensor.graph.errors import BackendError
+from leantensor.backends.channel import receive, send
+from leantensor.graph.errors import BackendCrashError
 
 _START_SECONDS = 300.0
 _EXIT_SECONDS = 5.0
-
-
-class BackendCrashError(BackendError):
-    """The backend killed its process, or hung."""
 
 
 class BackendHangError(BackendCrashError):

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from leantensor.graph.backends.interface import Backend, Program
+from leantensor.backends.interface import Backend, Program, Purpose
 from leantensor.graph.executor import Plan
 from leantensor.graph.recording import SCOPE
 from leantensor.graph.serializing import with_outputs
@@ -22,7 +22,7 @@ class BuiltinBackend(Backend):
     def narrow(self, graph: Graph, outputs: Sequence[str]) -> Graph:
         return with_outputs(graph, outputs)
 
-    def compile(self, graph: Graph, throwaway: bool) -> Program:
+    def compile(self, graph: Graph, purpose: Purpose) -> Program:
         return _BuiltinProgram(graph, exact=self.name == "exact")
 
 

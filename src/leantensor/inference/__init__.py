@@ -1,0 +1,1 @@
+"""`GraphModel`: a model on a backend, planned once and run many times."""

@@ -1,0 +1,1 @@
+from tests.backends.sabotaging import sabotage  # noqa: F401
