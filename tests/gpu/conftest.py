@@ -39,9 +39,10 @@ class Device:
         assert set(events) == {(name, "triton") for name in kernels if self.route == "gpu"}
 
 
-def hasten_interpreter(patch):
-    """Drop two chores that take half of its time and change no result."""
-    from triton.runtime import interpreter
+@pytest.fixture
+def interpreter(monkeypatch):
+    """Triton's interpreter, without two costly chores that change no result."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
 
     # It would patch the language anew, member by member, for each call within a kernel.
     patch_language, patched = interpreter._patch_lang, set()
@@ -55,16 +56,15 @@ def hasten_interpreter(patch):
             patched.add(function.__module__)
             return patch_language(function)
 
-    patch.setattr(interpreter.GridExecutor, "__call__", start_kernel)
-    patch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", start_kernel)
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     # It would redo each 32-bit operation in 64 bits, and then ignore the outcome.
     options = interpreter.InterpreterOptions(sanitize_overflow=False)
-    patch.setattr(interpreter.interpreter_builder, "options", options)
+    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
 
 
 @pytest.fixture(params=["gpu", "portable"])
-def device(request, monkeypatch):
+def device(request):
     if request.param == "gpu":
-        pytest.importorskip("triton")
-        hasten_interpreter(monkeypatch)
+        request.getfixturevalue("interpreter")
     return Device(request.param)

@@ -106,6 +106,32 @@ def test_segments_of_every_length(device, mode, width, dtype, sparse):
     assert not sparse or gradient._indices().tolist() == [list(range(11))]
 
 
+@pytest.mark.parametrize("mode", ["mean", "max"])
+@pytest.mark.parametrize(
+    "lengths",
+    [
+        pytest.param([511], id="one launch"),
+        pytest.param([31, 32, 33, 32, 448, *[0] * 600], id="long from 32"),
+        pytest.param([255, 256, 257, 256], id="long from 256"),
+        pytest.param([3, 3100], id="pieces"),
+    ],
+)
+def test_where_a_segment_becomes_long(device, monkeypatch, mode, lengths):
+    if device.route == "gpu" and lengths[0] == 3:  # more pieces than a tile has rows
+        monkeypatch.setattr("leantensor.kernels.gpu.segment._PIECE", 32)
+        monkeypatch.setattr("leantensor.kernels.gpu.segment._MOST_TURNS", 4)
+    torch.manual_seed(0)
+    ids = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    check(
+        device,
+        ["_reduce"],
+        lambda x, i: getattr(lt, f"segment_{mode}")(x, i, len(lengths)),
+        lambda x, i: references.reduce_segments(mode, x, i, len(lengths)),
+        torch.randn(len(ids), 3, dtype=F64),
+        ids,
+    )
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("checked", [True, False])
 def test_every_way_to_give_segments(device, mode, checked):
@@ -305,6 +331,32 @@ def test_masked_operations(device, name, shape, axis, dtype):
         x = x.float()  # its gradient would start from the interpreter's truncated result
     reference = partial(references.masked, name)
     check(device, ["_sweep"], MASKED[name], reference, x.requires_grad_(), mask, weight, axis)
+
+
+@pytest.mark.parametrize("name", ["apply", "sum", "softmax"])
+@pytest.mark.parametrize(
+    ("shape", "mask_shape", "axes", "order"),
+    [
+        pytest.param((2, 700, 3), (2, 700, 1), (1,), (0, 1, 2), id="runs of three slices"),
+        pytest.param((600, 5), (600, 5), (1,), (0, 1), id="short slices"),
+        pytest.param((2, 2049), (1, 2049), (1,), (0, 1), id="long slices"),
+        pytest.param((2, 2052), (2, 1), (0,), (0, 1), id="many slices, wide"),
+        pytest.param((17, 132), (17, 1), (0,), (0, 1), id="rows, wide"),
+        pytest.param((65, 36), (65, 1), (1,), (0, 1), id="elements, wide"),
+        pytest.param(
+            (2, 3, 2, 3, 2, 4),
+            (2, 1, 2, 1, 2, 1),
+            (0, 1, 2, 3, 5),
+            (3, 0, 1, 4, 2, 5),
+            id="six loops",
+        ),
+    ],
+)
+def test_every_kind_of_masked_tile(device, name, shape, mask_shape, axes, order):
+    torch.manual_seed(0)
+    mask = torch.rand(mask_shape) < 0.7
+    x = torch.empty_permuted(shape, order).copy_(torch.randn(shape).where(mask, torch.nan))
+    check(device, ["_sweep"], MASKED[name], partial(references.masked, name), x, mask, None, axes)
 
 
 def test_other_masked_operations_stay_on_the_device(device):

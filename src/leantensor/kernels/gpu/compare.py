@@ -10,6 +10,7 @@ from leantensor.arrays.dtypes import Array
 from leantensor.arrays.layout import merge_axes
 from leantensor.kernels import summary as layout
 from leantensor.kernels.gpu.launch import launch
+from leantensor.kernels.gpu.scalars import float_of, pack_floats
 from leantensor.kernels.portable import compare as portable
 from leantensor.kernels.summary import Rule
 
@@ -49,7 +50,6 @@ def summarise(
         )
     programs = min(_MOST_PROGRAMS, triton.cdiv(actual.numel(), _BLOCK))
     rows = actual.new_zeros((2, programs, layout.COUNT_FIELDS), dtype=torch.int64)
-    # As a tensor, because Triton would round plain floats to float32.
     numbers = (
         rule.rtol,
         rule.atol,
@@ -57,10 +57,10 @@ def summarise(
         step_scale,
         *([1.0] * 3 if scales is None else scales),
     )
-    given = torch.tensor(numbers, dtype=torch.float64).to(actual.device, non_blocking=True)
     launch(
         _summarise, programs, actual.device,
-        actual, expected, given, rows[0], rows[1].view(torch.float64), actual.numel(), programs,
+        actual, expected, pack_floats(numbers, torch.float64),
+        rows[0], rows[1].view(torch.float64), actual.numel(), programs,
         *loops, *[(1, 0, 0)] * (_LEVELS - len(loops)),
         FLAT=len(loops) <= 1, EQUAL_NAN=rule.equal_nan, SYMMETRIC=rule.symmetric,
         MISMATCHES_ONLY=mismatches_only, BLOCK=_BLOCK,
@@ -113,14 +113,16 @@ def _store_peak(
 
 @triton.jit
 def _summarise(
-    a_ptr: tl.tensor, b_ptr: tl.tensor, numbers_ptr: tl.tensor, counts_ptr: tl.tensor,
+    a_ptr: tl.tensor, b_ptr: tl.tensor, packed: tl.tuple, counts_ptr: tl.tensor,
     floats_ptr: tl.tensor, size: tl.tensor, programs: tl.tensor, inner: tl.tuple, second: tl.tuple,
     third: tl.tuple, outer: tl.tuple, FLAT: tl.constexpr, EQUAL_NAN: tl.constexpr,
     SYMMETRIC: tl.constexpr, MISMATCHES_ONLY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each lane keeps its own records, and meets indices in order, so the first of ties stays."""
     program = tl.program_id(0).to(tl.int64)
-    rtol, atol, atol_rest = tl.load(numbers_ptr), tl.load(numbers_ptr + 1), tl.load(numbers_ptr + 2)
+    rtol, atol, atol_rest, step_scale, gap_scale, x_scale, y_scale = [
+        float_of(words, tl.float64) for words in packed
+    ]
     zeros, none = tl.zeros((BLOCK,), tl.float64), tl.zeros((BLOCK,), tl.int32)
     nowhere = tl.full((BLOCK,), NOWHERE, tl.int64)
     best_gap, best_rest, best_ratio = zeros - 1, zeros, zeros - 1
@@ -208,12 +210,12 @@ def _summarise(
             tl.where(better, index, ratio_at),
         )
         if not MISMATCHES_ONLY:
-            m, n = _ordinal(x * tl.load(numbers_ptr + 3)), _ordinal(y * tl.load(numbers_ptr + 3))
+            m, n = _ordinal(x * step_scale), _ordinal(y * step_scale)
             steps = tl.maximum(steps, (tl.maximum(m, n) - tl.minimum(m, n)).to(tl.uint64))
-            gap = scaled * tl.load(numbers_ptr + 4) / shrink
-            x, y = x * tl.load(numbers_ptr + 5), y * tl.load(numbers_ptr + 6)
+            gap = scaled * gap_scale / shrink
+            x, y = x * x_scale, y * y_scale
             gaps, xs, ys, products = gaps + gap * gap, xs + x * x, ys + y * y, products + x * y
-        start += programs * BLOCK
+        start += tl.cast(programs, tl.int64) * BLOCK
 
     counts_ptr, floats_ptr = counts_ptr + program * FIELDS, floats_ptr + program * FIELDS
     _store_peak(counts_ptr + MAX_ABS, floats_ptr + MAX_ABS, best_gap, best_rest, gap_at)

@@ -1,7 +1,6 @@
 """One pass over the kept elements of broadcast tensors. What is masked is never loaded.
 
-A block spans the innermost axis along slices and the innermost one within them. A long reduction
-is shared among programs, whose totals are then added in a fixed order.
+A long reduction is shared among programs, whose totals are then added in a fixed order.
 """
 
 import math
@@ -13,8 +12,10 @@ import torch
 import triton
 import triton.language as tl
 
-from leantensor.arrays.layout import memory_order, merge_axes
-from leantensor.kernels.gpu.launch import launch, power_of_two
+from leantensor.arrays.layout import memory_order
+from leantensor.kernels.gpu.launch import launch
+from leantensor.kernels.gpu.masked_tiling import Side, plan_tiles
+from leantensor.kernels.gpu.scalars import pack_sizes, size_of
 from leantensor.kernels.gpu.tracing import jit_formula
 from leantensor.kernels.masked_formulas import FORMULAS, Formula, Functions
 from leantensor.kernels.portable import masked as portable
@@ -23,10 +24,7 @@ from leantensor.kernels.portable.masked import class_histograms
 __all__ = ["class_histograms", "sweep"]
 
 Tensor = torch.Tensor
-Loop = tuple[int, ...]  # a size, then the steps of x, y, the mask, out, and the slice's slot
-_TILE = 2048
 _ENOUGH_PROGRAMS = 2048
-_LEVELS = 3
 _MOST_STATISTICS = 4
 _FUNCTIONS = Functions(
     exp=lambda x: x.derive("tl.exp({0})"),
@@ -40,6 +38,10 @@ def sweep(
     *, out: Tensor | None = None, fill: float = 0, work: torch.dtype = torch.float64,
 ) -> list[Tensor]:  # fmt: skip
     """As `kernels.cpu.masked.sweep`."""
+    if 0 in shape or not work.is_floating_point:
+        return portable.sweep(
+            formula, shape, axes, mask, x, y, statistics, out=out, fill=fill, work=work
+        )
     kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
     leader = (out if out is not None else mask if x is None else x).expand(shape)
     order = memory_order(shape, leader.stride())
@@ -48,41 +50,27 @@ def sweep(
         (0,) * len(shape) if z is None else z.expand(shape).stride()
         for z in (x, y, mask, out, slots)
     ]
-    across, within = (
-        _loops(shape, [a for a in order if (a in axes) == inside], strides)
-        for inside in (False, True)
-    )
-    if 0 in shape or not work.is_floating_point or max(len(across), len(within)) > _LEVELS:
-        return portable.sweep(
-            formula, shape, axes, mask, x, y, statistics, out=out, fill=fill, work=work
-        )
-
-    # The axis that is innermost in memory gets the longer side of the block.
-    if next((axis in axes for axis in reversed(order) if shape[axis] > 1), True):
-        elements = power_of_two(within[0][0], _TILE)
-        slices = power_of_two(across[0][0], _TILE // elements)
-    else:
-        slices = power_of_two(across[0][0], 128)
-        elements = power_of_two(within[0][0], _TILE // slices)
-    slice_tiles, element_tiles = (
-        triton.cdiv(loops[0][0], side) * loops[1][0] * loops[2][0]
-        for loops, side in ((across, slices), (within, elements))
-    )
-    share = triton.cdiv(element_tiles, max(1, _ENOUGH_PROGRAMS // slice_tiles))
-    splits, count = triton.cdiv(element_tiles, share), math.prod(kept)
+    tiling = plan_tiles(shape, axes, order, strides, max(2, 16 // leader.itemsize))
+    slices, elements = tiling.slices, tiling.elements
+    share = triton.cdiv(elements.tiles, max(1, _ENOUGH_PROGRAMS // slices.tiles))
+    splits, count = triton.cdiv(elements.tiles, share), math.prod(kept)
     packed = mask.new_empty((max(len(statistics), 1), count), dtype=work)
     for row, values in zip(packed, statistics, strict=False):
-        row.as_strided(kept, slots.stride())[...] = values
+        if torch.is_tensor(values):
+            row.as_strided(kept, slots.stride()).copy_(values)
+        else:  # assigning it could copy it from the host
+            row.fill_(values)
     totals = mask.new_empty(
         (splits, max(formula.terms, 1), count if formula.terms else 1), dtype=torch.float64
     )
     launch(
-        _sweep, slice_tiles * splits, mask.device,
+        _sweep, slices.tiles * splits, mask.device,
         x, y, mask, out, None if out is None else out.new_full((1,), fill), packed, totals,
-        *across, *within, count, splits, share, element_tiles,
+        _pack(slices), _pack(elements), pack_sizes((count, splits, share, elements.tiles)),
         FORMULA=_formula(formula.number), TERMS=formula.terms, MAXIMUM=formula.takes_maximum,
-        STATISTICS=len(statistics), MASK_ACROSS=across[0][3] != 0, MASK_WITHIN=within[0][3] != 0,
-        SLICES=slices, ELEMENTS=elements,
+        STATISTICS=len(statistics), SLICES=slices.lanes, ELEMENTS=elements.lanes,
+        AXIS=int(tiling.elements_lead), UNIT=slices.unit * elements.unit,
+        WIDE=sum(is_wide << array for array, is_wide in enumerate(tiling.wide)),
     )  # fmt: skip
     if out is not None:
         return []
@@ -92,10 +80,8 @@ def sweep(
     return [row.as_strided(kept, slots.stride()) for row in merged]
 
 
-def _loops(shape: Sequence[int], axes: list[int], strides: list[tuple[int, ...]]) -> list[Loop]:
-    """As few as cover these axes, innermost first, and at least `_LEVELS`."""
-    loops = merge_axes((shape[axis], *(each[axis] for each in strides)) for axis in axes)[::-1]
-    return loops + [(1, 0, 0, 0, 0, 0)] * (_LEVELS - len(loops))
+def _pack(side: Side) -> tuple[tuple[int, ...], ...]:
+    return pack_sizes((side.units, side.advance)), *map(pack_sizes, side.loops)
 
 
 @cache
@@ -109,16 +95,34 @@ def _formula(number: int) -> Any:
 
 @triton.jit
 def _locate(
-    tile: tl.tensor, inner: tl.tuple, middle: tl.tuple, outer: tl.tuple, SIDE: tl.constexpr
+    tile: tl.tensor, side: tl.tuple, LANES: tl.constexpr, AXIS: tl.constexpr, UNIT: tl.constexpr
 ) -> Any:
-    """Where a tile starts in the innermost loop, and the five offsets from the two outer ones."""
-    tiles = (inner[0] + SIDE - 1) // SIDE
-    i, j = tile // tiles % middle[0], tile // tiles // middle[0]
-    offsets = (
-        i * middle[1] + j * outer[1], i * middle[2] + j * outer[2], i * middle[3] + j * outer[3],
-        i * middle[4] + j * outer[4], i * middle[5] + j * outer[5],
-    )  # fmt: skip
-    return tile % tiles * SIDE + tl.arange(0, SIDE), offsets
+    """Which of a tile's lanes exist on this side, and how far along it each array is there."""
+    lane = tl.expand_dims(tl.arange(0, LANES), 1 - AXIS).to(tl.int64)
+    if AXIS == 1:
+        lane = lane // UNIT
+    advance = size_of(side[0][1])
+    rest = tile * advance + lane
+    live = (lane < advance) & (rest < size_of(side[0][0]))
+    x = tl.zeros_like(lane)
+    y, mask, out, slot = x, x, x, x
+    for level in tl.static_range(1, len(side)):
+        loop, index = side[level], rest
+        if level < len(side) - 1:
+            rest = index // size_of(loop[0])
+            index -= rest * size_of(loop[0])
+        x, y = x + index * size_of(loop[1]), y + index * size_of(loop[2])
+        mask, out = mask + index * size_of(loop[3]), out + index * size_of(loop[4])
+        slot += index * size_of(loop[5])
+    return live, (x, y, mask, out, slot)
+
+
+@triton.jit
+def _offsets(steps: tl.tensor, ARRAY: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr) -> Any:
+    """Written so that the compiler can prove a wide array's units consecutive and aligned."""
+    if (WIDE >> ARRAY) & 1:
+        steps = steps * UNIT + (tl.arange(0, steps.shape[1]) % UNIT)[None, :]
+    return steps
 
 
 @triton.jit
@@ -136,55 +140,41 @@ def _statistic(
 @triton.jit
 def _sweep(
     x_ptr: tl.tensor, y_ptr: tl.tensor, mask_ptr: tl.tensor, out_ptr: tl.tensor,
-    fill_ptr: tl.tensor, statistics_ptr: tl.tensor, totals_ptr: tl.tensor, across: tl.tuple,
-    across_middle: tl.tuple, across_outer: tl.tuple, within: tl.tuple, within_middle: tl.tuple,
-    within_outer: tl.tuple, count: tl.tensor, splits: tl.tensor, share: tl.tensor,
-    element_tiles: tl.tensor, FORMULA: tl.constexpr, TERMS: tl.constexpr, MAXIMUM: tl.constexpr,
-    STATISTICS: tl.constexpr, MASK_ACROSS: tl.constexpr, MASK_WITHIN: tl.constexpr,
-    SLICES: tl.constexpr, ELEMENTS: tl.constexpr,
+    fill_ptr: tl.tensor, statistics_ptr: tl.tensor, totals_ptr: tl.tensor, slices: tl.tuple,
+    elements: tl.tuple, sizes: tl.tuple, FORMULA: tl.constexpr, TERMS: tl.constexpr,
+    MAXIMUM: tl.constexpr, STATISTICS: tl.constexpr, SLICES: tl.constexpr, ELEMENTS: tl.constexpr,
+    AXIS: tl.constexpr, UNIT: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Blocks are (slice, element)."""
+    """A slice's elements lie along `AXIS` of a block. Bit n of `WIDE` stands for array n."""
+    count, splits, share = size_of(sizes[0]), size_of(sizes[1]), size_of(sizes[2])
     program = tl.program_id(0).to(tl.int64)
     split = program % splits
-    slices, base = _locate(program // splits, across, across_middle, across_outer, SLICES)
-    i = slices[:, None]
-    live, slot = i < across[0], base[4] + i * across[5]
+    live, base = _locate(program // splits, slices, SLICES, 1 - AXIS, UNIT)
+    slot = _offsets(base[4], 4, WIDE, UNIT)
     s0 = _statistic(statistics_ptr, slot, live, 0, count, STATISTICS)
     s1 = _statistic(statistics_ptr, slot, live, 1, count, STATISTICS)
     s2 = _statistic(statistics_ptr, slot, live, 2, count, STATISTICS)
     s3 = _statistic(statistics_ptr, slot, live, 3, count, STATISTICS)
-    zeros = tl.zeros((SLICES, ELEMENTS), statistics_ptr.dtype.element_ty)
-    first = tl.full((SLICES, ELEMENTS), float("-inf") if MAXIMUM else 0, tl.float64)
-    second = tl.zeros((SLICES, ELEMENTS), tl.float64)
-    tile, end = split * share, tl.minimum((split + 1) * share, element_tiles)
+    second = tl.zeros((SLICES if AXIS else ELEMENTS, ELEMENTS if AXIS else SLICES), tl.float64)
+    first = second - float("inf") if MAXIMUM else second
+    zeros = second.to(statistics_ptr.dtype.element_ty)
+    tile, end = split * share, tl.minimum((split + 1) * share, size_of(sizes[3]))
     while tile < end:
-        elements, at = _locate(tile, within, within_middle, within_outer, ELEMENTS)
-        j = elements[None, :]
-        inside = live & (j < within[0])
-        # A mask that is seen to be constant along an axis lets the loads along it stay wide.
-        mask_at, readable = mask_ptr + base[2] + at[2], tl.full((1, 1), 1, tl.int1)
-        mask_at += tl.zeros((1, 1), tl.int64)
-        if MASK_ACROSS:
-            mask_at, readable = mask_at + i * across[3], readable & live
-        if MASK_WITHIN:
-            mask_at, readable = mask_at + j * within[3], readable & (j < within[0])
-        flags = tl.load(mask_at, readable, 0)
+        exists, at = _locate(tile, elements, ELEMENTS, AXIS, UNIT)
+        inside = live & exists
+        flags = tl.load(mask_ptr + (base[2] + at[2]), inside, 0)
         keep = inside & ((flags.to(tl.float64) if flags.dtype.is_floating() else flags) != 0)
         x, y = zeros, zeros
         if x_ptr is not None:
-            x = tl.load(x_ptr + base[0] + at[0] + i * across[1] + j * within[1], keep, 0).to(
-                zeros.dtype
-            )
+            x = tl.load(x_ptr + _offsets(base[0] + at[0], 0, WIDE, UNIT), keep, 0).to(zeros.dtype)
         if y_ptr is not None:
-            y = tl.load(y_ptr + base[1] + at[1] + i * across[2] + j * within[2], keep, 0).to(
-                zeros.dtype
-            )
+            y = tl.load(y_ptr + _offsets(base[1] + at[1], 1, WIDE, UNIT), keep, 0).to(zeros.dtype)
         a, b = FORMULA(x, y, s0, s1, s2, s3)
         if out_ptr is not None:
             if out_ptr.dtype.element_ty != tl.float64:
                 a = a.to(tl.float32)
             values = tl.where(keep, a, tl.load(fill_ptr).to(a.dtype))
-            tl.store(out_ptr + base[3] + at[3] + i * across[4] + j * within[4], values, inside)
+            tl.store(out_ptr + _offsets(base[3] + at[3], 3, WIDE, UNIT), values, inside)
         elif MAXIMUM:
             first = tl.where(keep & ((a > first) | (a != a)), a.to(tl.float64), first)
         else:
@@ -193,11 +183,10 @@ def _sweep(
                 second += tl.where(keep, b, 0.0).to(tl.float64)
         tile += 1
     if out_ptr is None:
-        total = tl.sum(tl.where(first != first, first, 0) if MAXIMUM else first, 1)
+        total = tl.sum(tl.where(first != first, first, 0) if MAXIMUM else first, AXIS)
         if MAXIMUM:  # tl.max ignores NaN
-            total = tl.where(total != total, total, tl.max(first, 1))
-        tl.store(totals_ptr + split * TERMS * count + slot, total[:, None], live)
+            total = tl.where(total != total, total, tl.max(first, AXIS))
+        totals_ptr += split * TERMS * count + slot
+        tl.store(totals_ptr, tl.expand_dims(total, AXIS), live)
         if TERMS == 2:
-            tl.store(
-                totals_ptr + (split * TERMS + 1) * count + slot, tl.sum(second, 1)[:, None], live
-            )
+            tl.store(totals_ptr + count, tl.expand_dims(tl.sum(second, AXIS), AXIS), live)

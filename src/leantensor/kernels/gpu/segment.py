@@ -1,7 +1,11 @@
 """Gather, scale, reduce and cast the rows of segments, without atomics.
 
-A program takes several short segments, or one wide one. Runs of `_PIECE` entries that lie wholly
-inside a segment are reduced first, by programs of their own, so no segment is long for anyone.
+Real ids are skewed, so a long segment must not hold up one program. There are three passes:
+1. Each run of `_PIECE` entries that lies wholly inside a segment is reduced by its own programs.
+2. Short segments are reduced, several to a program. A long one is only noted.
+3. Each long segment gets programs with tall tiles, which add its pieces and its other entries.
+
+The order of additions depends on the offsets alone, so results repeat exactly.
 """
 
 import math
@@ -13,13 +17,18 @@ import triton.language as tl
 
 from leantensor.kernels import segment_modes as modes
 from leantensor.kernels.gpu.launch import float_type, launch, power_of_two
+from leantensor.kernels.gpu.scalars import pack_sizes, size_of
 from leantensor.kernels.segment_modes import DeviceEntries
 
 Tensor = torch.Tensor
 _PIECE = 512
 _TILE = 2048  # elements that a program has in flight
 _MOST_COLUMNS = 256
+_MOST_ROWS = 8  # of one short segment, in flight
+_MOST_TURNS = 32  # of the loop over a short segment
+_LINE_BYTES = 128  # a tall tile is one cache line wide
 
+PIECES, SHORT, LONG = map(tl.constexpr, range(3))
 MEAN, SQRT_N, MAX, MIN, FIRST_MATCH, SUM_OF_WINS = map(
     tl.constexpr,
     (modes.MEAN, modes.SQRT_N, modes.MAX, modes.MIN, modes.FIRST_MATCH, modes.SUM_OF_WINS),
@@ -37,26 +46,37 @@ def reduce_segments(
     """Fill the 2-D `out`. A bad index is skipped, and like a bad offset sets `failed[0]`."""
     segments, width = out.shape
     total_dtype, start = _accumulator(out.dtype, mode)
-    columns = power_of_two(width, _MOST_COLUMNS)
-    rows = power_of_two(entries.size // max(segments, 1), 8)
     # Whole multiples of a constant let the compiler prove that 128-bit loads are aligned.
     unit = math.gcd(16 // table.element_size(), width, table.stride(0), out.stride(0))
     pieces = entries.size // _PIECE
+    # Less than a piece is not worth three launches: then every segment counts as short.
+    rows = power_of_two(entries.size // max(segments, 1), _MOST_ROWS) if pieces else _MOST_ROWS
+    long = rows * _MOST_TURNS if pieces else _PIECE
+    slots = triton.cdiv(entries.size, long)
     partials = table.new_empty((max(pieces, 1), width), dtype=total_dtype)
     divisors = table.new_empty(max(pieces, 1), dtype=torch.float64)
-    column_tiles = triton.cdiv(width, columns)
-    for is_first_pass in (True, False) if pieces else (False,):
-        tile_rows = _TILE // columns if is_first_pass else rows
-        packed = 1 if is_first_pass else power_of_two(segments, min(256, _TILE // (rows * columns)))
-        programs = (pieces if is_first_pass else triton.cdiv(segments, packed)) * column_tiles
+    owners = table.new_empty(max(slots, 1), dtype=torch.int64)
+
+    def run(stage: Any, tiles: int, packed: int, rows: int, columns: int) -> None:
         launch(
-            _reduce, programs, out.device,
+            _reduce, tiles * triton.cdiv(width, columns), out.device,
             out, table, entries.indices, entries.offsets, entries.weights, matches, entries.tags,
-            partials, divisors, failed, segments, len(table), entries.size, entries.padding,
+            partials, divisors, owners, failed,
+            pack_sizes((segments, len(table), entries.size, long)), entries.padding,
             width // unit, out.stride(0) // unit, table.stride(0) // unit, table.stride(1),
-            MODE=mode, START=start, UNIT=unit, PIECE=_PIECE, FIRST_PASS=is_first_pass,
-            SEGMENTS=packed, ROWS=min(tile_rows, _PIECE), COLUMNS=columns,
+            MODE=mode, START=start, UNIT=unit, PIECE=_PIECE, STAGE=stage.value,
+            SEGMENTS=packed, ROWS=rows, COLUMNS=columns,
         )  # fmt: skip
+
+    columns = power_of_two(width, _MOST_COLUMNS)
+    packed = power_of_two(segments, min(256, _TILE // (rows * columns)))
+    line = power_of_two(width, _LINE_BYTES // table.element_size())
+    tall = (1, min(_TILE // line, _PIECE), line)
+    if pieces:
+        run(PIECES, pieces, *tall)
+    run(SHORT, triton.cdiv(segments, packed), packed, rows, columns)
+    if pieces:
+        run(LONG, slots, *tall)
 
 
 def _accumulator(dtype: torch.dtype, mode: int) -> tuple[torch.dtype, float]:
@@ -106,50 +126,68 @@ def _segment_holding(offsets_ptr: tl.tensor, segments: tl.tensor, position: tl.t
 
 
 @triton.jit
-def _reduce(
-    out_ptr: tl.tensor, table_ptr: tl.tensor, indices_ptr: tl.tensor, offsets_ptr: tl.tensor,
-    weights_ptr: tl.tensor, matches_ptr: tl.tensor, tags_ptr: tl.tensor, partials_ptr: tl.tensor,
-    divisors_ptr: tl.tensor, failed_ptr: tl.tensor, segments: tl.tensor, table_rows: tl.tensor,
-    count: tl.tensor, padding: tl.tensor, width_units: tl.tensor, out_units: tl.tensor,
-    row_units: tl.tensor, column_step: tl.tensor, MODE: tl.constexpr, START: tl.constexpr,
-    UNIT: tl.constexpr, PIECE: tl.constexpr, FIRST_PASS: tl.constexpr, SEGMENTS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Blocks are (segment, row, column). The first pass fills `partials`, the second `out`."""
-    width, program = width_units * UNIT, tl.program_id(0).to(tl.int64)
-    column_tiles = tl.cdiv(width, COLUMNS)
-    number, column = (
-        program // column_tiles,
-        program % column_tiles * COLUMNS + tl.arange(0, COLUMNS),
-    )
-    in_row, lane = (column < width)[None, None, :], tl.arange(0, ROWS)[None, :]
-    if FIRST_PASS:
-        segment = _segment_holding(offsets_ptr, segments, number * PIECE) + tl.arange(0, 1)
-    else:
-        segment = number * SEGMENTS + tl.arange(0, SEGMENTS)
-    exists = segment < segments
+def _bounds(offsets_ptr: tl.tensor, segment: tl.tensor, exists: tl.tensor, count: tl.tensor) -> Any:
+    """A segment with bad offsets is empty."""
     start = tl.load(offsets_ptr + segment, exists, 0).to(tl.int64)
     stop = tl.load(offsets_ptr + segment + 1, exists, 0).to(tl.int64)
     is_bad = (start < 0) | (stop < start) | (stop > count) | ((segment == 0) & (start != 0))
-    tl.store(failed_ptr + segment * 0, 1, is_bad)
-    start, stop = tl.where(is_bad, 0, start), tl.where(is_bad, 0, stop)
+    return tl.where(is_bad, 0, start), tl.where(is_bad, 0, stop), is_bad
+
+
+@triton.jit
+def _reduce(
+    out_ptr: tl.tensor, table_ptr: tl.tensor, indices_ptr: tl.tensor, offsets_ptr: tl.tensor,
+    weights_ptr: tl.tensor, matches_ptr: tl.tensor, tags_ptr: tl.tensor, partials_ptr: tl.tensor,
+    divisors_ptr: tl.tensor, owners_ptr: tl.tensor, failed_ptr: tl.tensor, sizes: tl.tuple,
+    padding: tl.tensor, width_units: tl.tensor, out_units: tl.tensor, row_units: tl.tensor,
+    column_step: tl.tensor, MODE: tl.constexpr, START: tl.constexpr, UNIT: tl.constexpr,
+    PIECE: tl.constexpr, STAGE: tl.constexpr, SEGMENTS: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Blocks are (segment, row, column). The first pass fills `partials`, the others `out`.
+
+    No two segments of `long` entries or more start in the same run of that many, so `owners` has
+    a slot for each run. It is not cleared: the segment that a slot names must prove its claim.
+    """
+    segments, table_rows, count, long = [size_of(word) for word in sizes]
+    width, program = tl.cast(width_units, tl.int64) * UNIT, tl.program_id(0).to(tl.int64)
+    column_tiles = (width + COLUMNS - 1) // COLUMNS
+    number = program // column_tiles
+    if STAGE == PIECES:
+        segment = _segment_holding(offsets_ptr, segments, number * PIECE)
+    elif STAGE == SHORT:
+        segment = number * SEGMENTS + tl.arange(0, SEGMENTS)
+    else:
+        segment = tl.load(owners_ptr + number)
+    exists = (segment >= 0) & (segment < segments)
+    start, stop, is_bad = _bounds(offsets_ptr, segment, exists, count)
+    is_long = stop - start >= long
     first_piece = (start + PIECE - 1) // PIECE
     pieces = tl.maximum(stop // PIECE - first_piece, 0)
-    if FIRST_PASS:
-        exists = (first_piece <= number) & (number < first_piece + pieces)
-        start, length = start * 0 + number * PIECE, tl.where(exists, PIECE, 0)
+    if STAGE == SHORT:
+        tl.store(failed_ptr + segment * 0, 1, is_bad)
+        tl.store(owners_ptr + start // long, segment, is_long)
+        length = tl.where(is_long, 0, stop - start)
     else:
-        length = stop - start - pieces * PIECE
+        if STAGE == PIECES:
+            has_work = (first_piece <= number) & (number < first_piece + pieces)
+            start, length = number * PIECE, PIECE
+        else:
+            has_work, length = is_long & (start // long == number), stop - start - pieces * PIECE
+        if not has_work:
+            return
+        alone = tl.zeros((1,), tl.int64)
+        segment, start, length, exists = segment + alone, start + alone, length + alone, alone == 0
 
+    column = program % column_tiles * COLUMNS + tl.arange(0, COLUMNS)
+    in_row, lane = (column < width)[None, None, :], tl.arange(0, ROWS)[None, :]
     totals = tl.full((SEGMENTS, ROWS, COLUMNS), START, partials_ptr.dtype.element_ty)
     divisors = tl.zeros((SEGMENTS, ROWS), tl.float64)
     longest, done = tl.max(length), number * 0
     while done < longest:
         position, live = start[:, None] + done + lane, done + lane < length[:, None]
-        if not FIRST_PASS:  # step over the pieces
-            position += tl.where(
-                position >= first_piece[:, None] * PIECE, pieces[:, None] * PIECE, 0
-            )
+        if STAGE == LONG:  # step over the pieces
+            position += tl.where(position >= first_piece * PIECE, pieces * PIECE, 0)
         row = (
             position
             if indices_ptr is None
@@ -181,10 +219,10 @@ def _reduce(
         totals = tl.where(keep, _combine(totals, values, MODE), totals)
         divisors += weight * weight if MODE == SQRT_N else weight
         done += ROWS
-    if not FIRST_PASS:
-        longest, done = tl.max(pieces), number * 0
-        while done < longest:
-            piece, is_piece = first_piece[:, None] + done + lane, done + lane < pieces[:, None]
+    if STAGE == LONG:
+        done = number * 0
+        while done < pieces:
+            piece, is_piece = first_piece + done + lane, done + lane < pieces
             wanted = is_piece[:, :, None] & in_row
             partial = tl.load(partials_ptr + piece[:, :, None] * width + column, wanted, 0)
             totals = tl.where(wanted, _combine(totals, partial, MODE), totals)
@@ -193,7 +231,7 @@ def _reduce(
 
     total, divisor = _fold_rows(totals, MODE), tl.sum(divisors, 1)
     written = exists[:, None] & (column < width)[None, :]
-    if FIRST_PASS:
+    if STAGE == PIECES:
         tl.store(partials_ptr + (number * width + column)[None, :], total, written)
         tl.store(divisors_ptr + number + tl.arange(0, 1), divisor, exists)
     else:
@@ -231,8 +269,8 @@ def _add_row_dots(
     live = (entry < count) & (row < table_rows)
     segment = tl.load(segments_ptr + entry, live, 0).to(tl.int64)
     totals = tl.zeros((ENTRIES, COLUMNS), WORK)
-    for start in range(0, width, COLUMNS):
-        column = (start + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+    for start in range(0, tl.cast(width, tl.int64), COLUMNS):
+        column = (start + tl.arange(0, COLUMNS).to(tl.int64))[None, :]
         keep = live[:, None] & (column < width)
         values = tl.load(table_ptr + row[:, None] * row_step + column * column_step, keep, 0)
         factors = tl.load(

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 
 from leantensor.kernels import update_rules as rules
-from leantensor.kernels.gpu.launch import launch, power_of_two
+from leantensor.kernels.gpu.launch import float_type, launch, power_of_two
+from leantensor.kernels.gpu.scalars import float_of, pack_floats
 from leantensor.kernels.gpu.tracing import jit_formula
 from leantensor.kernels.update_rules import Coefficients, Functions
 
@@ -27,7 +28,10 @@ def prepare_update(
     rule: int, coefficients: Coefficients, parameter: Tensor, states: Sequence[Tensor],
     gradient: Tensor, rows: Tensor | None, skip_absent: bool,
 ) -> Callable[[], None] | None:  # fmt: skip
-    """As its namesake for the CPU: a function that makes the update, or None for odd strides."""
+    """As its namesake for the CPU: a function that makes the update, or None for odd strides.
+
+    A coefficient may be a tensor of one element on the device.
+    """
     totals = states[0].reshape(-1) if rule == rules.ROWWISE_ADAGRAD else None
     tensors = [gradient, parameter, *(states if totals is None else ())]
     tables = _as_tables(tensors, by_row=rows is not None or totals is not None)
@@ -38,17 +42,16 @@ def prepare_update(
     visits = len(tables[0]) if given_only else height
     columns = power_of_two(width, _TILE)
     column_tiles = 1 if totals is not None else triton.cdiv(width, columns)
-    # As a tensor, because Triton would round plain floats to float32.
-    numbers = torch.tensor(coefficients, dtype=torch.promote_types(parameter.dtype, torch.float32))
     padded = [*tables, *[None] * (_MOST_STATES + 2 - len(tables))]
     steps = [step for table in padded for step in ((0, 0) if table is None else table.stride())]
     programs = triton.cdiv(visits, _TILE // columns) * column_tiles
     run = partial(
         launch, _update, programs, parameter.device,
-        *padded, totals, rows, numbers.to(parameter.device, non_blocking=True),
+        *padded, totals, rows, pack_floats(coefficients, parameter.dtype),
         visits, len(tables[0]), width, column_tiles, *steps,
         UPDATE=_formula(rule, len(tables) - 2), SLOPE=_slope(), RATE=_rate(),
-        GIVEN_ONLY=given_only, ROWS=_TILE // columns, COLUMNS=columns,
+        WORK=float_type(parameter.dtype), GIVEN_ONLY=given_only,
+        ROWS=_TILE // columns, COLUMNS=columns,
     )  # fmt: skip
     return run if programs else lambda: None
 
@@ -66,9 +69,7 @@ def _as_tables(tensors: list[Tensor], by_row: bool) -> list[Tensor] | None:
 
 
 def _coefficients(numbers: Any) -> Coefficients:
-    return Coefficients(
-        *(numbers.derive(f"tl.load({{0}} + {n})") for n in range(len(Coefficients._fields)))
-    )
+    return Coefficients(*(numbers.derive(f"{{0}}[{n}]") for n in range(len(Coefficients._fields))))
 
 
 @cache
@@ -136,13 +137,13 @@ def _write(
 @triton.jit
 def _update(
     gradient_ptr: tl.tensor, parameter_ptr: tl.tensor, first_ptr: tl.tensor, second_ptr: tl.tensor,
-    third_ptr: tl.tensor, totals_ptr: tl.tensor, rows_ptr: tl.tensor, numbers_ptr: tl.tensor,
+    third_ptr: tl.tensor, totals_ptr: tl.tensor, rows_ptr: tl.tensor, packed: tl.tuple,
     visits: tl.tensor, count: tl.tensor, width: tl.tensor, column_tiles: tl.tensor,
     gradient_row: tl.tensor, gradient_column: tl.tensor, parameter_row: tl.tensor,
     parameter_column: tl.tensor, first_row: tl.tensor, first_column: tl.tensor,
     second_row: tl.tensor, second_column: tl.tensor, third_row: tl.tensor, third_column: tl.tensor,
-    UPDATE: tl.constexpr, SLOPE: tl.constexpr, RATE: tl.constexpr, GIVEN_ONLY: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    UPDATE: tl.constexpr, SLOPE: tl.constexpr, RATE: tl.constexpr, WORK: tl.constexpr,
+    GIVEN_ONLY: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
     visit = (program // column_tiles * ROWS + tl.arange(0, ROWS))[:, None]
@@ -158,13 +159,13 @@ def _update(
             span -= half
         has_gradient = live & (tl.load(rows_ptr + source, source < count, -1) == row)
 
-    zeros = tl.zeros((ROWS, COLUMNS), numbers_ptr.dtype.element_ty)
-    lr, start = tl.load(numbers_ptr), program % column_tiles * COLUMNS
+    zeros, numbers = tl.zeros((ROWS, COLUMNS), WORK), [float_of(x, WORK) for x in packed]
+    lr, start = numbers[0], program % column_tiles * COLUMNS
     stop = start + 1
     if totals_ptr is not None:  # a row's rate needs all its columns, so one program has them
         squares, stop = zeros, start + width
-        for begin in range(0, width, COLUMNS):
-            column = (begin + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+        for begin in range(start, stop, COLUMNS):
+            column = (begin + tl.arange(0, COLUMNS).to(tl.int64))[None, :]
             keep = live & (column < width)
             values = _read(parameter_ptr, row, parameter_row, column, parameter_column, keep, zeros)
             slope = _read(
@@ -176,10 +177,10 @@ def _update(
                 keep & has_gradient,
                 zeros,
             )
-            slope = SLOPE(values, slope, numbers_ptr)
+            slope = SLOPE(values, slope, numbers)
             squares += slope * slope
         lr, total = RATE(
-            tl.load(totals_ptr + row, live, 1), tl.sum(squares, 1)[:, None] / width, numbers_ptr
+            tl.load(totals_ptr + row, live, 1), tl.sum(squares, 1)[:, None] / width, numbers
         )
         tl.debug_barrier()  # other warps may hold copies of a total, and must have read it
         tl.store(totals_ptr + row, total, live)
@@ -198,7 +199,7 @@ def _update(
                 zeros,
             ),
             lr,
-            numbers_ptr,
+            numbers,
             _read(first_ptr, row, first_row, column, first_column, keep, zeros),
             _read(second_ptr, row, second_row, column, second_column, keep, zeros),
             _read(third_ptr, row, third_row, column, third_column, keep, zeros),
