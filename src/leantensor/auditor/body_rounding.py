@@ -12,7 +12,8 @@ import numpy as np
 from leantensor.arrays.dtypes import FLOAT64, DType
 from leantensor.auditor.numerics.deviation import is_float, roundoff
 from leantensor.graph.control_flow import bind_control_flow
-from leantensor.graph.executor import bind_node, last_uses
+from leantensor.graph.executor import bind_node
+from leantensor.graph.interpreter import last_uses
 from leantensor.graph.loading import load_subgraph
 from leantensor.graph.operators import Arithmetic, Operator
 from leantensor.graph.structure import Graph, Node, Value
@@ -89,8 +90,8 @@ class _Body:
 
 class _Container(Operator):
     def __init__(self, inner: Operator, noise: _Noise) -> None:
-        super().__init__(inner.op_type, inner.arithmetic)
-        self.source, self.random = inner.source, inner.random
+        super().__init__(inner.op_type, inner.error_model)
+        self.source = inner.source
         self._inner, self._noise = inner, noise
         self._seed = 0
 

@@ -10,7 +10,7 @@ from leantensor.auditor.reference import Step, is_array
 from leantensor.auditor.replay import count_bytes
 from leantensor.backends.runner import Runner
 from leantensor.graph.errors import BackendError
-from leantensor.graph.executor import last_uses
+from leantensor.graph.interpreter import last_uses
 from leantensor.graph.pieces import cut
 from leantensor.graph.structure import Graph, Value
 

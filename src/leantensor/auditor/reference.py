@@ -9,7 +9,7 @@ from leantensor.auditor.body_rounding import bind_for_audit
 from leantensor.backends import MissingBackendError, is_installed
 from leantensor.backends.runner import BackendCrashError, Runner
 from leantensor.graph.errors import BackendError, one_line
-from leantensor.graph.executor import last_uses
+from leantensor.graph.interpreter import last_uses
 from leantensor.graph.operators import Operator, UnsupportedOperatorError
 from leantensor.graph.pieces import cut
 from leantensor.graph.structure import Graph, Node, Value

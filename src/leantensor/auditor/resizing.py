@@ -10,7 +10,7 @@ from onnx import helper
 from leantensor.arrays.dtypes import Array
 from leantensor.auditor.freedom import attribute
 from leantensor.auditor.reference import Step
-from leantensor.graph.operators.resizing import resize
+from leantensor.graph.operators.standard.resizing import resize
 from leantensor.graph.structure import Value
 
 _TIE_WIDTH = 4 * 2.0**-24

@@ -1,6 +1,7 @@
 """The operators that hold graphs: If, Loop, Scan and SequenceMap."""
 
 import abc
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -8,9 +9,15 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from onnx import helper
 
-from leantensor.arrays.dtypes import FLOAT64, Array, DType
-from leantensor.graph.operators import Arithmetic, Operator, UnsupportedOperatorError
-from leantensor.graph.operators.dtypes import dtype_of, round_to, widen
+from leantensor.arrays.dtypes import Array
+from leantensor.graph.iterations import ITERATION_LIMIT
+from leantensor.graph.operators import (
+    Arithmetic,
+    Composite,
+    ErrorModel,
+    Operator,
+    UnsupportedOperatorError,
+)
 from leantensor.graph.recording import SCOPE, entering
 from leantensor.graph.structure import Graph, Node, TensorSpec, Value
 
@@ -29,9 +36,7 @@ class Body(Protocol):
     def evaluate(self, feeds: Mapping[str, Value], exact: bool) -> list[Value]: ...
 
 
-class _ControlFlow(Operator):
-    """In `run_wide` and `run_exact`, each node of a body computes in float64 and then rounds."""
-
+class _ControlFlow(Composite):
     body_names: tuple[str, ...] = ("body",)
     iterates = True
 
@@ -39,8 +44,8 @@ class _ControlFlow(Operator):
         inner = [operator for body in bodies.values() for operator in body.operators]
         kinds = {operator.arithmetic for operator in inner}
         loosest = next((kind for kind in _LOOSEST_FIRST if kind in kinds), Arithmetic.MOVES)
-        super().__init__(node.op_type, loosest)
-        self.random = any(operator.random for operator in inner)
+        is_random = any(operator.random for operator in inner)
+        super().__init__(node.op_type, ErrorModel(loosest, random=lambda _: is_random))
         borrowed = (operator.source for operator in inner if operator.source != "leantensor")
         self.source = next(borrowed, "leantensor")
 
@@ -53,20 +58,6 @@ class _ControlFlow(Operator):
 
     @abc.abstractmethod
     def _drive(self, inputs: Sequence[Value], call: _Call) -> list[Value]: ...
-
-    def _run(self, inputs: Sequence[Value]) -> list[Value]:
-        return self._execute(inputs, exact=False)
-
-    def _run_wide(
-        self, inputs: Sequence[Value], like: Sequence[Value]
-    ) -> tuple[list[Value], list[DType | None]]:
-        # A body mixes its inputs with its own constants, so they must have their declared types.
-        declared = [
-            round_to(value, original.dtype) if isinstance(original, np.ndarray) else value
-            for value, original in zip(inputs, like, strict=True)
-        ]
-        results = self._execute(declared, exact=True)
-        return [widen(value, FLOAT64) for value in results], list(map(dtype_of, results))
 
     def _execute(self, operands: Sequence[Value], exact: bool) -> list[Value]:
         input_count = len(self._node.inputs)
@@ -114,14 +105,26 @@ class _Loop(_ControlFlow):
         scanned = self._bodies["body"].graph.outputs[1 + len(state) :]
         columns: list[list[Array]] = [[] for _ in scanned]
 
-        iteration = 0
+        iteration, allowed = 0, ITERATION_LIMIT.get()
         while iteration < limit and condition.item():
+            if allowed:
+                is_bound_to_go_on = iteration > 1 and not self._may_stop_early
+                allowed.spend(self._node.name, limit - iteration - 1 if is_bound_to_go_on else 0)
             condition, *results = call("body", [np.array(iteration, np.int64), condition, *state])
             state, slices = results[: len(state)], results[len(state) :]
             for column, value in zip(columns, slices, strict=True):
                 column.append(value)
             iteration += 1
         return [*state, *map(_stack, columns, scanned)]
+
+    @functools.cached_property
+    def _may_stop_early(self) -> bool:
+        """Whether the condition depends on the iteration, on the state or on chance."""
+        body = self._bodies["body"].graph
+        condition = body.output_names[0]
+        used = {condition}.union(*(node.reads for node in body.nodes_for([condition])))
+        changing = (spec.name for spec in (body.inputs[0], *body.inputs[2:]))
+        return self.random or not used.isdisjoint(changing)
 
 
 class _Scan(_ControlFlow):

@@ -1,18 +1,18 @@
 """The built-in executor: plan a graph once, then run it with only the live tensors in memory."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from leantensor.graph.cancelling import CANCELLATION
 from leantensor.graph.control_flow import bind_control_flow
-from leantensor.graph.errors import BackendError, one_line
+from leantensor.graph.errors import one_line
 from leantensor.graph.fusing import fuse
+from leantensor.graph.interpreter import Interpreter, run_node
 from leantensor.graph.loading import load_subgraph
 from leantensor.graph.operators import Operator, bind
-from leantensor.graph.recording import SCOPE, Scope
-from leantensor.graph.structure import Graph, Node, Value, copy_value, describe_value, read_only
+from leantensor.graph.recording import SCOPE
+from leantensor.graph.structure import Graph, Node, Value, copy_value, read_only
 
 
 def bind_node(graph: Graph, node: Node) -> Operator:
@@ -30,23 +30,6 @@ def bind_node(graph: Graph, node: Node) -> Operator:
     return bind(node.proto, graph.opsets)
 
 
-def last_uses(nodes: Sequence[Node], keep: Sequence[str] = ()) -> list[tuple[str, ...]]:
-    """For each node, the tensors that no later node reads, except those to `keep`."""
-    seen = set(keep)
-    dead = []
-    for node in reversed(nodes):
-        names = tuple(name for name in node.reads + node.writes if name not in seen)
-        seen.update(names)
-        dead.append(names)
-    return dead[::-1]
-
-
-class _Step(NamedTuple):
-    node: Node
-    operator: Operator
-    dead: tuple[str, ...]
-
-
 class Plan:
     """The nodes that the outputs need, bound to operators. Runs share no state."""
 
@@ -61,7 +44,8 @@ class Plan:
             nodes, operators = fuse(graph, nodes, operators, {*self._outputs, *given}.__contains__)
         self.operators = tuple(operators)
         self.is_fused = self.operators != unfused
-        self._steps = list(map(_Step, nodes, operators, last_uses(nodes, self._outputs)))
+        self._operators = dict(zip(nodes, operators, strict=True))
+        self._interpreter = Interpreter(nodes, self._outputs)
         used = {name for node in nodes for name in node.reads}.union(self._outputs)
         self._weights = {name: array for name, array in graph.weights.items() if name in used}
 
@@ -80,15 +64,21 @@ class Plan:
 
     def evaluate(self, feeds: Mapping[str, Value], exact: bool) -> list[Value]:
         """The outputs in order. They may be views of feeds, of weights or of each other."""
-        live = {**self._weights, **feeds}
         scope, cancellation = SCOPE.get(), CANCELLATION.get()
-        if cancellation:  # A Loop's body may have no nodes.
-            cancellation.check()
-        for step in self._steps:
-            _run_step(step, live, exact, scope)
+
+        def rule(node: Node, operands: list[Value]) -> list[Value]:
+            results = run_node(node, self._operators[node], operands, exact)
+            if not node.reads:  # A constant, which its operator keeps for the next run.
+                results = [read_only(result) for result in results]
+            if scope:
+                scope.record(pair for pair in zip(node.outputs, results, strict=True) if pair[0])
             if cancellation:
                 cancellation.check()
-        return [live[name] for name in self._outputs]
+            return results
+
+        if cancellation:  # A Loop's body may have no nodes.
+            cancellation.check()
+        return self._interpreter.run({**self._weights, **feeds}, rule)
 
 
 def _bind_or_blame(graph: Graph, node: Node) -> Operator:
@@ -96,25 +86,6 @@ def _bind_or_blame(graph: Graph, node: Node) -> Operator:
         return bind_node(graph, node)
     except NotImplementedError as error:
         raise type(error)(f"node {node.name!r}: {one_line(error)}") from error
-
-
-def _run_step(step: _Step, live: dict[str, Value], exact: bool, scope: Scope | None) -> None:
-    node, operator, dead = step
-    operands = [live[name] if name else None for name in node.operands]
-    try:
-        results = operator.run_exact(operands) if exact else operator.run(operands)
-        if not node.reads:  # A constant, which its operator keeps for the next run.
-            results = [read_only(result) for result in results]
-        live.update(pair for pair in zip(node.outputs, results, strict=True) if pair[0])
-    except Exception as error:
-        given = ", ".join(map(describe_value, operands)) or "no inputs"
-        raise BackendError(
-            f"node {node.name!r} ({node.op_type}) failed on {given}: {one_line(error)}"
-        ) from error
-    if scope:
-        scope.record((name, live[name]) for name in node.writes)
-    for name in dead:
-        del live[name]
 
 
 def _detach(value: Value, given_away: set[int]) -> Value:

@@ -9,7 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from leantensor.graph.operators import convolution
+from leantensor.graph.operators.standard import convolution
 from tests.graph.operators.nodes import assert_agrees_with_runtime, int64, normal, ours
 
 AUTO_PADS = st.sampled_from(["VALID", "SAME_UPPER", "SAME_LOWER"])

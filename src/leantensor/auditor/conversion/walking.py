@@ -29,7 +29,7 @@ from leantensor.auditor.numerics.deviation import (
 )
 from leantensor.auditor.reference import Reference, Step
 from leantensor.auditor.report.evidence import Evidence
-from leantensor.graph.executor import last_uses
+from leantensor.graph.interpreter import last_uses
 from leantensor.graph.structure import Graph, Value
 
 _LEAST_SATURATION_ERROR = 0.1

@@ -1,49 +1,18 @@
 """What the executor and the audit see of an operator."""
 
 import abc
-import enum
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from leantensor.arrays.dtypes import DType
-from leantensor.graph.operators.dtypes import dtype_of, round_to
-
-
-class Arithmetic(enum.Enum):
-    """How far a correct implementation may stray from the exact result."""
-
-    MOVES = enum.auto()
-    """Only selects, moves or fills values: the result is bit-exact."""
-    DISCRETE = enum.auto()
-    """Discontinuous, so only the exact answer is right."""
-    ROUNDS = enum.auto()
-    """Floating-point arithmetic that rounds."""
-    QUANTIZES = enum.auto()
-    """Float to integer: may differ by one step near a tie."""
-
-
-MOVES = Arithmetic.MOVES
-DISCRETE = Arithmetic.DISCRETE
-ROUNDS = Arithmetic.ROUNDS
-QUANTIZES = Arithmetic.QUANTIZES
+from leantensor.arrays.dtypes import FLOAT64, DType
+from leantensor.graph.operators.dtypes import dtype_of, round_to, widen
+from leantensor.graph.operators.error_models import Arithmetic, Attributes, ErrorModel
 
 
 class UnsupportedOperatorError(NotImplementedError):
     """The built-in backend has no implementation of a node that it can vouch for."""
-
-
-_RANDOM = frozenset(
-    {
-        "Bernoulli",
-        "Multinomial",
-        "RandomNormal",
-        "RandomNormalLike",
-        "RandomUniform",
-        "RandomUniformLike",
-    }
-)
 
 
 class Operator(abc.ABC):
@@ -56,17 +25,25 @@ class Operator(abc.ABC):
 
     source: str
 
-    def __init__(self, op_type: str, arithmetic: Arithmetic) -> None:
+    def __init__(
+        self, op_type: str, error_model: ErrorModel, attributes: Attributes | None = None
+    ) -> None:
         self.op_type = op_type
-        self.arithmetic = arithmetic
-        self.random = op_type in _RANDOM
+        self.error_model = error_model
+        self.attributes = attributes or {}
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.error_model.arithmetic
+
+    @property
+    def random(self) -> bool:
+        """Whether it is random whatever its inputs."""
+        return self.is_random(())
 
     def is_random(self, inputs: Sequence[Any]) -> bool:
         """Whether two correct runs on these inputs may differ."""
-        if self.op_type == "Dropout" and len(inputs) == 3:
-            _, ratio, training = inputs
-            return training is not None and bool(training) and (ratio is None or bool(ratio))
-        return self.random
+        return bool(self.error_model.random and self.error_model.random(inputs))
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """Compute in the declared types; narrow floats compute in float32 and round once."""
@@ -101,6 +78,23 @@ class Operator(abc.ABC):
     def _run_wide(
         self, inputs: Sequence[Any], like: Sequence[Any]
     ) -> tuple[list[Any], list[DType | None]]: ...
+
+
+class Composite(Operator):
+    """An operator made of other nodes. In float64, each of them rounds its own results."""
+
+    @abc.abstractmethod
+    def _execute(self, inputs: Sequence[Any], exact: bool) -> list[Any]: ...
+
+    def _run(self, inputs: Sequence[Any]) -> list[Any]:
+        return self._execute(inputs, exact=False)
+
+    def _run_wide(
+        self, inputs: Sequence[Any], like: Sequence[Any]
+    ) -> tuple[list[Any], list[DType | None]]:
+        # The nodes mix the inputs with their own constants, so these need their declared types.
+        results = self._execute(round_results(inputs, list(map(dtype_of, like))), exact=True)
+        return [widen(value, FLOAT64) for value in results], list(map(dtype_of, results))
 
 
 def round_results(results: Sequence[Any], dtypes: Sequence[DType | None]) -> list[Any]:

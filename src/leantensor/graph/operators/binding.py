@@ -6,7 +6,12 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from leantensor.graph.operators import (  # noqa: F401  Importing them registers their operators.
+from leantensor.graph.operators.attributes import attribute_value
+from leantensor.graph.operators.base import Operator, UnsupportedOperatorError
+from leantensor.graph.operators.fallback import FallbackOperator
+from leantensor.graph.operators.native import NativeOperator
+from leantensor.graph.operators.registry import Definition, find_definition, qualified_name
+from leantensor.graph.operators.standard import (  # noqa: F401  registers their operators
     activations,
     casting,
     containers,
@@ -23,12 +28,8 @@ from leantensor.graph.operators import (  # noqa: F401  Importing them registers
     reductions,
     resizing,
     shapes,
+    spectra,
 )
-from leantensor.graph.operators.attributes import attribute_value
-from leantensor.graph.operators.base import Operator, UnsupportedOperatorError
-from leantensor.graph.operators.fallback import FallbackOperator
-from leantensor.graph.operators.native import NativeOperator
-from leantensor.graph.operators.registry import Definition, find_definition
 
 _GRAPH_TYPES = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 
@@ -79,11 +80,10 @@ def _plan(domain: str, op_type: str, opset: int) -> _Plan:
     try:
         schema = onnx.defs.get_schema(op_type, opset, domain)
     except onnx.defs.SchemaError:
-        name = f"{domain}.{op_type}" if domain else op_type
         raise UnsupportedOperatorError(
-            f"{name} is not a standard ONNX operator at opset {opset}"
+            f"{qualified_name(domain, op_type)} is not a standard ONNX operator at opset {opset}"
         ) from None
-    definition = None if domain else find_definition(op_type, schema.since_version)
+    definition = find_definition(op_type, schema.since_version, domain)
     declared = schema.attributes
     defaults = {
         name: attribute_value(attribute.default_value)

@@ -7,15 +7,16 @@ import numpy as np
 import onnx
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, DType
+from leantensor.graph.operators.attributes import attribute_value
 from leantensor.graph.operators.base import (
-    Arithmetic,
     Operator,
     UnsupportedOperatorError,
     as_value,
     round_results,
 )
 from leantensor.graph.operators.dtypes import dtype_from_onnx, dtype_of, widen
-from leantensor.graph.operators.long_tail import SETTINGS, classify, prepare_for_reference
+from leantensor.graph.operators.error_models import Arithmetic
+from leantensor.graph.operators.long_tail import error_model_of, prepare_for_reference
 
 
 class FallbackOperator(Operator):
@@ -24,7 +25,9 @@ class FallbackOperator(Operator):
     def __init__(
         self, node: onnx.NodeProto, schema: onnx.defs.OpSchema, opsets: Mapping[str, int]
     ) -> None:
-        super().__init__(node.op_type, classify(node))
+        attributes = {each.name: attribute_value(each) for each in node.attribute}
+        model = error_model_of(schema.domain, node.op_type, attributes)
+        super().__init__(node.op_type, model, attributes)
         self._schema = schema
         self._opsets = dict(opsets)
         self._node = _with_positional_names(node, schema.domain)
@@ -39,7 +42,7 @@ class FallbackOperator(Operator):
     def _run_wide(
         self, inputs: Sequence[Any], like: Sequence[Any]
     ) -> tuple[list[Any], list[DType | None]]:
-        settings = SETTINGS.get(self.op_type, ())
+        settings = self.error_model.settings
         inputs = [like[index] if index in settings else x for index, x in enumerate(inputs)]
         results, dtypes = self._compute_in(FLOAT64, inputs, like)
         return [widen(result, FLOAT64) for result in results], dtypes

@@ -2,46 +2,55 @@
 
 import onnx
 
-from leantensor.graph.operators.attributes import attribute_value
-from leantensor.graph.operators.base import Arithmetic, UnsupportedOperatorError
-from leantensor.graph.operators.registry import DEFINITIONS
+from leantensor.graph.operators.base import UnsupportedOperatorError
+from leantensor.graph.operators.error_models import (
+    DISCRETE,
+    MOVES,
+    RANDOM,
+    ROUNDS,
+    Arithmetic,
+    Attributes,
+    ErrorModel,
+    longest_axis,
+)
+from leantensor.graph.operators.registry import DEFINITIONS, qualified_name
+from leantensor.graph.operators.standard.spectra import rounded_angles
 
-# Every operator that is neither listed here nor one of our own rounds.
-_ARITHMETIC = {
-    Arithmetic.MOVES: (
-        "ArrayFeatureExtractor CenterCropPad DictVectorizer EyeLike FeatureVectorizer Imputer "
-        "MaxRoiPool MaxUnpool ReverseSequence StringConcat TensorScatter ZipMap"
+_DECLARED = {
+    "CenterCropPad EyeLike MaxRoiPool MaxUnpool ReverseSequence StringConcat TensorScatter "
+    "ml.ArrayFeatureExtractor ml.DictVectorizer ml.FeatureVectorizer ml.Imputer ml.ZipMap": MOVES,
+    "BitCast ImageDecoder NonMaxSuppression Pack RegexFullMatch StringNormalizer StringSplit "
+    "Unique Unpack ml.Binarizer ml.CastMap ml.CategoryMapper ml.LabelEncoder "
+    "ml.OneHotEncoder": DISCRETE,
+    "Bernoulli": RANDOM,
+    "RandomNormal RandomNormalLike RandomUniform RandomUniformLike": RANDOM.but(
+        arithmetic=Arithmetic.ROUNDS
     ),
-    Arithmetic.DISCRETE: (
-        "Bernoulli Binarizer BitCast CastMap CategoryMapper ImageDecoder LabelEncoder Multinomial "
-        "NonMaxSuppression OneHotEncoder Pack RegexFullMatch StringNormalizer StringSplit Unique "
-        "Unpack"
-    ),
+    "BlackmanWindow HammingWindow HannWindow SoftmaxCrossEntropyLoss": ROUNDS.but(near_one=True),
+    "DFT": ROUNDS.but(growth=lambda call: rounded_angles(longest_axis(call))),
+    "MelWeightMatrix": ROUNDS.but(settings=(3, 4)),
+    # Its coordinates are rounded, and are as large as the image.
+    "RoiAlign": ROUNDS.but(growth=longest_axis, settings=(1,)),
+    "ml.TreeEnsemble ml.TreeEnsembleClassifier ml.TreeEnsembleRegressor": ROUNDS.but(settings=(0,)),
 }
-_ARITHMETIC_BY_NAME = {name: kind for kind, names in _ARITHMETIC.items() for name in names.split()}
-
-SETTINGS = {
-    "MelWeightMatrix": (3, 4),
-    "RoiAlign": (1,),
-    "TreeEnsemble": (0,),
-    "TreeEnsembleClassifier": (0,),
-    "TreeEnsembleRegressor": (0,),
+_ERROR_MODELS = {
+    name.replace("ml.", "ai.onnx.ml."): model
+    for names, model in _DECLARED.items()
+    for name in names.split()
 }
-"""The float inputs in which a result is not continuous, and which must not be perturbed."""
 
 _LEGACY_BROADCASTING = frozenset(
     {"Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "Pow", "Sub", "Xor"}
 )
 
 
-def classify(node: onnx.NodeProto) -> Arithmetic:
-    if node.op_type not in DEFINITIONS:
-        return _ARITHMETIC_BY_NAME.get(node.op_type, Arithmetic.ROUNDS)
-    # One of ours, in a version that we do not know.
-    rule = DEFINITIONS[node.op_type][-1].arithmetic
-    if isinstance(rule, Arithmetic):
-        return rule
-    return rule({attribute.name: attribute_value(attribute) for attribute in node.attribute})
+def error_model_of(domain: str, op_type: str, attributes: Attributes) -> ErrorModel:
+    name = qualified_name(domain, op_type)
+    if name not in DEFINITIONS:
+        return _ERROR_MODELS.get(name, ROUNDS)
+    # One of ours in a version that we do not know, whose inputs may mean something else.
+    known = DEFINITIONS[name][-1].error_model(attributes)
+    return ROUNDS.but(arithmetic=known.arithmetic, near_one=known.near_one, random=known.random)
 
 
 def prepare_for_reference(node: onnx.NodeProto, version: int) -> None:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, DType
-from leantensor.graph.operators.base import Arithmetic, Operator, as_value, round_results
+from leantensor.graph.operators.base import Operator, as_value, round_results
 from leantensor.graph.operators.dtypes import dtype_of, is_float, widen
+from leantensor.graph.operators.error_models import Arithmetic
 from leantensor.graph.operators.registry import Definition
 
 
@@ -15,12 +16,10 @@ class NativeOperator(Operator):
     def __init__(
         self, op_type: str, definition: Definition, attributes: dict[str, Any], output_count: int
     ) -> None:
-        rule = definition.arithmetic
-        super().__init__(op_type, rule if isinstance(rule, Arithmetic) else rule(attributes))
+        super().__init__(op_type, definition.error_model(attributes), attributes)
         if "output_count" in definition.keywords:
             attributes["output_count"] = output_count
         self._definition = definition
-        self._attributes = attributes
         self._output_count = output_count
 
     def _run(self, inputs: Sequence[Any]) -> list[Any]:
@@ -33,7 +32,7 @@ class NativeOperator(Operator):
     def _run_wide(
         self, inputs: Sequence[Any], like: Sequence[Any]
     ) -> tuple[list[Any], list[DType | None]]:
-        settings = self._definition.settings
+        settings = self.error_model.settings
         inputs = [like[index] if index in settings else x for index, x in enumerate(inputs)]
         dtypes = self._declared_types(like)
         # An integer result has no unrounded form, even if it was computed in floats.
@@ -46,7 +45,7 @@ class NativeOperator(Operator):
         return self._call([widen(x, work) for x in inputs])
 
     def _call(self, inputs: Sequence[Any], **options: Any) -> list[Any]:
-        returned = self._definition.function(*inputs, **self._attributes, **options)
+        returned = self._definition.function(*inputs, **self.attributes, **options)
         results = returned if isinstance(returned, tuple) else (returned,)
         if len(results) < self._output_count:
             raise ValueError(
@@ -59,4 +58,4 @@ class NativeOperator(Operator):
         rule = self._definition.result_types
         if rule is None:
             return [dtype_of(inputs[0])] * self._output_count
-        return list(rule(inputs, self._attributes)[: self._output_count])
+        return list(rule(inputs, self.attributes)[: self._output_count])

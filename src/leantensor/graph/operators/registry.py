@@ -1,4 +1,4 @@
-"""The table of our own operators, by name and opset.
+"""The table of our own operators, by domain, name and opset.
 
 An operator is a plain function. Node inputs are its positional arguments and attributes its
 keyword arguments, with defaults taken from the ONNX schema. It returns a value, or a tuple for
@@ -12,16 +12,16 @@ several outputs. Two keywords are not attributes, and are passed to a function t
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from leantensor.arrays.dtypes import DType
-from leantensor.graph.operators.base import Arithmetic
+from leantensor.graph.operators.error_models import Attributes, ErrorModel
 
 NEWEST_OPSET = 29
 """A schema newer than this may mean something that our functions do not know about."""
 
-Attributes: TypeAlias = Mapping[str, Any]
+Declaration: TypeAlias = ErrorModel | Callable[[Attributes], ErrorModel]
 ResultTypes: TypeAlias = Callable[[Sequence[Any], Attributes], Sequence[DType]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -30,9 +30,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Definition:
     function: Callable[..., Any]
     since: int
-    arithmetic: Arithmetic | Callable[[Attributes], Arithmetic]
+    declaration: Declaration
     result_types: ResultTypes | None
-    settings: tuple[int, ...]
+
+    def error_model(self, attributes: Attributes) -> ErrorModel:
+        declared = self.declaration
+        return declared if isinstance(declared, ErrorModel) else declared(attributes)
 
     @functools.cached_property
     def keywords(self) -> frozenset[str]:
@@ -45,34 +48,38 @@ class Definition:
 
 
 DEFINITIONS: dict[str, list[Definition]] = {}
+"""By `qualified_name`."""
+
+
+def qualified_name(domain: str, op_type: str) -> str:
+    return f"{domain}.{op_type}" if domain else op_type
 
 
 def operator(
     op_type: str,
-    arithmetic: Arithmetic | Callable[[Attributes], Arithmetic],
+    error_model: Declaration,
     *,
+    domain: str = "",
     since: int = 1,
     result_types: ResultTypes | None = None,
-    settings: tuple[int, ...] = (),
 ) -> Callable[[Function], Function]:
     """Register a function as `op_type`, from opset `since` until a later definition.
 
-    The last two options concern rounding operators. `result_types` gives the outputs' declared
-    types where they are not that of the first input. `settings` lists the float inputs in which
-    the result is not continuous, and which therefore are never perturbed.
+    `error_model` may be a function of the attributes. For a rounding operator, `result_types`
+    gives the outputs' declared types where they are not that of the first input.
     """
 
     def register(function: Function) -> Function:
-        definition = Definition(function, since, arithmetic, result_types, settings)
-        DEFINITIONS.setdefault(op_type, []).append(definition)
+        definition = Definition(function, since, error_model, result_types)
+        DEFINITIONS.setdefault(qualified_name(domain, op_type), []).append(definition)
         return function
 
     return register
 
 
-def find_definition(op_type: str, version: int) -> Definition | None:
+def find_definition(op_type: str, version: int, domain: str = "") -> Definition | None:
     """The newest definition that version `version` of an operator's schema allows."""
     if version > NEWEST_OPSET:
         return None
-    allowed = (known for known in DEFINITIONS.get(op_type, ()) if known.since <= version)
-    return max(allowed, key=lambda known: known.since, default=None)
+    known = DEFINITIONS.get(qualified_name(domain, op_type), ())
+    return max((x for x in known if x.since <= version), key=lambda x: x.since, default=None)

@@ -1,5 +1,6 @@
 """Gathering and scattering by index. An index out of range raises IndexError."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,19 @@ from numpy.lib.array_utils import normalize_axis_index
 from leantensor.arrays.dtypes import Array
 from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.axes import along, spread
-from leantensor.graph.operators.base import DISCRETE, MOVES, ROUNDS, Arithmetic
 from leantensor.graph.operators.dtypes import is_float, zero
-from leantensor.graph.operators.registry import Attributes, operator
+from leantensor.graph.operators.error_models import (
+    DISCRETE,
+    MOVES,
+    Attributes,
+    Call,
+    ErrorModel,
+    summing,
+)
+from leantensor.graph.operators.manner import (
+    as_terms,
+)
+from leantensor.graph.operators.registry import Declaration, operator
 
 
 @operator("Gather", MOVES)
@@ -39,19 +50,42 @@ def gather_nd(data: Array, indices: Array, *, batch_dims: int = 0) -> Any:
     return data[(*batch, *np.moveaxis(indices, -1, 0))]
 
 
-def _scatter_arithmetic(attributes: Attributes) -> Arithmetic:
-    return MOVES if attributes.get("reduction", "none") in ("none", "max", "min") else ROUNDS
+def _scattering(find_index: Callable[[Call], tuple[Array, ...]]) -> Declaration:
+    def most_updates(call: Call) -> float:
+        counts = np.zeros(call.inputs[0].shape, np.int64)
+        np.add.at(counts, find_index(call), 1)
+        return float(counts.max(initial=0))
+
+    def any_writer(call: Call, got: Sequence[Any]) -> Sequence[Any]:
+        """Where an index repeats, ONNX does not say which update stays."""
+        (ours,), (theirs,), index = call.results, got, find_index(call)
+        if np.shape(theirs) != ours.shape:
+            return call.results
+        is_written = np.zeros(ours.shape, bool)
+        np.logical_or.at(is_written, index, theirs[index] == call.inputs[2])
+        return [np.where(is_written, theirs, ours).astype(ours.dtype)]
+
+    def declare(attributes: Attributes) -> ErrorModel:
+        reduction = attributes.get("reduction", "none")
+        if reduction == "none":
+            return MOVES.but(closest=any_writer)
+        return MOVES if reduction in ("max", "min") else summing(most_updates)
+
+    return declare
 
 
-@operator("Scatter", MOVES)
-@operator("ScatterElements", _scatter_arithmetic)
+_BY_ELEMENT = _scattering(lambda call: _element_index(call.inputs[1], call.attributes["axis"]))
+
+
+@operator("Scatter", _BY_ELEMENT)
+@operator("ScatterElements", _BY_ELEMENT)
 def scatter_elements(
     data: Array, indices: Array, updates: Array, *, axis: int, reduction: str = "none"
 ) -> Array:
     return _scatter(data, _element_index(indices, axis), updates, reduction)
 
 
-@operator("ScatterND", _scatter_arithmetic)
+@operator("ScatterND", _scattering(lambda call: tuple(np.moveaxis(call.inputs[1], -1, 0))))
 def scatter_nd(data: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
     return _scatter(data, tuple(np.moveaxis(indices, -1, 0)), updates, reduction)
 
@@ -59,14 +93,14 @@ def scatter_nd(data: Array, indices: Array, updates: Array, *, reduction: str = 
 def _scatter(data: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
     if reduction == "mean":
         return _scatter_mean(data, index, updates)
-    result = data.copy()
+    result = as_terms(data).copy()
     if reduction == "none":
         result[index] = updates
     else:
         combine: np.ufunc = choose(
             "reduction", reduction, add=np.add, mul=np.multiply, max=np.maximum, min=np.minimum
         )
-        combine.at(result, index, updates)
+        combine.at(result, index, as_terms(updates))
     return result
 
 

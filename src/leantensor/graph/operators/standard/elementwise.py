@@ -9,33 +9,45 @@ import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, Array
 from leantensor.graph.operators.attributes import choose
-from leantensor.graph.operators.base import DISCRETE, MOVES, ROUNDS, Arithmetic
-from leantensor.graph.operators.dtypes import is_float, round_to
+from leantensor.graph.operators.dtypes import is_float, round_to, value_range
+from leantensor.graph.operators.error_models import (
+    APPROXIMATES,
+    ARITHMETIC,
+    DISCRETE,
+    MOVES,
+    NEAR_ONE,
+    Call,
+    ErrorModel,
+)
 from leantensor.graph.operators.registry import operator
 
-_UFUNCS: dict[Arithmetic, dict[str, np.ufunc]] = {
+_UFUNCS: dict[ErrorModel, dict[str, np.ufunc]] = {
     MOVES: {"Abs": np.abs, "Neg": np.negative},
-    ROUNDS: {
-        "Acos": np.arccos,
-        "Acosh": np.arccosh,
+    ARITHMETIC: {
         "Add": np.add,
+        "Mul": np.multiply,
+        "Reciprocal": np.reciprocal,
+        "Sqrt": np.sqrt,
+        "Sub": np.subtract,
+    },
+    APPROXIMATES: {
         "Asin": np.arcsin,
-        "Asinh": np.arcsinh,
         "Atan": np.arctan,
-        "Atanh": np.arctanh,
-        "Cos": np.cos,
         "Cosh": np.cosh,
         "Exp": np.exp,
         "Expm1": np.expm1,
-        "Log": np.log,
         "Log1p": np.log1p,
-        "Mul": np.multiply,
-        "Reciprocal": np.reciprocal,
+        "Tan": np.tan,
+    },
+    NEAR_ONE: {
+        "Acos": np.arccos,
+        "Acosh": np.arccosh,
+        "Asinh": np.arcsinh,
+        "Atanh": np.arctanh,
+        "Cos": np.cos,
+        "Log": np.log,
         "Sin": np.sin,
         "Sinh": np.sinh,
-        "Sqrt": np.sqrt,
-        "Sub": np.subtract,
-        "Tan": np.tan,
         "Tanh": np.tanh,
     },
     DISCRETE: {
@@ -66,12 +78,19 @@ def _without_out(ufunc: np.ufunc) -> Callable[..., Any]:
     return lambda *operands: ufunc(*operands, out=None)
 
 
-for _arithmetic, _table in _UFUNCS.items():
+for _error_model, _table in _UFUNCS.items():
     for _op_type, _ufunc in _table.items():
-        operator(_op_type, _arithmetic)(_without_out(_ufunc))
+        operator(_op_type, _error_model)(_without_out(_ufunc))
 
 
-@operator("Div", ROUNDS)
+def _has_no_quotient(call: Call) -> Array | None:
+    a, b = call.inputs
+    if is_float(a.dtype):
+        return None
+    return np.asarray((b == 0) | ((a == value_range(a.dtype)[0]) & (b < 0) & (b + 1 == 0)))
+
+
+@operator("Div", ARITHMETIC.but(undefined=_has_no_quotient))
 def divide(a: Array, b: Array) -> Any:
     if is_float(a.dtype):
         return a / b
@@ -79,13 +98,13 @@ def divide(a: Array, b: Array) -> Any:
     return (a - np.fmod(a, b)) // b
 
 
-@operator("Mod", DISCRETE)
+@operator("Mod", DISCRETE.but(undefined=_has_no_quotient))
 def modulo(a: Array, b: Array, *, fmod: int) -> Any:
     return np.fmod(a, b) if fmod else np.mod(a, b)
 
 
 # A negative base has a power only while the exponent is exactly whole.
-@operator("Pow", ROUNDS, settings=(1,))
+@operator("Pow", APPROXIMATES.but(settings=(1,)))
 def power(base: Array, exponent: Array) -> Any:
     if is_float(base.dtype):
         if exponent.ndim == 0 and exponent in (2, 3):  # Far faster than pow().
@@ -100,12 +119,15 @@ def power(base: Array, exponent: Array) -> Any:
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, magnitude)
 
 
-@operator("Sum", ROUNDS)
+_ADDS_ITS_INPUTS = ARITHMETIC.but(growth=lambda call: len(call.inputs) / 2)
+
+
+@operator("Sum", _ADDS_ITS_INPUTS)
 def add_all(*terms: Array) -> Array:
     return functools.reduce(np.add, terms)
 
 
-@operator("Mean", ROUNDS)
+@operator("Mean", _ADDS_ITS_INPUTS)
 def mean(*terms: Array) -> Array:
     return add_all(*terms) / len(terms)
 

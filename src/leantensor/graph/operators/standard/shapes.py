@@ -10,22 +10,25 @@ import numpy as np
 from leantensor.arrays.dtypes import Array
 from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.axes import Ints, along, ints, positive_axes
-from leantensor.graph.operators.base import DISCRETE, MOVES
 from leantensor.graph.operators.dtypes import round_to, zero
+from leantensor.graph.operators.error_models import (
+    DISCRETE,
+    MOVES,
+)
 from leantensor.graph.operators.registry import operator
 
 
-@operator("Identity", MOVES)
+@operator("Identity", MOVES.but(converts=True))
 def identity(value: Any) -> Any:
     return value
 
 
-@operator("Shape", DISCRETE)
+@operator("Shape", DISCRETE.but(reads_shape=True))
 def shape_of(x: Array, *, start: int = 0, end: int | None = None) -> Array:
     return np.array(x.shape[start:end], np.int64)
 
 
-@operator("Size", DISCRETE)
+@operator("Size", DISCRETE.but(reads_shape=True))
 def size_of(x: Array) -> Array:
     return np.array(x.size, np.int64)
 

@@ -1,27 +1,41 @@
 """Reductions, scans and selections along axes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array
 from leantensor.graph.operators.axes import Ints, along, ints, positive_axes
-from leantensor.graph.operators.base import DISCRETE, MOVES, ROUNDS, Arithmetic
 from leantensor.graph.operators.dtypes import is_float, value_range, widen
-from leantensor.graph.operators.elementwise import divide
+from leantensor.graph.operators.error_models import (
+    DISCRETE,
+    MOVES,
+    Call,
+    ErrorModel,
+    reduced_terms,
+    summing,
+)
+from leantensor.graph.operators.manner import (
+    as_terms,
+    total,
+)
 from leantensor.graph.operators.registry import operator
+from leantensor.graph.operators.standard.elementwise import divide
 
 Axes: TypeAlias = tuple[int, ...]
 Reducer: TypeAlias = Callable[[Array, Axes], Any]
 
+_SUMS = summing(reduced_terms)
+_SCANS = summing(lambda call: call.inputs[0].shape[call.inputs[1].item()])
 
-def _reduction(op_type: str, arithmetic: Arithmetic) -> Callable[[Reducer], Reducer]:
+
+def _reduction(op_type: str, error_model: ErrorModel) -> Callable[[Reducer], Reducer]:
     """Register a function that reduces the given axes to length 1 as a Reduce operator."""
 
     def register(reducer: Reducer) -> Reducer:
-        @operator(op_type, arithmetic)
+        @operator(op_type, error_model)
         def reduce(
             x: Array, axes: Ints | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
         ) -> Array:
@@ -37,18 +51,18 @@ def _reduction(op_type: str, arithmetic: Arithmetic) -> Callable[[Reducer], Redu
     return register
 
 
-@_reduction("ReduceSum", ROUNDS)
+@_reduction("ReduceSum", _SUMS)
 def _sum(x: Array, axes: Axes) -> Any:
-    return np.sum(x, axes, keepdims=True)
+    return total(x, axes)
 
 
-@_reduction("ReduceMean", ROUNDS)
+@_reduction("ReduceMean", _SUMS)
 def _mean(x: Array, axes: Axes) -> Any:
-    total = np.asarray(_sum(x, axes))
-    return divide(total, np.asarray(math.prod(x.shape[axis] for axis in axes), total.dtype))
+    sums = total(x, axes)
+    return divide(sums, np.asarray(math.prod(x.shape[axis] for axis in axes), sums.dtype))
 
 
-@_reduction("ReduceProd", ROUNDS)
+@_reduction("ReduceProd", _SUMS.but(sums=False))
 def _product(x: Array, axes: Axes) -> Any:
     return np.prod(x, axes, keepdims=True)
 
@@ -63,27 +77,27 @@ def _min(x: Array, axes: Axes) -> Any:
     return np.min(x, axes, keepdims=True, initial=value_range(x.dtype)[1])
 
 
-@_reduction("ReduceL1", ROUNDS)
+@_reduction("ReduceL1", _SUMS)
 def _l1(x: Array, axes: Axes) -> Any:
     return _sum(np.abs(x), axes)
 
 
-@_reduction("ReduceSumSquare", ROUNDS)
+@_reduction("ReduceSumSquare", _SUMS)
 def _sum_square(x: Array, axes: Axes) -> Any:
     return _sum(np.square(x), axes)
 
 
-@_reduction("ReduceL2", ROUNDS)
+@_reduction("ReduceL2", _SUMS)
 def _l2(x: Array, axes: Axes) -> Any:
     return np.sqrt(_sum_square(_as_float(x), axes))
 
 
-@_reduction("ReduceLogSum", ROUNDS)
+@_reduction("ReduceLogSum", _SUMS.but(typical=32, near_one=True))
 def _log_sum(x: Array, axes: Axes) -> Any:
     return np.log(_sum(x, axes))
 
 
-@_reduction("ReduceLogSumExp", ROUNDS)
+@_reduction("ReduceLogSumExp", _SUMS.but(typical=32, near_one=True))
 def _log_sum_exp(x: Array, axes: Axes) -> Any:
     x = _as_float(x)
     peak = reduce_max(x, axes)
@@ -113,7 +127,7 @@ operator("ArgMin", DISCRETE)(_position(np.argmin))
 
 def _scan(combine: np.ufunc) -> Callable[..., Array]:
     def accumulate(x: Array, axis: Array, *, exclusive: int, reverse: int) -> Array:
-        dimension = int(axis.item())
+        x, dimension = as_terms(x), int(axis.item())
         result = np.full(x.shape, combine.identity, x.dtype)
         source, target = x, result
         if reverse:
@@ -127,11 +141,24 @@ def _scan(combine: np.ufunc) -> Callable[..., Array]:
     return accumulate
 
 
-operator("CumSum", ROUNDS)(_scan(np.add))
-operator("CumProd", ROUNDS)(_scan(np.multiply))
+operator("CumSum", _SCANS)(_scan(np.add))
+operator("CumProd", _SCANS)(_scan(np.multiply))
 
 
-@operator("TopK", DISCRETE)
+def _in_their_order(call: Call, got: Sequence[Any]) -> Sequence[Any]:
+    """Unsorted, the same elements may come in any order, each value with its own index."""
+    axis, ours = call.attributes["axis"], call.results
+    if call.attributes.get("sorted", 1):
+        return ours
+    key = 0 if got[1] is None else 1
+    if np.shape(got[key]) != ours[key].shape:
+        return ours
+    ranks = np.argsort(np.argsort(widen(got[key], FLOAT32), axis), axis)
+    order = np.take_along_axis(np.argsort(widen(ours[key], FLOAT32), axis), ranks, axis)
+    return [x if x is None else np.take_along_axis(x, order, axis) for x in ours]
+
+
+@operator("TopK", DISCRETE.but(closest=_in_their_order))
 def top_k(
     x: Array, k: Array | int, *, axis: int, largest: int = 1, sorted: int = 1
 ) -> tuple[Array, Array]:

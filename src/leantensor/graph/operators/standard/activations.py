@@ -9,8 +9,18 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from leantensor.arrays.dtypes import FLOAT32, Array
 from leantensor.graph.operators.attributes import choose
-from leantensor.graph.operators.base import DISCRETE, MOVES, ROUNDS
 from leantensor.graph.operators.dtypes import widen
+from leantensor.graph.operators.error_models import (
+    ARITHMETIC,
+    DISCRETE,
+    MOVES,
+    NEAR_ONE,
+    Call,
+    normalising,
+)
+from leantensor.graph.operators.manner import (
+    total,
+)
 from leantensor.graph.operators.registry import operator
 from leantensor.kernels.cpu import error_function
 
@@ -20,12 +30,12 @@ def relu(x: Array) -> Any:
     return np.maximum(x, np.zeros((), x.dtype))
 
 
-@operator("LeakyRelu", ROUNDS)
+@operator("LeakyRelu", ARITHMETIC)
 def leaky_relu(x: Array, *, alpha: float) -> Array:
     return prelu(x, np.asarray(alpha, x.dtype))
 
 
-@operator("PRelu", ROUNDS, since=7)
+@operator("PRelu", ARITHMETIC, since=7)
 def prelu(x: Array, slope: Array) -> Array:
     result = np.where(x < 0, slope, np.ones((), x.dtype))
     result *= x
@@ -37,27 +47,27 @@ def thresholded_relu(x: Array, *, alpha: float) -> Array:
     return np.where(widen(x, FLOAT32) > alpha, x, np.zeros((), x.dtype))
 
 
-@operator("Shrink", ROUNDS, settings=(0,))
+@operator("Shrink", ARITHMETIC.but(settings=(0,)))
 def shrink(x: Array, *, bias: float, lambd: float) -> Array:
     return np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0))
 
 
-@operator("Elu", ROUNDS)
+@operator("Elu", NEAR_ONE)
 def elu(x: Array, *, alpha: float) -> Array:
     return np.where(x < 0, alpha * np.expm1(x), x)
 
 
-@operator("Selu", ROUNDS)
+@operator("Selu", NEAR_ONE)
 def selu(x: Array, *, alpha: float, gamma: float) -> Array:
     return gamma * elu(x, alpha=alpha)
 
 
-@operator("Celu", ROUNDS)
+@operator("Celu", NEAR_ONE)
 def celu(x: Array, *, alpha: float) -> Array:
     return np.where(x < 0, alpha * np.expm1(x / alpha), x)
 
 
-@operator("Sigmoid", ROUNDS)
+@operator("Sigmoid", NEAR_ONE)
 def sigmoid(x: Array) -> Array:
     # Where exp overflows, the result is below the smallest normal number anyway.
     result: Array = np.negative(x, out=np.empty_like(x))
@@ -67,53 +77,53 @@ def sigmoid(x: Array) -> Array:
     return result
 
 
-@operator("HardSigmoid", ROUNDS)
+@operator("HardSigmoid", NEAR_ONE)
 def hard_sigmoid(x: Array, *, alpha: float, beta: float) -> Array:
     result: Array = np.multiply(x, alpha, out=np.empty_like(x))
     result += beta
     return np.clip(result, 0, 1, out=result)
 
 
-@operator("HardSwish", ROUNDS)
+@operator("HardSwish", NEAR_ONE.but(float32_constants=True))
 def hard_swish(x: Array) -> Array:
     result = hard_sigmoid(x, alpha=1 / 6, beta=0.5)
     result *= x
     return result
 
 
-@operator("Swish", ROUNDS)
+@operator("Swish", NEAR_ONE)
 def swish(x: Array, *, alpha: float) -> Array:
     result = sigmoid(x if alpha == 1 else np.asarray(alpha * x))
     result *= x
     return result
 
 
-@operator("SwiGLU", ROUNDS)
+@operator("SwiGLU", NEAR_ONE)
 def swiglu(gate: Array, value: Array, *, alpha: float) -> Any:
     return swish(gate, alpha=alpha) * value
 
 
-@operator("Softplus", ROUNDS)
+@operator("Softplus", NEAR_ONE)
 def softplus(x: Array) -> Any:
     return np.logaddexp(x, 0)
 
 
-@operator("Softsign", ROUNDS)
+@operator("Softsign", ARITHMETIC)
 def softsign(x: Array) -> Any:
     return x / (1 + np.abs(x))
 
 
-@operator("Mish", ROUNDS)
+@operator("Mish", NEAR_ONE)
 def mish(x: Array) -> Any:
     return x * np.tanh(softplus(x))
 
 
-@operator("Erf", ROUNDS)
+@operator("Erf", NEAR_ONE)
 def erf(x: Array) -> Array:
     return error_function.erf(x)
 
 
-@operator("Gelu", ROUNDS)
+@operator("Gelu", NEAR_ONE.but(float32_constants=True))
 def gelu(x: Array, *, approximate: str) -> Any:
     if choose("approximate", approximate, tanh=True, none=False):
         # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
@@ -121,26 +131,39 @@ def gelu(x: Array, *, approximate: str) -> Any:
     return error_function.gelu(x)
 
 
-@operator("GeGLU", ROUNDS)
+@operator("GeGLU", NEAR_ONE.but(float32_constants=True))
 def geglu(gate: Array, value: Array, *, approximate: str) -> Any:
     return gelu(gate, approximate=approximate) * value
 
 
-@operator("Softmax", ROUNDS, since=13)
+def _axis_length(call: Call) -> float:
+    return float(call.inputs[0].shape[call.attributes["axis"]])
+
+
+def _trailing_length(call: Call) -> float:
+    return float(math.prod(call.inputs[0].shape[call.attributes["axis"] :]))
+
+
+# Its exponentials are approximated.
+_SOFTMAX = {"typical": 16, "tabulates": True}
+_LOG_SOFTMAX = {"typical": 16, "near_one": True}
+
+
+@operator("Softmax", normalising(_axis_length, **_SOFTMAX), since=13)
 def softmax(x: Array, *, axis: int) -> Array:
     result: Array = x - x.max(axis, keepdims=True, initial=-np.inf)
     np.exp(result, out=result)
-    result /= result.sum(axis, keepdims=True)
+    result /= total(result, [axis])
     return result
 
 
-@operator("LogSoftmax", ROUNDS, since=13)
+@operator("LogSoftmax", normalising(_axis_length, **_LOG_SOFTMAX), since=13)
 def log_softmax(x: Array, *, axis: int) -> Array:
     peak = x.max(axis, keepdims=True, initial=-np.inf)
     result: Array = x - peak
-    total = np.exp(result, out=result).sum(axis, keepdims=True)
+    sums = total(np.exp(result, out=result), [axis])
     np.subtract(x, peak, out=result)
-    result -= np.log(total)
+    result -= np.log(sums)
     return result
 
 
@@ -163,6 +186,8 @@ def _over_trailing_axes(function: Callable[..., Array]) -> Callable[..., Array]:
     return flattened
 
 
-operator("Softmax", ROUNDS)(_over_trailing_axes(softmax))
-operator("LogSoftmax", ROUNDS)(_over_trailing_axes(log_softmax))
+operator("Softmax", normalising(_trailing_length, **_SOFTMAX))(_over_trailing_axes(softmax))
+operator("LogSoftmax", normalising(_trailing_length, **_LOG_SOFTMAX))(
+    _over_trailing_axes(log_softmax)
+)
 operator("Hardmax", DISCRETE)(_over_trailing_axes(hardmax))

@@ -7,10 +7,16 @@ import numpy as np
 
 from leantensor.arrays.dtypes import Array, DType
 from leantensor.graph.operators.axes import spread
-from leantensor.graph.operators.base import ROUNDS
 from leantensor.graph.operators.dtypes import widen
+from leantensor.graph.operators.error_models import (
+    Call,
+    summing,
+)
+from leantensor.graph.operators.manner import (
+    product,
+)
 from leantensor.graph.operators.registry import operator
-from leantensor.graph.operators.windows import (
+from leantensor.graph.operators.standard.windows import (
     WindowAxis,
     padding_before,
     pads_automatically,
@@ -23,7 +29,17 @@ BLOCK_ELEMENTS = 1 << 20
 """The size aimed at for a block of unfolded windows; one row of the output is the least."""
 
 
-@operator("Conv", ROUNDS)
+def _depth(call: Call) -> float:
+    return float(math.prod(call.inputs[1].shape[1:]))
+
+
+def _transposed_depth(call: Call) -> float:
+    weights = call.inputs[1]
+    return float(len(weights) // call.attributes["group"] * math.prod(weights.shape[2:]))
+
+
+# Winograd's and Fourier's methods lose a few more digits than a direct sum.
+@operator("Conv", summing(_depth, typical=16, multiplies=True))
 def conv(
     x: Array,
     weights: Array,
@@ -61,7 +77,7 @@ def conv(
             target = result[batch, ..., start * row : (start + part.count) * row]
             columns = _unfold(x[batch], [part, *others], work)
             columns = columns.reshape(len(target), group, depth, part.count * row)
-            np.matmul(filters, columns, out=target)
+            product(filters, columns, out=target)
 
     return _add_bias(result.reshape(len(x), len(weights), *(axis.count for axis in axes)), bias)
 
@@ -77,7 +93,7 @@ def _unfold(x: Array, axes: Sequence[WindowAxis], work: DType) -> Array:
     return columns
 
 
-@operator("ConvTranspose", ROUNDS)
+@operator("ConvTranspose", summing(_transposed_depth, typical=16, multiplies=True))
 def conv_transpose(
     x: Array,
     weights: Array,
@@ -118,7 +134,7 @@ def conv_transpose(
     result = np.zeros((len(x), group * outer, *(axis.length for axis in axes)), x.dtype)
     for position, windows, outputs in taps(axes):
         for source, target in zip(sources, result, strict=True):
-            products = (filters[position] @ source).reshape(group * outer, *x.shape[2:])
+            products = product(filters[position], source).reshape(group * outer, *x.shape[2:])
             target[outputs] += products[windows]
     return _add_bias(result, bias)
 

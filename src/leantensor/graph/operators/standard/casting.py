@@ -4,18 +4,39 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType
-from leantensor.graph.operators.base import DISCRETE
-from leantensor.graph.operators.dtypes import dtype_from_onnx, is_float, round_to, widen
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType, kind_of
+from leantensor.graph.operators.dtypes import (
+    dtype_from_onnx,
+    is_float,
+    round_to,
+    value_range,
+    widen,
+)
+from leantensor.graph.operators.error_models import (
+    DISCRETE,
+    Call,
+)
 from leantensor.graph.operators.registry import operator
 
 
-@operator("Cast", DISCRETE, since=6)
+def _out_of_range(call: Call) -> Array | None:
+    """ONNX leaves open what becomes of a float that an integer type cannot hold."""
+    x, dtype = call.inputs[0], call.results[0].dtype
+    if not is_float(x.dtype) or kind_of(dtype) != "integer":
+        return None
+    (lowest, highest), wide = value_range(dtype), np.trunc(x.astype(FLOAT64))
+    return np.asarray(~((wide >= float(lowest)) & (wide < highest + 1.0)))
+
+
+_CASTS = DISCRETE.but(converts=True, undefined=_out_of_range)
+
+
+@operator("Cast", _CASTS, since=6)
 def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
     return convert(x, dtype_from_onnx(to), saturate=saturate, round_mode=round_mode)
 
 
-@operator("CastLike", DISCRETE)
+@operator("CastLike", _CASTS)
 def cast_like(x: Array, target: Array, *, saturate: int = 1, round_mode: str = "up") -> Array:
     return convert(x, target.dtype, saturate=saturate, round_mode=round_mode)
 

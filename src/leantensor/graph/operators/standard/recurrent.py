@@ -7,15 +7,20 @@ from typing import TypeAlias
 import numpy as np
 
 from leantensor.arrays.dtypes import Array
-from leantensor.graph.operators import activations as functions
 from leantensor.graph.operators.attributes import choose
-from leantensor.graph.operators.base import ROUNDS
+from leantensor.graph.operators.error_models import (
+    summing,
+)
 from leantensor.graph.operators.registry import operator
+from leantensor.graph.operators.standard import activations as functions
 
 Activation: TypeAlias = Callable[[Array], Array]
 States: TypeAlias = tuple[Array, ...]
 Step: TypeAlias = Callable[[int, Array, States], States]
 """From a direction's index, the projected input and the states, to the next states."""
+
+# Each step adds its own roundings, whose sum a slow gate keeps.
+RECURRENT = summing(lambda call: sum(call.inputs[0].shape), typical=32, sums=False, near_one=True)
 
 # Each with the parameters that it consumes, and their defaults.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Array], dict[str, float]]] = {
@@ -90,7 +95,7 @@ def _unroll(
     return history, *finals
 
 
-@operator("RNN", ROUNDS, since=7)
+@operator("RNN", RECURRENT, since=7)
 def rnn(
     x: Array,
     weights: Array,
@@ -125,7 +130,7 @@ def rnn(
     )
 
 
-@operator("GRU", ROUNDS, since=7)
+@operator("GRU", RECURRENT, since=7)
 def gru(
     x: Array,
     weights: Array,
@@ -176,7 +181,7 @@ def gru(
     )
 
 
-@operator("LSTM", ROUNDS, since=7)
+@operator("LSTM", RECURRENT, since=7)
 def lstm(
     x: Array,
     weights: Array,

@@ -8,10 +8,14 @@ import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array
 from leantensor.graph.operators.attributes import choose
-from leantensor.graph.operators.base import DISCRETE, ROUNDS, Arithmetic
 from leantensor.graph.operators.dtypes import is_float, widen, zero
-from leantensor.graph.operators.interpolation import cubic_weight, linear_weight
-from leantensor.graph.operators.registry import Attributes, operator
+from leantensor.graph.operators.error_models import (
+    DISCRETE,
+    Attributes,
+    ErrorModel,
+)
+from leantensor.graph.operators.registry import operator
+from leantensor.graph.operators.standard.interpolation import cubic_weight, linear_weight
 
 
 class _Tap(NamedTuple):
@@ -22,11 +26,11 @@ class _Tap(NamedTuple):
     weights: Array
 
 
-def _arithmetic(attributes: Attributes) -> Arithmetic:
-    return DISCRETE if attributes.get("mode") == "nearest" else ROUNDS
+def _error_model(attributes: Attributes) -> ErrorModel:
+    return DISCRETE if attributes.get("mode") == "nearest" else ErrorModel()
 
 
-@operator("GridSample", _arithmetic)
+@operator("GridSample", _error_model)
 def grid_sample(
     x: Array, grid: Array, *, align_corners: int, mode: str, padding_mode: str
 ) -> Array:

@@ -2,19 +2,28 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, Array
 from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.axes import along, ints, positive_axes, spread
-from leantensor.graph.operators.base import DISCRETE, ROUNDS, Arithmetic
-from leantensor.graph.operators.dtypes import is_float, value_range
-from leantensor.graph.operators.interpolation import cubic_weight, linear_weight
-from leantensor.graph.operators.registry import Attributes, operator
+from leantensor.graph.operators.dtypes import is_float, round_to, value_range, widen
+from leantensor.graph.operators.error_models import (
+    DISCRETE,
+    Attributes,
+    Call,
+    ErrorModel,
+)
+from leantensor.graph.operators.registry import operator
+from leantensor.graph.operators.standard.interpolation import cubic_weight, linear_weight
+
+_TIE_WIDTH = 4 * 2.0**-24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,11 +78,54 @@ _NEAREST: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _arithmetic(attributes: Attributes) -> Arithmetic:
-    return DISCRETE if attributes.get("mode", "nearest") == "nearest" else ROUNDS
+def _longest_side(call: Call) -> float:
+    """Coordinates are rounded, and are as large as the sides that change."""
+    sides = zip(call.inputs[0].shape, call.results[0].shape, strict=True)
+    return float(max((max(pair) for pair in sides if pair[0] != pair[1]), default=1))
 
 
-@operator("Resize", _arithmetic, since=11, settings=(1, 2))
+def _settle_ties(call: Call, got: Sequence[Any]) -> Sequence[Any]:
+    """Sizes and coordinates are floored, so one float32 rounding can move either by a pixel."""
+    (ours,), (theirs,), attributes = call.results, got, call.attributes
+    x, (roi, scales, sizes) = call.inputs[0], (*call.inputs, None, None, None)[1:4]
+    if not isinstance(theirs, np.ndarray) or theirs.ndim != ours.ndim:
+        return call.results
+
+    def compute(nudges: Sequence[float] | None = None) -> Array:
+        wide = resize(widen(x, FLOAT64), roi, scales, sizes, **attributes, nudges=nudges)
+        return round_to(wide, ours.dtype)
+
+    if theirs.shape != ours.shape and scales is not None and scales.size:
+        larger = np.sign(np.subtract(theirs.shape, ours.shape))
+        larger = larger[list(attributes.get("axes", range(x.ndim)))]
+        # A power of two gives an exact product, which has no tie to settle.
+        larger = np.where(np.frexp(scales)[0] == 0.5, 0, larger)
+        scales = (scales * (1 + _TIE_WIDTH * larger)).astype(scales.dtype)
+        ours = compute()
+    if theirs.shape != ours.shape:
+        return call.results
+    if attributes["mode"] == "nearest":
+        changes = zip(x.shape, ours.shape, strict=True)
+        sides = [(0.0,) if old == new else (-_TIE_WIDTH, _TIE_WIDTH) for old, new in changes]
+        for candidate in map(compute, itertools.product(*sides)):
+            ours = np.where(candidate == theirs, candidate, ours)
+    elif not is_float(ours.dtype):  # ONNX does not say how to round
+        is_near = np.abs(theirs.astype(FLOAT64) - ours) <= 1
+        ours = np.where(is_near, theirs, ours).astype(ours.dtype)
+    elif not np.isfinite(x).all():  # a neighbour of weight zero may still make NaN
+        marks = np.where(np.isfinite(x), 0, np.nan)
+        for shift in (-1, 1):
+            near = resize(marks, roi, scales, sizes, **attributes, shift=shift * 2.0**-10)
+            ours = np.where(np.isnan(near) & np.isnan(theirs), theirs, ours).astype(ours.dtype)
+    return [ours]
+
+
+def _error_model(attributes: Attributes) -> ErrorModel:
+    is_nearest = attributes.get("mode", "nearest") == "nearest"
+    return (DISCRETE if is_nearest else ErrorModel(growth=_longest_side)).but(settings=(1, 2))
+
+
+@operator("Resize", lambda given: _error_model(given).but(closest=_settle_ties), since=11)
 def resize(
     x: Array,
     roi: Array | None = None,
@@ -90,8 +142,9 @@ def resize(
     extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: str = "stretch",
     nudges: Sequence[float] | None = None,
+    shift: float = 0.0,
 ) -> Array:
-    """`nudges` is no attribute: it moves each axis's coordinates by that share, as rounding may."""
+    """The last two are no attributes: they move coordinates by a share, and by some pixels."""
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     plan = _plan(x, roi if crops else None, scales, sizes, axes, keep_aspect_ratio_policy)
     if any(axis.resized == 0 for axis in plan):
@@ -104,6 +157,7 @@ def resize(
         if (axis.resized, axis.scale, axis.start, axis.end) == (axis.length, 1, 0, 1):
             continue
         coordinates = axis.coordinates(coordinate_transformation_mode, discrete=mode == "nearest")
+        coordinates += shift
         if crops:
             beyond = (coordinates < 0) | (coordinates > axis.length - 1)
             outside.append(along(axis.index, x.ndim, beyond))
@@ -124,8 +178,8 @@ def resize(
     return result
 
 
-@operator("Upsample", _arithmetic, since=7, settings=(1,))
-@operator("Resize", _arithmetic, settings=(1,))
+@operator("Upsample", _error_model, since=7)
+@operator("Resize", _error_model)
 def upsample(x: Array, scales: Array | Sequence[float], *, mode: str) -> Array:
     """These versions define no coordinates; runtimes agree on the ones used here."""
     factors = np.asarray(scales)

@@ -2,17 +2,31 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, Array
 from leantensor.graph.operators.axes import ints
-from leantensor.graph.operators.base import DISCRETE, MOVES, ROUNDS
 from leantensor.graph.operators.dtypes import dtype_from_onnx, is_float, round_to
+from leantensor.graph.operators.error_models import (
+    MOVES,
+    RANDOM,
+    Call,
+    ErrorModel,
+)
 from leantensor.graph.operators.registry import operator
 
 
-@operator("Constant", MOVES)
+def _any_empty_form(call: Call, got: Sequence[Any]) -> Sequence[Any]:
+    """It has no value to get wrong, and its readers check its shape.
+
+    As a model's output, which it seldom really is, OpenVINO makes it a scalar.
+    """
+    return call.results if call.results[0].size else got
+
+
+@operator("Constant", MOVES.but(closest=_any_empty_form))
 def constant(
     *,
     value: Array | None = None,
@@ -43,8 +57,8 @@ def constant_of_shape(shape: Array, *, value: Array | None = None) -> Array:
     return np.full(ints(shape), value.reshape(()), value.dtype)
 
 
-# All three inputs decide the length.
-@operator("Range", ROUNDS, settings=(0, 1, 2))
+# All three inputs decide the length. Kernels add the step again and again.
+@operator("Range", ErrorModel(growth=lambda call: call.results[0].size, settings=(0, 1, 2)))
 def number_range(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
     first, end, step = start.item(), limit.item(), delta.item()
     if step == 0:
@@ -63,7 +77,12 @@ def dropout_with_float_mask(x: Array, *, ratio: float, output_count: int) -> tup
     return (x,) if output_count == 1 else (x, np.ones_like(x))
 
 
-@operator("Dropout", MOVES, since=10)
+def _drops(inputs: Sequence[Any]) -> bool:
+    _, ratio, training = (*inputs, None, None, None)[:3]
+    return training is not None and bool(training) and (ratio is None or bool(ratio))
+
+
+@operator("Dropout", MOVES.but(random=_drops), since=10)
 def dropout(
     x: Array,
     ratio: Array | float | None = None,
@@ -78,7 +97,7 @@ def dropout(
     return round_to(np.asarray(x.astype(FLOAT64) * kept / (1 - rate)), x.dtype), kept
 
 
-@operator("Multinomial", DISCRETE)
+@operator("Multinomial", RANDOM)
 def multinomial(logits: Array, *, dtype: int, sample_size: int, seed: float | None = None) -> Array:
     # The largest of the logits plus Gumbel noise is distributed as their softmax.
     state = _random_state(seed)

@@ -8,11 +8,20 @@ import numpy as np
 
 from leantensor.arrays.dtypes import Array
 from leantensor.graph.operators.axes import spread
-from leantensor.graph.operators.base import MOVES, ROUNDS
 from leantensor.graph.operators.dtypes import value_range
-from leantensor.graph.operators.reductions import reduce_max
+from leantensor.graph.operators.error_models import (
+    MOVES,
+    Call,
+    reduced_terms,
+    summing,
+)
+from leantensor.graph.operators.manner import (
+    as_terms,
+    total,
+)
 from leantensor.graph.operators.registry import operator
-from leantensor.graph.operators.windows import WindowAxis, taps, window_axes
+from leantensor.graph.operators.standard.reductions import reduce_max
+from leantensor.graph.operators.standard.windows import WindowAxis, taps, window_axes
 
 
 def _pool(x: Array, axes: Sequence[WindowAxis], combine: np.ufunc, initial: Any) -> Array:
@@ -66,7 +75,11 @@ def _locate_maxima(
     return indices
 
 
-@operator("AveragePool", ROUNDS)
+def _window_length(call: Call) -> float:
+    return float(math.prod(call.attributes["kernel_shape"]))
+
+
+@operator("AveragePool", summing(_window_length))
 def average_pool(
     x: Array,
     *,
@@ -91,7 +104,7 @@ def average_pool(
     for index, axis in enumerate(axes):
         counts = _window_sizes(axis, include_padding=bool(count_include_pad))
         divisors = divisors * spread(counts.astype(x.dtype), index, len(axes))
-    result = _pool(x, axes, np.add, 0)
+    result = _pool(as_terms(x), axes, np.add, 0).astype(x.dtype, copy=False)
     result /= divisors
     return result
 
@@ -105,7 +118,7 @@ def _window_sizes(axis: WindowAxis, *, include_padding: bool) -> Array:
     return np.asarray(((positions >= 0) & (positions < axis.length)).sum(1))
 
 
-@operator("LpPool", ROUNDS, since=2)
+@operator("LpPool", summing(_window_length, typical=32), since=2)
 def lp_pool(
     x: Array,
     *,
@@ -126,16 +139,16 @@ def lp_pool(
         pads=pads,
         strides=strides,
     )
-    return _pool(np.abs(x) ** p, axes, np.add, 0) ** (1 / p)
+    return _pool(as_terms(np.abs(x) ** p), axes, np.add, 0).astype(x.dtype) ** (1 / p)
 
 
 def _spatial_axes(x: Array) -> tuple[int, ...]:
     return tuple(range(2, x.ndim))
 
 
-@operator("GlobalAveragePool", ROUNDS)
+@operator("GlobalAveragePool", summing(reduced_terms))
 def global_average_pool(x: Array) -> Any:
-    return x.sum(_spatial_axes(x), keepdims=True) / math.prod(x.shape[2:])
+    return total(x, _spatial_axes(x)) / math.prod(x.shape[2:])
 
 
 @operator("GlobalMaxPool", MOVES)
@@ -143,6 +156,6 @@ def global_max_pool(x: Array) -> Any:
     return reduce_max(x, _spatial_axes(x))
 
 
-@operator("GlobalLpPool", ROUNDS, since=2)
+@operator("GlobalLpPool", summing(reduced_terms, typical=32), since=2)
 def global_lp_pool(x: Array, *, p: int) -> Any:
-    return (np.abs(x) ** p).sum(_spatial_axes(x), keepdims=True) ** (1 / p)
+    return total(np.abs(x) ** p, _spatial_axes(x)) ** (1 / p)

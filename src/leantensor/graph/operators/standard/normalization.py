@@ -9,14 +9,23 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from leantensor.arrays.dtypes import Array, DType
 from leantensor.graph.operators.axes import spread
-from leantensor.graph.operators.base import ROUNDS
 from leantensor.graph.operators.dtypes import dtype_from_onnx
-from leantensor.graph.operators.registry import Attributes, operator
+from leantensor.graph.operators.error_models import (
+    Attributes,
+    Call,
+    ErrorModel,
+    normalising,
+)
+from leantensor.graph.operators.manner import (
+    sums_plainly,
+    total,
+)
+from leantensor.graph.operators.registry import operator
 
 
 def _mean(x: Array, axes: tuple[int, ...]) -> Array:
     """Unlike NumPy's, it does not warn of an empty input."""
-    return np.asarray(x.sum(axes, keepdims=True) / math.prod(x.shape[axis] for axis in axes))
+    return np.asarray(total(x, axes, stashed=True) / math.prod(x.shape[axis] for axis in axes))
 
 
 def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
@@ -28,6 +37,8 @@ def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
 def _mean_square(x: Array, axis: int) -> Array:
     """The mean of x² over every axis from `axis` on, without an array of squares."""
     axis = normalize_axis_index(axis, x.ndim)
+    if sums_plainly():
+        return _mean(np.square(x), tuple(range(axis, x.ndim)))
     count = math.prod(x.shape[axis:])
     rows = x.reshape(*x.shape[:axis], count)
     return np.reshape(np.vecdot(rows, rows) / count, x.shape[:axis] + (1,) * (x.ndim - axis))
@@ -47,7 +58,27 @@ def _layer_types(inputs: Sequence[Any], attributes: Attributes) -> list[DType]:
     return [inputs[0].dtype, *[dtype_from_onnx(attributes["stash_type"])] * 2]
 
 
-@operator("LayerNormalization", ROUNDS, result_types=_layer_types)
+def _trailing_length(call: Call) -> float:
+    return float(math.prod(call.inputs[0].shape[call.attributes["axis"] :]))
+
+
+def _group_length(call: Call) -> float:
+    x = call.inputs[0]
+    return float(math.prod(x.shape[1:]) / max(call.attributes.get("num_groups", x.shape[1]), 1))
+
+
+def _batch_length(call: Call) -> float:
+    is_training = call.attributes.get("training_mode") or len(call.results) > 1
+    return float(call.inputs[0].size / max(call.inputs[1].size, 1)) if is_training else 1
+
+
+def _axes_length(call: Call) -> float:
+    x, attributes = call.inputs[0], call.attributes
+    axes = [attributes["axis"]] if "axis" in attributes else attributes["axes"] or range(x.ndim)
+    return float(math.prod(x.shape[axis] for axis in axes))
+
+
+@operator("LayerNormalization", normalising(_trailing_length), result_types=_layer_types)
 def layer_normalization(
     x: Array, scale: Array, bias: Array | None = None, *, axis: int, epsilon: float, stash_type: int
 ) -> tuple[Array, Array, Array]:
@@ -58,7 +89,11 @@ def layer_normalization(
     return result, mean, inverse_deviation
 
 
-@operator("RMSNormalization", ROUNDS, result_types=lambda inputs, _: [inputs[1].dtype])
+@operator(
+    "RMSNormalization",
+    normalising(_trailing_length),
+    result_types=lambda inputs, _: [inputs[1].dtype],
+)
 def rms_normalization(
     x: Array, scale: Array, *, axis: int, epsilon: float, stash_type: int
 ) -> Array:
@@ -67,12 +102,12 @@ def rms_normalization(
     return result
 
 
-@operator("InstanceNormalization", ROUNDS)
+@operator("InstanceNormalization", normalising(_group_length))
 def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
     return group_normalization(x, scale, bias, epsilon=epsilon, num_groups=x.shape[1])
 
 
-@operator("GroupNormalization", ROUNDS, since=21)
+@operator("GroupNormalization", normalising(_group_length), since=21)
 def group_normalization(
     x: Array, scale: Array, bias: Array, *, epsilon: float, num_groups: int, stash_type: int = 1
 ) -> Array:
@@ -85,7 +120,7 @@ def group_normalization(
     return result
 
 
-@operator("GroupNormalization", ROUNDS)
+@operator("GroupNormalization", normalising(_group_length))
 def group_normalization_scaled_by_group(
     x: Array, scale: Array, bias: Array, *, epsilon: float, num_groups: int
 ) -> Array:
@@ -97,7 +132,7 @@ def _batch_types(inputs: Sequence[Any], attributes: Attributes) -> list[DType]:
     return [inputs[0].dtype, *[inputs[3].dtype] * 4]
 
 
-@operator("BatchNormalization", ROUNDS, since=14, result_types=_batch_types)
+@operator("BatchNormalization", normalising(_batch_length), since=14, result_types=_batch_types)
 def batch_normalization(
     x: Array,
     scale: Array,
@@ -124,7 +159,7 @@ def batch_normalization(
     return result, *statistics
 
 
-@operator("BatchNormalization", ROUNDS, since=7, result_types=_batch_types)
+@operator("BatchNormalization", normalising(_batch_length), since=7, result_types=_batch_types)
 def batch_normalization_by_outputs(
     *inputs: Array, epsilon: float, momentum: float, output_count: int, spatial: int = 1
 ) -> tuple[Array, ...]:
@@ -133,30 +168,30 @@ def batch_normalization_by_outputs(
     return batch_normalization(*inputs, epsilon=epsilon, momentum=momentum, training_mode=training)
 
 
-@operator("LRN", ROUNDS)
+@operator("LRN", ErrorModel())
 def local_response_normalization(
     x: Array, *, alpha: float, beta: float, bias: float, size: int
 ) -> Array:
     squares = np.square(x)
-    total: Array = squares.copy()
+    sums: Array = squares.copy()
     for shift in range(1, (size - 1) // 2 + 1):
-        total[:, shift:] += squares[:, :-shift]
+        sums[:, shift:] += squares[:, :-shift]
     for shift in range(1, size // 2 + 1):
-        total[:, :-shift] += squares[:, shift:]
-    total *= alpha / size
-    total += bias
-    total **= -beta
-    total *= x
-    return total
+        sums[:, :-shift] += squares[:, shift:]
+    sums *= alpha / size
+    sums += bias
+    sums **= -beta
+    sums *= x
+    return sums
 
 
-@operator("LpNormalization", ROUNDS)
+@operator("LpNormalization", normalising(_axes_length))
 def lp_normalization(x: Array, *, axis: int, p: int) -> Any:
-    norm = np.linalg.norm(x, p, axis, keepdims=True)
+    norm = total(np.abs(x) ** p, [axis]) ** (1 / p)
     return x / np.where(norm == 0, 1, norm)
 
 
-@operator("MeanVarianceNormalization", ROUNDS)
+@operator("MeanVarianceNormalization", normalising(_axes_length))
 def mean_variance_normalization(x: Array, *, axes: tuple[int, ...], epsilon: float = 1e-9) -> Any:
     mean, variance = _moments(x, axes or tuple(range(x.ndim)))
     return (x - mean) / (np.sqrt(variance) + epsilon)

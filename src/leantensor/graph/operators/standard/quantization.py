@@ -7,18 +7,26 @@ import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType
 from leantensor.graph.operators.axes import spread
-from leantensor.graph.operators.base import DISCRETE, QUANTIZES, ROUNDS
-from leantensor.graph.operators.casting import convert
-from leantensor.graph.operators.convolution import conv
 from leantensor.graph.operators.dtypes import (
     dtype_from_onnx,
     is_float,
     round_to,
-    value_range,
     widen,
 )
-from leantensor.graph.operators.matrices import multiply_by_blocks
-from leantensor.graph.operators.registry import Attributes, operator
+from leantensor.graph.operators.error_models import (
+    ARITHMETIC,
+    DISCRETE,
+    QUANTIZES,
+    Attributes,
+)
+from leantensor.graph.operators.manner import (
+    leaning,
+    to_steps,
+)
+from leantensor.graph.operators.registry import operator
+from leantensor.graph.operators.standard.casting import convert
+from leantensor.graph.operators.standard.convolution import conv
+from leantensor.graph.operators.standard.matrices import multiply_by_blocks
 
 
 def _aligned(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array:
@@ -30,15 +38,7 @@ def _aligned(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Arra
     return spread(parameter, axis, x.ndim)
 
 
-def _to_integers(steps: Array, zero_point: Array, dtype: DType) -> Array:
-    """Round to even, shift and saturate. Overwrites `steps`."""
-    np.rint(steps, out=steps)
-    steps += zero_point.astype(steps.dtype)
-    np.clip(steps, *value_range(dtype), out=steps)
-    return steps.astype(dtype)
-
-
-@operator("QuantizeLinear", QUANTIZES)
+@operator("QuantizeLinear", QUANTIZES.but(converts=True, settings=(1, 2)))
 def quantize_linear(
     x: Array,
     scale: Array,
@@ -59,8 +59,8 @@ def quantize_linear(
     steps = widen(np.asarray(round_to(x, division) / divisor), FLOAT32)
     offset = _aligned(zero_point, x, axis, block_size)
     if not is_float(zero_point.dtype):
-        return _to_integers(steps, offset, zero_point.dtype)
-    offset = offset.astype(steps.dtype)
+        return to_steps(steps, offset, zero_point.dtype, division)
+    steps, offset = leaning(steps, divided_in=division), offset.astype(steps.dtype)
     np.add(steps, offset, out=steps, where=offset != 0)  # Adding zero would turn -0 into 0.
     return convert(steps, zero_point.dtype, saturate=saturate)
 
@@ -70,7 +70,12 @@ def _dequantized_type(inputs: Sequence[Any], attributes: Attributes) -> list[DTy
     return [dtype_from_onnx(declared) if declared else inputs[1].dtype]
 
 
-@operator("DequantizeLinear", ROUNDS, result_types=_dequantized_type, settings=(0, 2))
+_DEQUANTISES = ARITHMETIC.but(settings=(0, 2), converts=True, levels=(0,))
+_INTEGER_PRODUCT = DISCRETE.but(levels=(0, 1), multiplies=True)
+_QUANTISED_PRODUCT = QUANTIZES.but(levels=(0, 3), multiplies=True)
+
+
+@operator("DequantizeLinear", _DEQUANTISES, result_types=_dequantized_type)
 def dequantize_linear(
     x: Array,
     scale: Array,
@@ -94,8 +99,8 @@ def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:
     low, high = x.min(initial=0), x.max(initial=0)
     # The formula divides by zero for an input of zeros, which any scale represents.
     scale = np.asarray((high - low) / 255 if high != low else 1, x.dtype)
-    zero_point = _to_integers(np.asarray(-low / scale), np.zeros(()), uint8)
-    return _to_integers(np.asarray(x / scale), zero_point, uint8), scale, zero_point
+    zero_point = to_steps(np.asarray(-low / scale), np.zeros(()), uint8)
+    return to_steps(np.asarray(x / scale), zero_point, uint8), scale, zero_point
 
 
 def _exact_type(depth: int) -> DType:
@@ -127,14 +132,14 @@ def _wrapped_to_int32(sums: Array) -> Array:
     return sums.astype(np.int64).astype(np.int32)
 
 
-@operator("MatMulInteger", DISCRETE)
+@operator("MatMulInteger", _INTEGER_PRODUCT)
 def matmul_integer(
     a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None
 ) -> Array:
     return _wrapped_to_int32(_matmul_sums(a, b, a_zero, b_zero))
 
 
-@operator("QLinearMatMul", QUANTIZES)
+@operator("QLinearMatMul", _QUANTISED_PRODUCT)
 def qlinear_matmul(
     a: Array,
     a_scale: Array,
@@ -150,11 +155,11 @@ def qlinear_matmul(
     steps /= _per_row(y_scale, steps).astype(FLOAT64)
     offset = _per_row(y_zero, steps)
     if is_float(y_zero.dtype):
-        return convert(steps + offset.astype(FLOAT64), y_zero.dtype, saturate=1)
-    return _to_integers(steps, offset, y_zero.dtype)
+        return convert(leaning(steps) + offset.astype(FLOAT64), y_zero.dtype, saturate=1)
+    return to_steps(steps, offset, y_zero.dtype)
 
 
-@operator("ConvInteger", DISCRETE)
+@operator("ConvInteger", _INTEGER_PRODUCT)
 def conv_integer(
     x: Array,
     weights: Array,
@@ -183,7 +188,7 @@ def conv_integer(
     return _wrapped_to_int32(sums)
 
 
-@operator("QLinearConv", QUANTIZES)
+@operator("QLinearConv", _QUANTISED_PRODUCT)
 def qlinear_conv(
     x: Array,
     x_scale: Array,
@@ -217,4 +222,4 @@ def qlinear_conv(
     if bias is not None:
         steps += spread(bias, 1, steps.ndim)
     steps *= _aligned(weight_scale, steps, 1).astype(FLOAT64) * x_scale.item() / y_scale.item()
-    return _to_integers(steps, y_zero, y_zero.dtype)
+    return to_steps(steps, y_zero, y_zero.dtype)

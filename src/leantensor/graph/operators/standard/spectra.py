@@ -1,0 +1,42 @@
+"""The short-time Fourier transform."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from leantensor.arrays.dtypes import Array
+from leantensor.graph.operators.error_models import Call, ErrorModel
+from leantensor.graph.operators.registry import operator
+
+
+def rounded_angles(length: float) -> float:
+    """Kernels compute each angle in the signal's type, where it is as large as the frame."""
+    return length / 2
+
+
+def _frame_length(call: Call) -> float:
+    bins = call.results[0].shape[2]
+    return rounded_angles(2 * bins if call.attributes["onesided"] else bins)
+
+
+@operator("STFT", ErrorModel(growth=_frame_length))
+def stft(
+    signal: Array,
+    step: Array,
+    window: Array | None = None,
+    length: Array | None = None,
+    *,
+    onesided: int,
+) -> Array:
+    """Exporters leave out a real signal's last axis of 1, and runtimes accept that."""
+    if signal.ndim == 3 and signal.shape[2] in (1, 2):
+        signal = signal[..., 0] + 1j * signal[..., 1] if signal.shape[2] == 2 else signal[..., 0]
+    if signal.ndim != 2:
+        raise ValueError(f"the signal has shape {signal.shape}, not [batch, length, 1 or 2]")
+    size = signal.shape[1] if window is None else len(window)
+    size = size if length is None else int(length.item())
+    if step.item() < 1:
+        raise ValueError(f"frame_step is {step.item()}, but must be positive")
+    frames = sliding_window_view(signal, size, axis=1)[:, :: int(step.item())]
+    spectrum = np.fft.fft(frames if window is None else frames * window)
+    spectrum = spectrum[..., : size // 2 + 1] if onesided else spectrum
+    return np.stack([spectrum.real, spectrum.imag], axis=-1)
