@@ -148,3 +148,44 @@ def test_half_precision_on_a_processor_without_extensions():
 def test_one_byte_formats(name):
     every = np.arange(16 if name == "int4" else 256, dtype=np.uint8).view(getattr(ml_dtypes, name))
     np.testing.assert_array_equal(converted(every, np.float32), every.astype(np.float32))
+
+
+def test_two_thousand_interrupts_leave_the_heap_and_the_results_whole():
+    script = """
+    import random, signal
+    import leantensor as lt
+    from leantensor.kernels.cpu.base.launch import events
+    lt.set_num_threads(2)
+    table, ids = np.ones((1000, 64), np.float32), np.arange(8000) % 1000
+    x, mask = np.ones((2000, 128), np.float32), np.ones((2000, 1), bool)
+    def check():
+        assert (lt.sparse_segment_sum(table, ids.copy(), np.arange(8000) // 4) == 4).all()
+        assert (lt.masked.sum(x.copy(), mask, 1) == 128).all()
+    check()
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    random.seed(0)
+    for _ in range(2000):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
+                check()
+        except KeyboardInterrupt:
+            pass
+    check()
+    print("torch" in sys.modules, events["_reduce", "pool"] > 100, events["_sweep", "pool"] > 10)
+    """
+    assert run_python(script) == ["False True True"]
+
+
+def test_an_interrupt_while_compiling_breaks_no_later_call(tmp_path):
+    script = """
+    import signal
+    import leantensor.segment.bags
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        work()
+    except KeyboardInterrupt:
+        print(work())
+    """
+    assert run_python(script, LEANTENSOR_CACHE_DIR=str(tmp_path)) == ["['pool']"]

@@ -8,12 +8,8 @@ from typing import Any
 import numpy as np
 
 from leantensor.arrays.dtypes import Array, DType, is_ml_dtype, named_dtype, native
-
-
-def is_tensor(value: object) -> bool:
-    """Whether this is a torch tensor. Without torch imported, nothing can be one."""
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+from leantensor.arrays.tensors import check_not_freed, readable, wants_gradient
+from leantensor.arrays.tensors import is_tensor as is_tensor
 
 
 def dtype_name(array: Any) -> str:
@@ -36,18 +32,25 @@ def address_of(array: Array) -> int:
 
 def as_array(value: Any, name: str) -> Any:
     """A tensor as it is, and anything else as an ndarray."""
-    return value if is_tensor(value) else as_numpy(value, name)
+    if not is_tensor(value):
+        return as_numpy(value, name)
+    check_not_freed(value, name)
+    return value
 
 
 def as_kind_of(model: Any, value: Any, name: str) -> Any:
     """`value` as a tensor on `model`'s device if that is a tensor, and else as an ndarray."""
     if not is_tensor(model):
-        if getattr(value, "requires_grad", False):
-            raise TypeError(f"{name} requires a gradient, which a NumPy result cannot carry")
+        refuse_gradient(value, name)
         return as_numpy(value, name)
     if not is_tensor(value):
         torch = sys.modules["torch"]
         if isinstance(value, list | tuple | int | float):
+            if isinstance(value, list | tuple) and _holds_gradient(value):
+                raise TypeError(
+                    f"{name} is a list of tensors that require a gradient, which would be lost; "
+                    f"pass torch.stack({name})"
+                )
             # Python floats are float64, and torch would round them to float32.
             tensor = torch.as_tensor(value, device=model.device)
             return (
@@ -61,11 +64,29 @@ def as_kind_of(model: Any, value: Any, name: str) -> Any:
         raise ValueError(
             f"{name} is on {value.device}; it must be on {model.device}, like the data"
         )
+    check_not_freed(value, name)
     return value
 
 
+def _holds_gradient(items: list[Any] | tuple[Any, ...]) -> bool:
+    return any(
+        _holds_gradient(x) if isinstance(x, list | tuple) else wants_gradient(x)
+        for x in items
+        if type(x) is not int
+    )
+
+
+def refuse_gradient(value: Any, name: str, advice: str = "pass its .detach()") -> None:
+    if wants_gradient(value):
+        raise TypeError(f"{name} requires a gradient, which a NumPy result cannot carry; {advice}")
+
+
 def as_numpy(value: Any, name: str) -> Array:
-    """View `value` as an ndarray; arrays are not copied. `name` is the argument, for errors."""
+    """View `value` as an ndarray; arrays are not copied. `name` is the argument, for errors.
+
+    A tensor is only borrowed, and its owner may resize it later. So a view that outlives the
+    caller's call must go through `kept`.
+    """
     if type(value) is np.ndarray:
         return value
     if is_tensor(value):
@@ -82,6 +103,14 @@ def as_numpy(value: Any, name: str) -> Array:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
 
 
+class _Borrowed:
+    """Shows a tensor's memory to NumPy. `Tensor.numpy` would forbid resizing it for good."""
+
+    __slots__ = ("__array_interface__", "storage")
+    __array_interface__: dict[str, Any]
+    storage: Any
+
+
 def _view_tensor(tensor: Any, name: str) -> Array:
     torch = sys.modules["torch"]
     if not tensor.is_cpu:
@@ -90,19 +119,46 @@ def _view_tensor(tensor: Any, name: str) -> Array:
         raise TypeError(
             f"{name} must be a plain dense tensor, not a sparse, nested or quantized one"
         )
-    if tensor.requires_grad:
-        tensor = tensor.detach()
+    tensor = readable(tensor, name)
     if tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.resolve_conj().resolve_neg()
+        tensor = readable(tensor.detach().resolve_conj().resolve_neg(), name)
     try:
-        dtype = named_dtype(dtype_name(tensor))
+        dtype, code = _described(tensor.dtype)
     except TypeError:
         raise TypeError(f"{name} has dtype {tensor.dtype}, which NumPy cannot hold") from None
-    if is_ml_dtype(dtype):
-        # torch will not export these types, but it exports their bits.
-        bits = getattr(torch, f"uint{8 * tensor.element_size()}")
-        return np.asarray(tensor.view(bits).numpy()).view(dtype)
-    return np.asarray(tensor.numpy())
+    if not tensor.nbytes:
+        return np.empty(tensor.shape, dtype)
+    steps = None if tensor.is_contiguous() else tuple(x * dtype.itemsize for x in tensor.stride())
+    borrowed = _Borrowed()
+    borrowed.storage = tensor.untyped_storage()
+    borrowed.__array_interface__ = {
+        "data": (tensor.data_ptr(), False),
+        "shape": tensor.shape,
+        "strides": steps,
+        "typestr": code,
+        "version": 3,
+    }
+    view = np.asarray(borrowed)
+    return view if view.dtype is dtype else view.view(dtype)
+
+
+@cache
+def _described(torch_dtype: Any) -> tuple[DType, str]:
+    """NumPy's dtype, and how the array interface spells it, or for ml_dtypes its bits."""
+    dtype = named_dtype(str(torch_dtype).removeprefix("torch."))
+    return dtype, np.dtype(f"u{dtype.itemsize}").str if is_ml_dtype(dtype) else dtype.str
+
+
+def kept(array: Array) -> Array:
+    """`array`, safe to hold on to: a tensor whose memory it shares can no longer be resized."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, _Borrowed):
+        torch = sys.modules["torch"]
+        with torch._C._DisableFuncTorch():  # exporting it is the only way to lock a storage
+            torch.empty(0, dtype=torch.uint8, device="cpu").set_(owner.storage).numpy()
+    return array
 
 
 def as_tensor(array: Array) -> Any:

@@ -10,7 +10,7 @@ from leantensor.arrays.blocks import Block
 from leantensor.arrays.dtypes import INT64, Array
 from leantensor.arrays.views import is_tensor
 from leantensor.sparse.base import SparseArray
-from leantensor.sparse.interop import from_torch, is_scipy_sparse, is_torch_sparse
+from leantensor.sparse.interop import is_scipy_sparse, is_torch_sparse, parts_of
 
 
 class Entries(NamedTuple):
@@ -56,7 +56,7 @@ def entries_of(array: Any) -> Entries:
     if isinstance(array, SparseArray):
         return Entries(array._stored.coordinates().T, array._stored.values, array.shape)
     if is_tensor(array):
-        coordinates, values = from_torch(array)
+        coordinates, values = parts_of(array)
         places = coordinates.T
     else:
         coo = array.tocoo()

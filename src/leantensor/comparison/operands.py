@@ -9,6 +9,7 @@ import numpy as np
 
 from leantensor.arrays.blocks import Block, blocks
 from leantensor.arrays.dtypes import FLOAT32, DType, kind_of, named_dtype, native
+from leantensor.arrays.tensors import check_not_freed, readable
 from leantensor.arrays.views import as_kind_of, as_numpy, dtype_name, is_tensor
 from leantensor.comparison.chunked import check_chunks, is_dask, summarise_chunked
 from leantensor.comparison.dense import summarise_dense, summarise_with
@@ -23,6 +24,8 @@ _BLOCK_ELEMENTS = 2**17
 
 def as_operand(value: Any, name: str) -> Any:
     """A tensor, Dask array or sparse array as it is, and anything else as an ndarray of numbers."""
+    if is_tensor(value):
+        check_not_freed(value, name)
     if is_tensor(value) or is_sparse(value):
         return value
     if is_dask(value):
@@ -50,7 +53,7 @@ def summarise(actual: Any, expected: Any, rule: Rule, *, mismatches_only: bool) 
             a, b = as_numpy(actual, "actual"), as_numpy(expected, "expected")
             return summarise_dense(a, b, rule, mismatches_only=mismatches_only)
         if all(map(is_tensor, sides)) and actual.device == expected.device:
-            return _summarise_on_device(actual.detach(), expected.detach(), rule, mismatches_only)
+            return _summarise_on_device(actual, expected, rule, mismatches_only)
     if any(map(is_dask, sides)):
         return summarise_chunked(actual, expected, rule, mismatches_only)
     leader = next(filter(_on_device, sides), None)
@@ -88,10 +91,13 @@ def _is_plain(operand: Any) -> bool:
 def _summarise_on_device(a: Any, b: Any, rule: Rule, mismatches_only: bool) -> Summary:
     if not a.numel():
         return Summary()
-    run = partial(kernels_for(a, "compare").summarise, a, b, rule)
-    return summarise_with(
-        run, tuple(a.shape), (value_dtype(a), value_dtype(b)), mismatches_only, False
-    )
+    a, b = readable(a, "actual"), readable(b, "expected")
+    # Inside torch.func.grad, even a new tensor would be a wrapper without memory.
+    with sys.modules["torch"]._C._DisableFuncTorch():
+        run = partial(kernels_for(a, "compare").summarise, a.detach(), b.detach(), rule)
+        return summarise_with(
+            run, tuple(a.shape), (value_dtype(a), value_dtype(b)), mismatches_only, False
+        )
 
 
 def _summarise_sparse_on_device(a: Any, b: Any, rule: Rule, mismatches_only: bool) -> Summary:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from leantensor.arrays.tensors import check_writable, readable
 from leantensor.arrays.views import as_numpy, as_tensor
 from leantensor.dispatch.devices import on_host
 
@@ -29,8 +30,15 @@ def define(
     """
     name = schema.partition("(")[0]
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    names, writes = [x.name for x in torch._C.parse_schema(schema).arguments], "!" in schema
 
     def run(*arguments: Any) -> Any:
+        if writes:
+            check_writable(arguments[0], names[0])
+        arguments = tuple(
+            readable(x, label) if torch.is_tensor(x) else x
+            for x, label in zip(arguments, names, strict=True)
+        )
         if on_host(arguments[0]):
             results = cpu(*(as_numpy(x, name) if torch.is_tensor(x) else x for x in arguments))
             if isinstance(results, tuple):

@@ -58,7 +58,7 @@ class Optimizer:
         self.param_groups.append(group)
 
     def step(self, grads: Gradients) -> None:
-        """Update the parameters in place. If it raises, nothing has changed.
+        """Update the parameters in place: all of them or, if it raises for a bad input, none.
 
         `grads` holds an array, an `IndexedSlices` or None for each parameter, in the order of the
         groups. Named parameters also take a dict, in which a missing name means None.
@@ -69,7 +69,8 @@ class Optimizer:
             raise ValueError(
                 f"grads has {len(gradients)} items; it must have {expected}, one for each parameter"
             )
-        self._states |= take_step(NUMPY, self._method, self.param_groups, gradients, self._states)
+        states = self._states
+        take_step(NUMPY, self._method, self.param_groups, gradients, states, states.update)
 
     def _by_name(self, grads: Mapping[str, Any]) -> list[Any]:
         names = [name for group in self.param_groups for name in group.get("param_names", ())]

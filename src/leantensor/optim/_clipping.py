@@ -8,6 +8,7 @@ import numpy as np
 
 from leantensor.arrays.blocks import blocks
 from leantensor.arrays.dtypes import FLOAT64, Array, accumulator_of
+from leantensor.arrays.views import kept
 from leantensor.optim._base import Gradients, listed
 from leantensor.optim._methods import checked_number
 from leantensor.optim._norms import checked_order, clip_factor, norm_is_zero
@@ -78,7 +79,7 @@ def _rebuilt(
     grads: Gradients, gradients: list[Gradient | None], change: Callable[[Array], Any]
 ) -> Any:
     def rebuild(values: Array, rows: Array | None, shape: tuple[int, ...]) -> Any:
-        values = change(values)
+        values = kept(change(values))
         return values if rows is None else IndexedSlices(values, rows, shape, copy=False)
 
     results = [gradient and rebuild(*gradient) for gradient in gradients]

@@ -108,6 +108,9 @@ class Library:
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
         return empty_in_order(shape, like.strides, dtype)
 
+    def copy(self, array: Any) -> Any:
+        return array.copy()
+
     def cast(self, array: Any, dtype: DType) -> Any:
         return array.astype(dtype, copy=False)
 

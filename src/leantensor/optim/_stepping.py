@@ -5,8 +5,10 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from leantensor.arrays.dtypes import DType
+from leantensor.arrays.extents import Extents, extent_of
 from leantensor.arrays.views import dtype_name
 from leantensor.kernels.cpu.update_plan import prepare_update
+from leantensor.kernels.interrupts import uninterrupted
 from leantensor.kernels.update_rules import ROWWISE_ADAGRAD
 from leantensor.optim._chunked import update_in_blocks
 from leantensor.optim._methods import Method, Options, Recipe, checked_number
@@ -33,12 +35,13 @@ def check_shape(shape: Sequence[int], expected: Sequence[int], name: str) -> Non
 def take_step(
     library: Library, method: Method, groups: Sequence[Options],
     gradients: Sequence[Any], states: Mapping[int, State],
-) -> dict[int, State]:  # fmt: skip
-    """Update the parameters that have a gradient, and return their states.
+    store: Callable[[dict[int, State]], object],
+) -> None:  # fmt: skip
+    """Update the parameters that have a gradient, and `store` their states.
 
     `gradients` and the keys of the states count the parameters through all groups.
     """
-    jobs, written, new_states, seen, number = [], [], {}, set(), -1
+    updates, written, new_states, seen, number = [], [], {}, set(), -1
     for group_number, group in enumerate(groups):
         recipes: dict[float, Recipe] = {}
         for position, parameter in enumerate(group["params"]):
@@ -65,14 +68,23 @@ def take_step(
             arrays = _state_arrays(library, recipe, parameter, dtype, state, name)
             if 0 not in gradient.shape:
                 skip_absent = recipe.rests or bool(group["lazy"])
-                jobs.append(_prepare(library, recipe, parameter, arrays, gradient, skip_absent))
+                updates.append((recipe, parameter, arrays, gradient, skip_absent))
             written += [parameter, *arrays]
             if state:
                 new_states[number] = state
-    library.written(written)
-    for job in jobs:
-        job()
-    return new_states
+    changing, jobs = Extents(map(extent_of, written)), []
+    for recipe, parameter, arrays, gradient, skip_absent in updates:
+        if changing.meets(extent_of(gradient.values)):
+            gradient = gradient._replace(values=library.copy(gradient.values))
+        jobs.append(_prepare(library, recipe, parameter, arrays, gradient, skip_absent))
+
+    def write() -> None:
+        library.written(written)
+        for job in jobs:
+            job()
+        store(new_states)
+
+    uninterrupted(write)
 
 
 def _check_device(array: Any, parameter: Any, name: str) -> None:

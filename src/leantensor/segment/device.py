@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from leantensor.arrays.views import as_numpy
 from leantensor.dispatch.devices import kernels_for
 from leantensor.kernels import segment_modes as modes
 from leantensor.kernels.segment_modes import NO_PADDING, DeviceEntries
@@ -106,7 +107,7 @@ def check_values(request: Request, rows: int, segments: int) -> None:
 
 def _raise_for_bad_values(request: Request, rows: int, segments: int) -> None:
     """The host's checks word the error, on a copy of the ids alone."""
-    indices, bounds = (None if x is None else x.cpu().numpy() for x in request[:2])
+    indices, bounds = (None if x is None else as_numpy(x.cpu(), "ids") for x in request[:2])
     if request.grouping == IDS and bounds is not None:
         requests.check_segment_ids(bounds, segments)
     elif bounds is not None:
@@ -123,7 +124,7 @@ def _segment_count(request: Request) -> int:
         torch.stack(ids.long().aminmax()).tolist() if segments is None and len(ids) else (0, -1)
     )
     if lowest < 0 or max(largest + 1, segments or 0) > MOST_SEGMENTS:
-        requests.check_segment_ids(ids.cpu().numpy(), segments)
+        requests.check_segment_ids(as_numpy(ids.cpu(), "segment_ids"), segments)
     return int(largest + 1 if segments is None else segments)
 
 

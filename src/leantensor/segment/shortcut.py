@@ -14,6 +14,7 @@ import numpy as np
 
 from leantensor.arrays.checks import FLOATS
 from leantensor.arrays.dtypes import INT32, INT64, Array, DType, named_dtype
+from leantensor.arrays.tensors import owns_its_elements
 from leantensor.arrays.views import address_of
 from leantensor.dispatch.devices import on_host
 from leantensor.dispatch.tracing import torch_is_watching
@@ -103,7 +104,10 @@ def _are_plain(torch: Any, table: Any, indices: Any, bounds: Any) -> bool:
         and table.is_contiguous()
         and indices.is_contiguous()
         and bounds.is_contiguous()
-        and not table.is_neg()
+        and not (table.is_neg() or indices.is_neg() or bounds.is_neg())
+        and owns_its_elements(table)
+        and owns_its_elements(indices)
+        and owns_its_elements(bounds)
     )
 
 

@@ -10,7 +10,8 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from leantensor.arrays.dtypes import Array, DType, kind_of, native
-from leantensor.arrays.views import as_numpy
+from leantensor.arrays.views import as_numpy, kept, refuse_gradient
+from leantensor.sparse.interop import KEEPING_GRADIENTS
 from leantensor.sparse.stored import Shape, Stored
 
 
@@ -152,12 +153,13 @@ def checked_shape(dense_shape: Sequence[int]) -> Shape:
 
 
 def checked_values(values: Any, copy: bool) -> Array:
+    refuse_gradient(values, "values", KEEPING_GRADIENTS)
     array = as_numpy(values, "values")
     if kind_of(array.dtype) == "other":
         raise TypeError(
             f"values has dtype {array.dtype}; allowed are float, complex, integer and bool"
         )
-    return array.astype(native(array.dtype), copy=copy)
+    return kept(array.astype(native(array.dtype), copy=copy))
 
 
 def checked_indices(indices: Any) -> Array:

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from leantensor.arrays.dtypes import Array
-from leantensor.arrays.views import as_numpy, as_tensor, is_tensor
+from leantensor.arrays.views import as_numpy, as_tensor, is_tensor, kept, refuse_gradient
+
+KEEPING_GRADIENTS = "compute with torch's sparse tensors (see to_torch), or pass its .detach()"
 
 
 def is_scipy_sparse(value: object) -> bool:
@@ -19,6 +21,13 @@ def is_torch_sparse(value: Any) -> bool:
 
 
 def from_torch(tensor: Any) -> tuple[Array, Array]:
+    """`parts_of` a tensor, to hold on to."""
+    coordinates, values = parts_of(tensor)
+    refuse_gradient(tensor, "tensor", KEEPING_GRADIENTS)
+    return kept(coordinates), kept(values)
+
+
+def parts_of(tensor: Any) -> tuple[Array, Array]:
     """One row of coordinates for each sparse axis, and the values."""
     if not is_torch_sparse(tensor):
         raise TypeError(f"tensor is a dense {type(tensor).__name__}; it must be a sparse tensor")

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from leantensor.arrays.dtypes import INT64, Array
+from leantensor.arrays.views import kept
 from leantensor.sparse import interop
 from leantensor.sparse.base import (
     SparseArray,
@@ -43,7 +44,7 @@ class IndexedSlices(SparseArray):
                 f"dense_shape {self._shape} it must be {needed}"
             )
         check_in_range(rows, self._shape)
-        self._keys = np.array(rows, INT64, copy=copy or None, order="C")
+        self._keys = kept(np.array(rows, INT64, copy=copy or None, order="C"))
 
     @property
     def indices(self) -> Array:

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from leantensor.arrays.views import as_numpy
+import numpy as np
+
+from leantensor.arrays.views import as_numpy, kept, refuse_gradient
 from leantensor.sparse import contracting, families
 from leantensor.sparse.base import SparseArray
-from leantensor.sparse.interop import is_scipy_sparse, is_torch_sparse
+from leantensor.sparse.interop import KEEPING_GRADIENTS, is_scipy_sparse, is_torch_sparse
 
 Function = Callable[..., Any]
 
@@ -35,7 +37,8 @@ def row(name: str, numpy_function: Function, family: Family) -> Function:
         operands = tuple(map(_as_operand, operands))
         if any(isinstance(x, SparseArray) for x in operands):
             return family.rule(numpy_function, *operands, **options)
-        return numpy_function(*operands, **options)
+        result = numpy_function(*operands, **options)
+        return kept(result) if isinstance(result, np.ndarray) else result  # it may be a view
 
     function = family.expose(run)
     function.__name__ = function.__qualname__ = name
@@ -53,6 +56,7 @@ def _as_operand(value: Any) -> Any:
         )
     if isinstance(value, SparseArray) or type(value) in (bool, int, float, complex):
         return value
+    refuse_gradient(value, "an operand", KEEPING_GRADIENTS)
     return as_numpy(value, "an operand")
 
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from leantensor.arrays.dtypes import INT64, Array
+from leantensor.arrays.views import kept
 from leantensor.sparse import interop
 from leantensor.sparse.base import (
     SparseArray,
@@ -46,7 +47,7 @@ class SparseTensor(SparseArray):
         coordinates = places.astype(INT64, copy=False).T
         self._keys = to_keys(coordinates, self._shape)
         if not copy:
-            self.__dict__["_coordinates"] = coordinates
+            self.__dict__["_coordinates"] = kept(coordinates)
 
     @cached_property
     def _coordinates(self) -> Array:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from leantensor.arrays.pages import prefer_huge_pages
+from leantensor.arrays.tensors import check_not_freed
+from leantensor.arrays.views import as_numpy
 from leantensor.segment.bags import embedding_bag, look_up
 from leantensor.segment.checks import check_mode
 from leantensor.segment.request import LOOKUP, check_rows
@@ -91,9 +93,11 @@ def _prepare(module: Embedding | EmbeddingBag, ids: torch.Tensor) -> None:
     _refuse_frequency_scaling(module)
     if module.max_norm is None:
         return
+    check_not_freed(module.weight, "weight")
+    check_not_freed(ids, "input")
     # torch's renormalisation takes negative ids, and stops halfway at one that is too large.
     if not torch.compiler.is_compiling() and ((ids < 0) | (ids >= module.num_embeddings)).any():
-        check_rows(ids.detach().cpu().numpy(), module.num_embeddings, LOOKUP)
+        check_rows(as_numpy(ids.cpu(), "input"), module.num_embeddings, LOOKUP)
     torch.embedding_renorm_(
         module.weight.detach(), ids.contiguous(), module.max_norm, module.norm_type
     )

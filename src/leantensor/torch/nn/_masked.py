@@ -7,6 +7,7 @@ import torch
 
 from leantensor import masked
 from leantensor.arrays.checks import INTEGERS
+from leantensor.arrays.tensors import check_not_freed
 from leantensor.arrays.views import as_kind_of, dtype_name
 from leantensor.masked._normalising import normalise, update_running
 from leantensor.masked._synchronised import batch_norm_across_ranks, has_other_ranks
@@ -162,6 +163,7 @@ def _from_lengths(lengths: Tensor, shape: tuple[int, ...], device: torch.device)
     if dtype_name(lengths) not in INTEGERS or tuple(lengths.shape) != shape[:1]:
         given = f"{dtype_name(lengths)} {tuple(lengths.shape)}"
         raise ValueError(f"lengths is {given}; it must be integers of shape {shape[:1]}")
+    check_not_freed(lengths, "lengths")
     lengths = lengths.long()
     bad = (lengths < 0) | (lengths > shape[1])
     if torch.compiler.is_compiling() or not lengths.is_cpu:

@@ -51,7 +51,7 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float]) -> float: ...
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Update the parameters that have a gradient. If it raises, nothing has changed."""
+        """Update the parameters that have a gradient: all of them or, for a bad input, none."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -67,9 +67,12 @@ class Optimizer(torch.optim.Optimizer):
         parameters = self._parameters()
         gradients = [parameter.grad for parameter in parameters]
         states = {number: self.state.get(x, {}) for number, x in enumerate(parameters)}
-        changed = take_step(TENSORS, self._method, self.param_groups, gradients, states)
-        for number, state in changed.items():
-            self.state[parameters[number]].update(state)
+
+        def store(changed: dict[int, State]) -> None:
+            for number, state in changed.items():
+                self.state[parameters[number]].update(state)
+
+        take_step(TENSORS, self._method, self.param_groups, gradients, states, store)
 
     def state_dict(self) -> dict[str, Any]:
         """The options and the state, which torch's optimiser of the same name can load."""

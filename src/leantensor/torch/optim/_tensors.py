@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from leantensor.arrays.dtypes import Array, DType
+from leantensor.arrays.tensors import check_not_freed, check_writable, readable
 from leantensor.arrays.views import as_numpy, as_tensor
 from leantensor.dispatch.devices import kernels_for, on_host, uses_triton
 from leantensor.optim._operands import (
@@ -31,6 +32,7 @@ class Tensors(Library):
             raise TypeError(f"{name} is a {type(array).__name__}; it must be a tensor")
         if array.layout is not torch.strided or array.is_nested:
             raise TypeError(f"{name} is sparse or nested; it must be a plain dense tensor")
+        check_writable(array, name)
         if array.is_inference() and not torch.is_inference_mode_enabled():
             raise ValueError(f"{name} was made in inference mode; it must be a normal tensor")
         if not array.is_contiguous():
@@ -40,7 +42,7 @@ class Tensors(Library):
         state_dtype(given, name)
         shape = tuple(given.shape)
         if given.layout is torch.strided:
-            return Gradient(given, None, shape)
+            return Gradient(readable(given, name), None, shape)
         if not given.is_sparse or given.sparse_dim() != 1:
             found = f"sparse_dim {given.sparse_dim()}" if given.is_sparse else given.layout
             raise TypeError(
@@ -48,10 +50,10 @@ class Tensors(Library):
                 "convert it with .to_dense()"
             )
         # Autograd drops the coalesced flag and anyone can set it, so the rows themselves decide.
-        rows, values = given._indices()[0], given._values()
+        rows, values = readable(given._indices(), name)[0], readable(given._values(), name)
         if _fits_kernel(values):
             view = as_numpy(values, name)
-            summed = sum_duplicates(rows.numpy(), view, shape, name)
+            summed = sum_duplicates(as_numpy(rows, name), view, shape, name)
             if summed.values is view:
                 return Gradient(values, rows.contiguous(), shape)
             return Gradient(as_tensor(summed.values), as_tensor(summed.rows), shape)
@@ -76,6 +78,9 @@ class Tensors(Library):
             return torch.empty_like(like, dtype=getattr(torch, dtype.name))
         return like.new_empty(shape, dtype=getattr(torch, dtype.name))
 
+    def copy(self, array: Any) -> Any:
+        return array.clone()
+
     def cast(self, array: Any, dtype: DType) -> Any:
         return array.to(getattr(torch, dtype.name))
 
@@ -93,6 +98,7 @@ class Tensors(Library):
     def saved_state(self, saved: Any, name: str) -> Any:
         if not isinstance(saved, torch.Tensor):
             return as_tensor(as_numpy(saved, name))
+        check_not_freed(saved, name)
         return saved.detach().to_dense()  # torch's SGD keeps a sparse gradient's momentum sparse
 
     def written(self, arrays: list[Any]) -> None:

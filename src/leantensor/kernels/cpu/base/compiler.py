@@ -9,18 +9,17 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core.registry import CPUDispatcher
 
+from leantensor.kernels.cpu.base import jobs
 from leantensor.kernels.cpu.base.host import target_machine
 from leantensor.kernels.cpu.base.memory import BYTE_POINTER
 from leantensor.kernels.cpu.base.numba_bridge import JIT_OPTIONS, PointerType, teach_numba
 
 _WORD = ir.IntType(64)
+_MOST_LOOKS = 2000  # about a millisecond, after which a helper takes the caller to have left
 
 
-def compile_kernel(function: Callable[..., None], signature: Sequence[Any], entry: str) -> bytes:
-    """Machine code for `void entry(int64 *job)`, which runs tasks until none is left.
-
-    A job is the next task's number, the number of tasks, then one word for each argument.
-    """
+def compile_kernel(function: Callable[..., None], signature: Sequence[Any]) -> bytes:
+    """Machine code with the three entry points that `jobs` describes."""
     teach_numba()
     kinds = [_numba_type(item) for item in signature]
     # Not numba.njit, which NUMBA_DISABLE_JIT turns off: kernels cannot run as Python.
@@ -29,7 +28,7 @@ def compile_kernel(function: Callable[..., None], signature: Sequence[Any], entr
     dispatcher.compile(arguments)
     compiled = dispatcher.overloads[arguments]
     module = binding.parse_assembly(compiled.library.get_llvm_str())
-    worker = binding.parse_assembly(str(_worker(compiled, kinds, entry)))
+    worker = binding.parse_assembly(str(_entry_points(compiled, kinds)))
     worker.triple, worker.data_layout = module.triple, module.data_layout
     module.link_in(worker)
     code: bytes = target_machine().emit_object(module)
@@ -46,35 +45,99 @@ def _numba_type(item: Any) -> Any:
     return types.literal(item)
 
 
-def _worker(compiled: Any, kinds: Sequence[Any], entry: str) -> Any:
-    context, description = compiled.target_context, compiled.fndesc
+def _entry_points(compiled: Any, kinds: Sequence[Any]) -> Any:
     module = ir.Module()
+    work, lead, assist = (
+        ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD.as_pointer()]), name)
+        for name in jobs.ENTRY_POINTS
+    )
+    _define_work(work, compiled, kinds)
+    _define_lead(lead, work)
+    _define_assist(assist, work)
+    return module
+
+
+def _slot(builder: Any, slot: int) -> Any:
+    return builder.gep(builder.function.args[0], [_WORD(slot)])
+
+
+def _define_work(work: Any, compiled: Any, kinds: Sequence[Any]) -> None:
+    context, description = compiled.target_context, compiled.fndesc
     body_type = context.call_conv.get_function_type(description.restype, description.argtypes)
-    body = ir.Function(module, body_type, description.mangled_name)
-    worker = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD.as_pointer()]), entry)
-    (job,) = worker.args
-    start, claim, run, done = (worker.append_basic_block() for _ in range(4))
+    body = ir.Function(work.module, body_type, description.mangled_name)
+    start, claim, run, done = (work.append_basic_block() for _ in range(4))
 
     builder = ir.IRBuilder(start)
-    task_count, *words = (
-        builder.load(builder.gep(job, [_WORD(slot)])) for slot in range(1, len(kinds) + 2)
-    )
-    arguments = [_unpack(context, builder, *pair) for pair in zip(kinds, words, strict=True)]
+    task_count = builder.load(_slot(builder, jobs.TASKS))
+    arguments = [
+        _unpack(context, builder, kind, builder.load(_slot(builder, jobs.ARGUMENTS + position)))
+        for position, kind in enumerate(kinds)
+    ]
     builder.branch(claim)
 
     builder.position_at_end(claim)
-    task = builder.atomic_rmw("add", job, _WORD(1), "monotonic")
+    task = builder.atomic_rmw("add", _slot(builder, jobs.NEXT), _WORD(1), "monotonic")
     builder.cbranch(builder.icmp_signed("<", task, task_count), run, done)
 
     builder.position_at_end(run)
     context.call_conv.call_function(
         builder, body, description.restype, description.argtypes, [task, *arguments]
     )
+    builder.atomic_rmw("add", _slot(builder, jobs.FINISHED), _WORD(1), "release")
     builder.branch(claim)
 
     builder.position_at_end(done)
     builder.ret_void()
-    return module
+
+
+def _yield_processor(builder: Any) -> None:
+    kind = ir.FunctionType(ir.IntType(32), []).as_pointer()
+    builder.call(builder.inttoptr(builder.load(_slot(builder, jobs.YIELD)), kind), [])
+
+
+def _define_lead(lead: Any, work: Any) -> None:
+    start, look, wait, done = (lead.append_basic_block() for _ in range(4))
+    builder = ir.IRBuilder(start)
+    builder.atomic_rmw("add", _slot(builder, jobs.OPEN), _WORD(1), "release")
+    builder.call(work, lead.args)
+    builder.branch(look)
+
+    builder.position_at_end(look)
+    finished = builder.load_atomic(_slot(builder, jobs.FINISHED), "acquire", 8)
+    task_count = builder.load(_slot(builder, jobs.TASKS))
+    builder.cbranch(builder.icmp_signed("<", finished, task_count), wait, done)
+
+    builder.position_at_end(wait)
+    _yield_processor(builder)
+    builder.branch(look)
+
+    builder.position_at_end(done)
+    builder.ret_void()
+
+
+def _define_assist(assist: Any, work: Any) -> None:
+    start, look, wait, run, done = (assist.append_basic_block() for _ in range(5))
+    builder = ir.IRBuilder(start)
+    builder.branch(look)
+
+    builder.position_at_end(look)
+    looks = builder.phi(_WORD)
+    is_open = builder.load_atomic(_slot(builder, jobs.OPEN), "acquire", 8)
+    builder.cbranch(builder.icmp_signed("!=", is_open, _WORD(0)), run, wait)
+
+    builder.position_at_end(wait)
+    _yield_processor(builder)
+    following = builder.add(looks, _WORD(1))
+    looks.add_incoming(_WORD(0), start)
+    looks.add_incoming(following, wait)
+    builder.cbranch(builder.icmp_signed("<", following, _WORD(_MOST_LOOKS)), look, done)
+
+    builder.position_at_end(run)
+    builder.call(work, assist.args)
+    builder.branch(done)
+
+    builder.position_at_end(done)
+    builder.ret_void()
 
 
 def _unpack(context: Any, builder: Any, kind: Any, word: Any) -> Any:

@@ -12,10 +12,10 @@ import numpy as np
 from llvmlite import binding
 
 from leantensor.arrays.views import address_of
-from leantensor.kernels.cpu.base import cache, threads
+from leantensor.kernels.cpu.base import cache, jobs, threads
 from leantensor.kernels.cpu.base.host import target_machine
+from leantensor.kernels.interrupts import uninterrupted
 
-_ENTRY = "leantensor_worker"
 _WORKER_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 # Less than this is done before a second thread has woken up.
 _BYTES_PER_TASK = 256 * 1024
@@ -50,16 +50,19 @@ class Variant:
         )
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
-        self._worker = _WORKER_TYPE(self._engine.get_function_address(_ENTRY))
+        addresses = map(self._engine.get_function_address, jobs.ENTRY_POINTS)
+        self._entries = jobs.EntryPoints(*map(_WORKER_TYPE, addresses))
+        for entry in self._entries:  # a late helper may hold an entry after we are gone
+            entry.engine = self._engine  # type: ignore[attr-defined]
         words = "".join("d" if item is float else "q" for item in signature)
-        self._layout = struct.Struct(f"qq{words}")
-        self._job_type = ctypes.c_int64 * (len(signature) + 2)
+        self._layout = struct.Struct("q" * jobs.ARGUMENTS + words)
+        self._job_type = ctypes.c_int64 * (jobs.ARGUMENTS + len(signature))
 
     def launch(self, tasks: int, *words: float) -> None:
         """Run with one number for each argument: an array's address, and 0 for None."""
         job = self._job_type()
-        self._layout.pack_into(job, 0, 0, tasks, *words)
-        events[self._name, threads.run(self._worker, job, tasks)] += 1
+        self._layout.pack_into(job, 0, 0, 0, 0, tasks, jobs.YIELD_ADDRESS, *words)
+        events[self._name, threads.run(self._entries, job, tasks)] += 1
 
 
 class Kernel:
@@ -97,10 +100,14 @@ class Kernel:
         """For each argument, `signature` has a dtype, None, `int`, `float`, or a constant."""
         if variant := self._variants.get(signature):
             return variant
+        # Stopped halfway, Numba's import and its registries would stay broken.
+        uninterrupted(lambda: self._load(signature))
+        return self._variants[signature]
+
+    def _load(self, signature: tuple[Any, ...]) -> None:
         with _compile_lock:
             if signature not in self._variants:
                 self._variants[signature] = Variant(self._name, self._code(signature), signature)
-            return self._variants[signature]
 
     def _code(self, signature: tuple[Any, ...]) -> bytes:
         described = repr([(item, getattr(item, "str", None)) for item in signature])
@@ -110,7 +117,7 @@ class Kernel:
             return code
         from leantensor.kernels.cpu.base.compiler import compile_kernel  # Numba imports slowly
 
-        code = compile_kernel(self._function, signature, _ENTRY)
+        code = compile_kernel(self._function, signature)
         events[self._name, "compiled"] += 1
         if path:
             cache.write(path, code)

@@ -5,24 +5,28 @@ threads of our own would fight them for the cores. Anywhere else a plain pool se
 unlike GNU OpenMP can be rebuilt in a forked child.
 """
 
+import _thread
+import contextlib
 import ctypes
 import operator
 import os
 import sys
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
+
+from leantensor.kernels.cpu.base.jobs import EntryPoints
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 _OMP_PAUSE_HARD = 2
 _MOST_THREADS = 1024
 
 _chosen_count: int | None = None
-_pool: ThreadPoolExecutor | None = None
-_pool_lock = threading.Lock()
+# No locks and nothing written in Python: an interrupt cannot leave these half changed.
+_invitations: SimpleQueue[tuple[Callable[[Any], None], Any]] = SimpleQueue()
+_helpers: list[int] = []
 _forked = False
 _borrowed: Any = None
 
@@ -61,52 +65,35 @@ def _default_count() -> int:
     return os.cpu_count() or 1
 
 
-def run(worker: Callable[[Any], None], job: Any, tasks: int) -> str:
-    """Have threads call `worker(job)`, and wait for them. Returns which way it was done."""
+def run(entries: EntryPoints, job: Any, tasks: int) -> str:
+    """Have threads run the tasks of a job, and wait for them. Returns which way it was done."""
     torch_threads = _torch_threads() if tasks > 1 else 1
     count = _chosen_count or torch_threads or _default_count()
     if count == 1 or tasks == 1:
-        worker(job)
+        entries.work(job)
         return "serial"
     if torch_threads > 1 and not _forked and (openmp := _loaded_openmp()):
         global _borrowed
         _borrowed = openmp
         # Always the full team: GNU OpenMP ends the threads that a smaller one leaves out.
-        openmp.GOMP_parallel(worker, job, count, 0)
+        openmp.GOMP_parallel(entries.work, job, count, 0)
         return "openmp"
-    helpers = _start_helpers(worker, job, min(count, tasks) - 1)
-    try:
-        worker(job)
-    finally:
-        _wait_for(helpers)
+    wanted = min(count, tasks) - 1
+    if len(_helpers) < wanted:
+        # The system has no more threads, or Python is shutting down: the caller does the rest.
+        with contextlib.suppress(RuntimeError):
+            while len(_helpers) < wanted:
+                _helpers.append(_thread.start_new_thread(_help, (_invitations,)))
+    for _ in _helpers[:wanted]:
+        _invitations.put((entries.assist, job))
+    entries.lead(job)
     return "pool"
 
 
-def _start_helpers(worker: Callable[[Any], None], job: Any, count: int) -> list[Future[None]]:
-    global _pool
-    helpers = []
-    with _pool_lock:
-        _pool = _pool or ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="leantensor")
-        try:
-            for _ in range(count):
-                helpers.append(_pool.submit(worker, job))
-        except RuntimeError:  # the interpreter is shutting down; the caller does the rest
-            pass
-    return helpers
-
-
-def _wait_for(helpers: list[Future[None]]) -> None:
-    """Wait even through Ctrl-C: the helpers write to arrays that unwinding would free."""
-    interrupt = None
-    while helpers:
-        try:
-            if not helpers[-1].cancel():
-                helpers[-1].result()
-            helpers.pop()
-        except KeyboardInterrupt as error:
-            interrupt = error
-    if interrupt:
-        raise interrupt
+def _help(invitations: SimpleQueue[tuple[Callable[[Any], None], Any]]) -> None:
+    while True:
+        assist, job = invitations.get()
+        assist(job)
 
 
 @cache
@@ -134,8 +121,8 @@ def _before_fork() -> None:
 
 
 def _after_fork() -> None:
-    global _forked, _pool, _pool_lock
-    _forked, _pool, _pool_lock = True, None, threading.Lock()
+    global _forked, _invitations, _helpers
+    _forked, _invitations, _helpers = True, SimpleQueue(), []
 
 
 if hasattr(os, "register_at_fork"):

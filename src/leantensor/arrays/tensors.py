@@ -1,0 +1,129 @@
+"""The one check between a torch tensor and a pointer, for every device."""
+
+import sys
+from typing import Any
+
+_BY_ROW, _BY_COLUMN = ("crow_indices", "col_indices"), ("ccol_indices", "row_indices")
+_SPARSE_PARTS = {
+    "coo": ("_indices", "_values"),
+    **dict.fromkeys(("csr", "bsr"), (*_BY_ROW, "values")),
+    **dict.fromkeys(("csc", "bsc"), (*_BY_COLUMN, "values")),
+}
+
+
+def is_tensor(value: object) -> bool:
+    """Whether this is a torch tensor. Without torch imported, nothing can be one."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def owns_its_elements(tensor: Any) -> bool:
+    """Whether every element of a dense tensor lies in real memory, where its strides say."""
+    try:
+        storage = tensor.untyped_storage()
+        address = storage.data_ptr()  # torch refuses for what only stands for data
+    except RuntimeError:
+        return False
+    needed = _bytes_needed(tensor)
+    return not needed or (address != 0 and needed <= storage.nbytes())
+
+
+def _bytes_needed(tensor: Any) -> int:
+    if not (size := tensor.nbytes):
+        return 0
+    if not tensor.is_contiguous():
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
+        size = (1 + sum((length - 1) * step for length, step in axes)) * tensor.itemsize
+    return int(size + tensor.storage_offset() * tensor.itemsize)
+
+
+def readable(tensor: Any, name: str) -> Any:
+    """A tensor of the same values that a kernel may read: nearly always `tensor` itself."""
+    if owns_its_elements(tensor) or not _reaches_kernels(tensor):
+        return tensor
+    torch = sys.modules["torch"]
+    transforms = torch._C._functorch
+    if transforms.is_gradtrackingtensor(tensor):
+        return readable(transforms.get_unwrapped(tensor), name)
+    if torch._is_functional_tensor(tensor):
+        torch._sync(tensor)
+        return readable(torch._from_functional_tensor(tensor), name)
+    if tensor._is_zerotensor():
+        return readable(torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device), name)
+    raise _refusal(tensor, name)
+
+
+def check_writable(tensor: Any, name: str) -> None:
+    """Raise unless a kernel may write to this very tensor."""
+    if not owns_its_elements(tensor) and _reaches_kernels(tensor):
+        raise _refusal(tensor, name)
+
+
+def _reaches_kernels(tensor: Any) -> bool:
+    return bool(tensor.is_cpu or tensor.is_cuda)  # any other is left to torch's own operations
+
+
+def check_not_freed(tensor: Any, name: str) -> None:
+    """Refuse, before torch's own operations crash on it, a tensor that has lost its memory.
+
+    Tensors that only stand for data pass, because torch may be tracing.
+    """
+    torch = sys.modules["torch"]
+    if (
+        torch.compiler.is_compiling()
+        or type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+        or tensor.is_nested
+        or torch._C._get_tracing_state()
+        or owns_its_elements(tensor)
+        or not _reaches_kernels(tensor)
+    ):
+        return
+    if _has_storage(tensor) and _is_cut_short(tensor):
+        raise _refusal(tensor, name)
+    for part in _SPARSE_PARTS.get(str(tensor.layout).removeprefix("torch.sparse_"), ()):
+        check_not_freed(getattr(tensor, part)(), name)
+
+
+def _has_storage(tensor: Any) -> bool:
+    return bool(sys.modules["torch"]._C._has_storage(tensor))
+
+
+def _is_cut_short(tensor: Any) -> bool:
+    # Some quantized types pack several elements into a byte.
+    packed = {"torch.quint4x2": 2, "torch.quint2x4": 4}.get(str(tensor.dtype), 1)
+    return bool(tensor.untyped_storage().nbytes() * packed < _bytes_needed(tensor))
+
+
+def _refusal(tensor: Any, name: str) -> Exception:
+    torch = sys.modules["torch"]
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        advice = "its .to_local() or .full_tensor()" if is_sharded(tensor) else "a plain tensor"
+        return TypeError(
+            f"{name} is a {type(tensor).__name__}, which has no memory of its own; pass {advice}"
+        )
+    if _has_storage(tensor) and _is_cut_short(tensor):
+        return ValueError(
+            f"{name} has shape {tuple(tensor.shape)} and needs {_bytes_needed(tensor)} bytes, but "
+            f"its storage was freed or shrunk to {tensor.untyped_storage().nbytes()}; bring its "
+            "data back first"
+        )
+    return TypeError(f"{name} has no memory of its own, as inside vmap; it must be a plain tensor")
+
+
+def is_sharded(value: object) -> bool:
+    """Whether this is a DTensor."""
+    sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return sharded is not None and isinstance(value, sharded)
+
+
+def wants_gradient(value: Any) -> bool:
+    """Whether autograd, backward or forward, follows what is computed from `value`."""
+    if not is_tensor(value):
+        return False
+    torch = sys.modules["torch"]
+    return bool(value.requires_grad and torch.is_grad_enabled()) or has_tangent(value)
+
+
+def has_tangent(tensor: Any) -> bool:
+    forward_ad = sys.modules["torch"].autograd.forward_ad
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
