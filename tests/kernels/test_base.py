@@ -3,12 +3,15 @@ import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import leantensor as lt
+from leantensor.kernels.cpu import masked
+from leantensor.kernels.cpu.base import cache
 from leantensor.kernels.cpu.base.launch import events, kernel
 from leantensor.kernels.cpu.base.memory import itemsize, read, write
 
@@ -189,3 +192,15 @@ def test_an_interrupt_while_compiling_breaks_no_later_call(tmp_path):
         print(work())
     """
     assert run_python(script, LEANTENSOR_CACHE_DIR=str(tmp_path)) == ["['pool']"]
+
+
+def test_a_kernel_is_stale_only_when_a_source_that_it_reaches_changes(monkeypatch):
+    def fingerprint(edited):
+        with monkeypatch.context() as patch:
+            read = Path.read_bytes
+            patch.setattr(Path, "read_bytes", lambda x: read(x) + b"#" * x.match(edited))
+            return cache._fingerprint.__wrapped__(masked.__file__)
+
+    reached = ["cpu/masked.py", "cpu/rows.py", "masked_formulas.py", "base/compiler.py"]
+    assert len({fingerprint(name) for name in [*reached, "nothing"]}) == 5
+    assert fingerprint("gpu/*.py") == fingerprint("cpu/update.py") == fingerprint("nothing")

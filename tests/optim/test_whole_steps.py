@@ -11,6 +11,7 @@ import leantensor as lt
 from leantensor.torch import optim
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_an_interrupted_step_is_whole_or_not_begun(engine):
     parameters = [torch.zeros(8, dtype=torch.float64) for _ in range(20)]
     for parameter in parameters:
@@ -27,7 +28,7 @@ def test_an_interrupted_step_is_whole_or_not_begun(engine):
                     optimiser.step()
             except KeyboardInterrupt:
                 interrupts += 1
-            torch.set_grad_enabled(True)  # torch's own context managers can be cut short
+            assert torch.is_grad_enabled()
             moved = {round(x) for parameter in parameters for x in parameter.tolist()}
             assert moved == {int(optimiser.state[x]["step"]) for x in parameters}
             assert len(moved) == 1

@@ -60,7 +60,6 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    @torch.no_grad()
     def _update(self) -> None:
         for group in self.param_groups:
             _refuse_unsupported(group)
@@ -72,7 +71,13 @@ class Optimizer(torch.optim.Optimizer):
             for number, state in changed.items():
                 self.state[parameters[number]].update(state)
 
-        take_step(TENSORS, self._method, self.param_groups, gradients, states, store)
+        # `torch.no_grad` is Python, and an interrupt inside it would leave gradients off.
+        was_enabled = torch.is_grad_enabled()
+        try:
+            torch._C._set_grad_enabled(False)
+            take_step(TENSORS, self._method, self.param_groups, gradients, states, store)
+        finally:
+            torch._C._set_grad_enabled(was_enabled)
 
     def state_dict(self) -> dict[str, Any]:
         """The options and the state, which torch's optimiser of the same name can load."""

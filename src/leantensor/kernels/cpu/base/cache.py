@@ -6,7 +6,9 @@ Numba's own cache misses edits to a helper in another file, and needs Numba impo
 import contextlib
 import hashlib
 import os
+import re
 import tempfile
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -15,6 +17,7 @@ import llvmlite
 from leantensor.kernels.cpu.base.host import host
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_IMPORT = re.compile(r"from leantensor\.kernels([\w.]*) import (\([^)]*|.*)")
 
 
 def _folder() -> Path:
@@ -28,9 +31,18 @@ def _folder() -> Path:
 def _fingerprint(defining_file: str) -> bytes:
     """Covers all that a kernel's code depends on, besides its signature."""
     digest = hashlib.sha256(repr((host(), llvmlite.__version__)).encode())
-    for source in [*sorted(Path(__file__).parents[2].rglob("*.py")), Path(defining_file)]:
-        digest.update(source.read_bytes())
+    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(defining_file)]
+    for source in sources:  # it grows by the kernel modules that each one imports
+        digest.update(text := source.read_bytes())
+        sources += [x for x in dict.fromkeys(_imported_files(text.decode())) if x not in sources]
     return digest.digest()
+
+
+def _imported_files(source: str) -> Iterator[Path]:
+    for module, names in _IMPORT.findall(source):
+        place = Path(__file__).parents[2].joinpath(*module.split("."))
+        files = [place / f"{name}.py" for name in re.findall(r"\w+", names)]
+        yield from filter(Path.is_file, files if place.is_dir() else [place.with_suffix(".py")])
 
 
 def path_for(defining_file: str, name: str, signature: str) -> Path | None:
