@@ -1,9 +1,12 @@
+import os
+
 import ml_dtypes
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
-from leantensor.graph.errors import ModelError
+from leantensor.graph.errors import LimitError, ModelError
+from leantensor.graph.generating import generate_inputs
 from leantensor.graph.loading import load_graph
 from leantensor.graph.structure import TensorSpec
 from leantensor.inference.model import GraphModel
@@ -171,3 +174,21 @@ def test_external_data_outside_the_folder(tmp_path, location):
         outside=tmp_path / "data.bin"
     )
     assert_refused(save(proto, folder / "m.onnx"), "outside the model's folder")
+
+
+@pytest.mark.parametrize("backend", building.RUNTIMES)
+@pytest.mark.parametrize("name", [b"caf\xe9/m.onnx", b"a/m.ort", b"a/m.xml", b"a/m.pb", b"a/m"])
+def test_any_file_name_runs(backend, name, tmp_path):
+    path = building.save_with_external_data(dense_layer(), tmp_path / "first")
+    target = tmp_path / os.fsdecode(name)
+    path.parent.rename(target.parent).joinpath(path.name).rename(target)
+    x = {"x": np.ones((1, 4), np.float32)}
+    expected = GraphModel(dense_layer()).execute(x)["y"]
+    np.testing.assert_allclose(GraphModel(target, backend).execute(x)["y"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(50_000, 50_000), (2**62, 2**62), (0, 2**40)])
+def test_a_huge_generated_input_is_refused(shape):
+    loaded = load_graph(model([node("Neg", ["x"], ["y"])], [tensor("x", ["a", "b"])], ["y"]))
+    with pytest.raises(LimitError, match=r"'x' of shape .* past their limit"):
+        generate_inputs(loaded, {"x": shape})

@@ -1,5 +1,6 @@
 """Make up valid inputs, for users who give none."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from leantensor.arrays.dtypes import Array
+from leantensor.graph.errors import LimitError
 from leantensor.graph.shapes import SymbolicSizes, unknown_input
 from leantensor.graph.structure import Graph, Node, TensorSpec, Value, format_shape
 
@@ -17,6 +19,7 @@ _Shape: TypeAlias = tuple[int, ...]
 
 _BATCH, _CHANNELS, _IMAGE_SIDE, _LENGTH = 2, 3, 64, 16
 _SEQUENCE_ITEMS = 2
+_MOST_ELEMENTS = 2**28  # in all inputs together; 64 images of 1024 x 1024 x 3 fit
 _LARGEST_ID_COUNT = 1000
 # An integer of unknown purpose may be a flag or index something tiny.
 _UNKNOWN_ID_COUNT = 2
@@ -43,12 +46,25 @@ def generate_inputs(
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise ValueError(f"the seed must be a non-negative integer, not {seed!r}")
     chosen = _choose_shapes(graph, shapes or {})
+    _check_size(chosen)
     generator = _Generator(graph, chosen, np.random.default_rng(seed))
     return {
         spec.name: generator.value(spec)
         for spec in graph.inputs + graph.optional_inputs
         if spec.name in chosen
     }
+
+
+def _check_size(shapes: Mapping[str, _Shape]) -> None:
+    # An empty input's other sizes count too, since the model may work along them.
+    counts = {name: math.prod(filter(None, shape)) for name, shape in shapes.items()}
+    if sum(counts.values()) > _MOST_ELEMENTS:
+        largest = max(counts, key=counts.__getitem__)
+        raise LimitError(
+            f"input {largest!r} of shape {format_shape(shapes[largest])} takes the generated "
+            f"inputs past their limit of {_MOST_ELEMENTS:,} elements; "
+            "choose a smaller shape, or give inputs of your own"
+        )
 
 
 def _choose_shapes(graph: Graph, given: Mapping[str, Sequence[int]]) -> dict[str, _Shape]:

@@ -16,12 +16,13 @@ from onnx import (
     TensorShapeProto,
     TypeProto,
     ValueInfoProto,
-    inliner,
 )
 
 from leantensor.arrays.dtypes import Array
 from leantensor.files.onnx_models import ModelFile, parse_model
-from leantensor.graph.errors import ModelError, list_names, one_line
+from leantensor.graph.encoding import onnx_type_of
+from leantensor.graph.errors import LimitError, ModelError, list_names
+from leantensor.graph.functions import inline_functions
 from leantensor.graph.ordering import name_nodes, sort_nodes
 from leantensor.graph.structure import (
     Dim,
@@ -40,7 +41,8 @@ ModelSource: TypeAlias = str | os.PathLike[str] | ModelProto
 def load_graph(path_or_proto: ModelSource) -> Graph:
     """Load and check a model. A proto is left unchanged, and the graph keeps no part of it.
 
-    Raises FileNotFoundError for a missing file and ModelError for any other trouble.
+    Raises FileNotFoundError for a missing file, LimitError for functions that expand too far,
+    and ModelError for any other trouble.
     """
     if isinstance(path_or_proto, ModelProto):
         return _read_model(path_or_proto, None)
@@ -54,8 +56,8 @@ def load_graph(path_or_proto: ModelSource) -> Graph:
         # Not resolved: external data lies beside a link to the model, not beside its target.
         graph = _read_model(model, path.absolute())
         return graph if suits_runtimes else replace(graph, path=None)
-    except ModelError as error:
-        raise ModelError(f"{path}: {error}") from error
+    except (ModelError, LimitError) as error:
+        raise type(error)(f"{path}: {error}") from error
 
 
 def load_subgraph(body: GraphProto, owner: Node, outer: Graph) -> Graph:
@@ -88,14 +90,10 @@ def _read_model(model: ModelProto, path: Path | None) -> Graph:
     weights = _read_weights(model.graph, reader)
     skeleton = _copy_without_weights(model, weights)
     if skeleton.functions:
-        skeleton = _inline_functions(skeleton)
+        skeleton = inline_functions(skeleton)
     _embed_tensors(skeleton.graph.node, reader)
 
-    opsets = {
-        canonical_domain(opset.domain): opset.version
-        for owner in (*model.functions, skeleton)
-        for opset in owner.opset_import
-    }
+    opsets = {canonical_domain(opset.domain): opset.version for opset in skeleton.opset_import}
     graph = _assemble(skeleton.graph, weights, opsets, model.ir_version)
     _check_nodes(graph)
     return replace(graph, path=path)
@@ -108,15 +106,18 @@ def _read_weights(proto: GraphProto, reader: WeightReader) -> dict[str, Array]:
     return dict(named)
 
 
-def _copy_without_weights(model: ModelProto, weight_names: Iterable[str]) -> ModelProto:
+def _copy_without_weights(model: ModelProto, weights: Mapping[str, Array]) -> ModelProto:
     """Any part of a parsed proto keeps all of it alive, with a second copy of each weight."""
     graph = GraphProto(
         node=model.graph.node,
         input=model.graph.input,
         output=model.graph.output,
         value_info=model.graph.value_info,
-        # Only the names, so that the inliner does not invent one of them.
-        initializer=[TensorProto(name=name) for name in weight_names],
+        # Without their values: inlining functions needs their names and types.
+        initializer=[
+            TensorProto(name=name, data_type=onnx_type_of(array.dtype), dims=array.shape)
+            for name, array in weights.items()
+        ],
     )
     return ModelProto(
         ir_version=model.ir_version,
@@ -124,16 +125,6 @@ def _copy_without_weights(model: ModelProto, weight_names: Iterable[str]) -> Mod
         functions=model.functions,
         graph=graph,
     )
-
-
-def _inline_functions(model: ModelProto) -> ModelProto:
-    try:
-        inlined = inliner.inline_local_functions(model)
-        if inlined.functions:  # Those written for another opset than the model's.
-            inlined = inliner.inline_local_functions(model, convert_version=True)
-    except Exception as error:  # The C++ side raises several unrelated types.
-        raise ModelError(f"its local functions cannot be inlined: {one_line(error)}") from error
-    return inlined
 
 
 def _embed_tensors(nodes: Iterable[NodeProto], reader: WeightReader) -> None:
