@@ -50,7 +50,7 @@ def race(proto: ModelProto, rng: np.random.Generator) -> list[float]:
 
 def rows() -> Iterator[Row]:
     rng = np.random.default_rng(0)
-    for exporter in ("torchscript", "dynamo"):
+    for exporter in ("torchscript", "dynamo", "dynamo-2.14"):
         for mode in ("sum", "mean", "max"):
             proto = onnx.load(EXPORTS / f"{exporter}-{mode}.onnx")
             widen(proto.graph, rng)

@@ -1,4 +1,8 @@
-"""Fused plans against the original nodes and ONNX Runtime, with a check of which path ran."""
+"""Fused plans against the original nodes and ONNX Runtime, with a check of which path ran.
+
+The samples are exports of `torch.nn.EmbeddingBag(10, 4)` without their metadata. Those marked 2.14
+are from torch 2.14.1 with onnxscript 0.7.2, and the others from torch 2.13.0.
+"""
 
 from pathlib import Path
 
@@ -6,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
+from onnx import TensorProto, numpy_helper
 
 import leantensor as lt
 from leantensor.graph.errors import BackendError
@@ -16,7 +20,8 @@ from tests.graph.building import model, node, tensor
 
 EXPORTS = Path(__file__).parents[1] / "data" / "embedding-bags"
 NAMES = sorted(path.stem for path in EXPORTS.glob("*.onnx"))
-DYNAMIC = [f"{by}-{mode}" for by in ("torchscript", "dynamo") for mode in ("sum", "mean", "max")]
+EXPORTERS = ("torchscript", "dynamo", "dynamo-2.14")
+DYNAMIC = [f"{by}-{mode}" for by in EXPORTERS for mode in ("sum", "mean", "max")]
 TABLE = np.random.default_rng(0).standard_normal((10, 4), np.float32)
 TABLE[7, 1], TABLE[8, 2] = np.nan, np.inf
 
@@ -149,7 +154,9 @@ def test_exported_bags(name):
 def test_exported_bags_agree_with_onnx_runtime(name):
     pytest.importorskip("onnxruntime")
     feeds = feeds_for(name, [1, -1, 3, 3, 0, 5])
-    got, expected = (run(exported(name), feeds, each)[0] for each in ("numpy", "onnxruntime"))
+    # ONNX Runtime 1.32 crashes while it optimises the export that torch has not.
+    peer = "onnxruntime:optimize=off" if "unoptimised" in name else "onnxruntime"
+    got, expected = (run(exported(name), feeds, each)[0] for each in ("numpy", peer))
     lt.assert_close(got, expected)
 
 
@@ -173,6 +180,101 @@ def nested_nodes(owner):
 
 def body_nodes(proto):
     return [inner for owner in proto.graph.node for inner in nested_nodes(owner)]
+
+
+def graphs_within(graph):
+    yield graph
+    for owner in graph.node:
+        for body in subgraphs(owner):
+            yield from graphs_within(body)
+
+
+def respell(proto, spell):
+    """Pass each node's result through the nodes that `spell(node, source, result)` gives."""
+    for graph in list(graphs_within(proto.graph))[::-1]:
+        nodes = []
+        for each in graph.node:
+            result = each.output[0]
+            extra = spell(each, f"{result}_before", result)
+            each.output[0] = f"{result}_before" if extra else result
+            nodes += [onnx.NodeProto.FromString(each.SerializeToString()), *extra]
+        del graph.node[:]
+        graph.node.extend(nodes)
+    return proto
+
+
+def through_identity(_, source, result):
+    return [node("Identity", [source], [result])]
+
+
+def through_casts(writer, source, result):
+    to = {"Shape": TensorProto.INT64, "Equal": TensorProto.BOOL, "Less": TensorProto.BOOL}
+    to |= dict.fromkeys(("Mul", "ReduceSum", "ReduceMean", "ReduceMax"), TensorProto.FLOAT)
+    if writer.op_type in to:
+        return [node("Cast", [source], [result], to=to[writer.op_type])]
+    is_table = writer.op_type == "Gather" and writer.input[0] == "weight"
+    return [node("CastLike", [source, "weight"], [result])] if is_table else []
+
+
+def through_arithmetic(writer, source, result):
+    if writer.op_type != "Constant" or writer.attribute[0].t.data_type != TensorProto.INT64:
+        return []
+    return [
+        node("Neg", [source], [f"{source}_negated"]),
+        node("Neg", [f"{source}_negated"], [result]),
+    ]
+
+
+@pytest.mark.parametrize("spell", [through_identity, through_casts, through_arithmetic])
+@pytest.mark.parametrize(
+    "name", [*DYNAMIC, "torchscript-sum-weighted", "dynamo-2.14-mean-unoptimised"]
+)
+def test_another_spelling_of_the_same_bag_is_fused(name, spell):
+    got = check(respell(exported(name), spell), feeds_for(name), kernel=True)
+    np.testing.assert_array_equal(got, run(exported(name), feeds_for(name))[0])
+
+
+@pytest.mark.parametrize("name", ["torchscript-sum-weighted", "dynamo-2.14-sum"])
+@pytest.mark.parametrize("op_type", ["Gather", "Mul", "ReduceSum"])
+def test_a_cast_that_rounds_keeps_its_effect(name, op_type):
+    def through_float16(writer, source, result):
+        if writer.op_type != op_type or (op_type == "Gather" and writer.input[0] != "weight"):
+            return []
+        return [
+            node("Cast", [source], [f"{source}_half"], to=TensorProto.FLOAT16),
+            node("CastLike", [f"{source}_half", "weight"], [result]),
+        ]
+
+    assert not run(respell(exported(name), through_float16), feeds_for(name))[1]
+
+
+@pytest.mark.parametrize(("to", "kernel"), [(TensorProto.FLOAT, True), (TensorProto.DOUBLE, False)])
+def test_a_cast_between_gather_and_reduce(to, kernel):
+    def cast(writer, source, result):
+        return [node("Cast", [source], [result], to=to)] if writer.op_type == "Gather" else []
+
+    proto = respell(pooling("ReduceSum", [1]), cast)
+    proto.graph.output[0].type.tensor_type.elem_type = to
+    check(proto, ids(5, 3), kernel=kernel)
+    assert not run(proto, ids(5, 3), outputs=["y", "rows_before"])[1]
+
+
+@pytest.mark.parametrize(("two", "kernel"), [(2, True), (3, False)])
+def test_a_constant_that_can_be_fed_is_checked_on_each_run(two, kernel):
+    name = "dynamo-2.14-sum"
+    proto = exported(name)
+    proto.graph.input.append(tensor("int64_2", [], np.int64))
+    check(proto, feeds_for(name) | {"int64_2": np.array(two)}, kernel=kernel)
+
+
+def test_the_mode_of_an_unoptimised_export_is_read_from_its_constants():
+    name = "dynamo-2.14-mean-unoptimised"
+    proto = exported(name)
+    for target in body_nodes(proto):
+        if target.output[0] == "mode":
+            target.attribute[0].i = 0
+    got = check(proto, feeds_for(name), kernel=True)
+    np.testing.assert_array_equal(got, run(exported("dynamo-sum"), feeds_for(name))[0])
 
 
 def swap_inputs(target):
@@ -202,7 +304,7 @@ def change_attribute(target):
     return False
 
 
-@pytest.mark.parametrize("name", ["torchscript-sum-weighted", "dynamo-mean"])
+@pytest.mark.parametrize("name", ["torchscript-sum-weighted", "dynamo-mean", "dynamo-2.14-mean"])
 @pytest.mark.parametrize("mutate", [swap_inputs, change_operator, change_attribute])
 def test_a_changed_body_stays_unfused(name, mutate):
     mutated = 0

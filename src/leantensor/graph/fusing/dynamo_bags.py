@@ -8,16 +8,15 @@ from onnx import TensorProto
 
 from leantensor.arrays.dtypes import Array
 from leantensor.graph.fusing.bags import is_integers, is_table, is_true, reduce_bags
+from leantensor.graph.fusing.expressions import Outer, attributes_of, trace_body
 from leantensor.graph.fusing.fused import Fusion, Values
 from leantensor.graph.fusing.patterns import (
     Pattern,
     argument,
-    attributes_of,
     branch,
     call,
-    either,
     literal,
-    match_body,
+    match_any,
     role,
 )
 from leantensor.graph.fusing.wiring import Wiring
@@ -25,30 +24,27 @@ from leantensor.graph.structure import Node, Value
 from leantensor.kernels.segment_modes import MAX, MEAN, SUM
 
 
-def _number(value: int, like: Pattern) -> Pattern:
-    return either(call("CastLike", literal(value), like), literal(value))
-
-
 def _plus(tensor: Pattern, value: int) -> Pattern:
-    return call("Add", tensor, _number(value, tensor))
+    return call("Add", tensor, literal(value))
 
 
-def _bodies() -> dict[int, list[Pattern]]:
-    sequence, bag, first_axis = argument(2), argument(3), literal([0])
+def _bodies(is_sequence_first: bool) -> dict[int, list[Pattern]]:
+    """The loop carries a sequence and a counter, in an order that varies between exports."""
+    order = 1 if is_sequence_first else -1
+    (sequence, bag), first_axis = (argument(2), argument(3))[::order], literal([0])
     position = call("Reshape", bag, literal([-1]))
     start = call("Slice", role("offsets"), position, _plus(position, 1))
     end = call("Slice", role("offsets"), _plus(position, 1), _plus(position, 2))
     rows = call("Slice", role("rows"), start, end)
     total = call("ReduceSum", rows, first_axis)
 
-    # The last bag of a mean or a max runs to the end of the indices. Static shapes fold these two.
-    last = either(call("Sub", role("count"), _number(1, role("count"))), role("last"))
-    length = either(call("Shape", role("measured"), end=1), role("length"))
-    is_last, remaining = call("Equal", bag, last), call("Sub", length, start)
+    # The last bag of a mean or a max runs to the end of the indices.
+    length = role("length")
+    is_last, remaining = call("Equal", bag, role("last")), call("Sub", length, start)
     last_mean = branch(
-        call("Greater", remaining, _number(0, remaining)),
+        call("Greater", remaining, literal(0)),
         call("Div", total, call("Cast", remaining, to=TensorProto.FLOAT)),
-        call("Identity", total),
+        total,
     )
     last_rows = call("Slice", role("rows"), start, length)
     reductions = {
@@ -56,42 +52,46 @@ def _bodies() -> dict[int, list[Pattern]]:
         MEAN: branch(is_last, last_mean, call("ReduceMean", rows, first_axis)),
         MAX: call("ReduceMax", branch(is_last, last_rows, rows), first_axis),
     }
-    return {
-        mode: [
-            call("Less", _plus(bag, 1), role("count")),
-            call("SequenceInsert", sequence, branch(call("Equal", start, end), role("empty"), row)),
-            _plus(bag, 1),
-        ]
-        for mode, row in reductions.items()
-    }
+
+    def outputs(row: Pattern) -> list[Pattern]:
+        appended = branch(call("Equal", start, end), role("empty"), row)
+        carried = (call("SequenceInsert", sequence, appended), _plus(bag, 1))
+        return [call("Less", _plus(bag, 1), role("count")), *carried[::order]]
+
+    return {mode: outputs(row) for mode, row in reductions.items()}
 
 
-_BODIES = _bodies()
+_BODIES = {is_sequence_first: _bodies(is_sequence_first) for is_sequence_first in (True, False)}
 
 
 def find_dynamo_bags(join: Node, wiring: Wiring) -> Fusion | None:
     if len(join.inputs) != 1 or attributes_of(join, wiring.graph) != {"axis": 0}:
         return None
-    loop = wiring.private_writer(join.inputs[0], "Loop")
-    if loop is None or len(loop.inputs) != 4 or loop.inputs[0]:
+    if not (looping := wiring.private_chain(join.inputs[0], "Loop")):
         return None
-    if not (found := match_body(loop, wiring.graph, _BODIES)):
+    loop = looping[0]
+    if len(loop.inputs) != 4 or loop.inputs[0]:
+        return None
+    is_sequence_first = [*looping, join][1].inputs[0] == loop.outputs[0]
+    body = trace_body(loop, wiring.graph, wiring.expression)
+    if not (found := match_any(_BODIES[is_sequence_first], body)):
         return None
     mode, whole = found
     rows, match = whole.roles["rows"], whole.without("rows")
-    if not isinstance(rows, str) or match.reads(rows):
+    if not isinstance(rows, Outer) or rows.name in match.reads():
         return None
-    multiply = wiring.private_writer(rows, "Mul")
-    gather = wiring.private_writer(multiply.inputs[0] if multiply else rows, "Gather")
-    if gather is None or attributes_of(gather, wiring.graph):
+    weighting = wiring.private_chain(rows.name, "Mul")
+    multiply = weighting[0] if weighting else None
+    gathering = wiring.private_chain(multiply.inputs[0] if multiply else rows.name, "Gather")
+    if not gathering or attributes_of(gather := gathering[0], wiring.graph):
         return None
-    feeders = [gather, multiply] if multiply else [gather]
-    if any(len(node.inputs) != 2 for node in feeders):
+    if any(len(node.inputs) != 2 for node in (gather, *weighting[:1])):
         return None
 
     def shortcut(values: Values) -> Array | None:
         roles = match.resolve(values)
-        _, condition, sequence, first = map(values.get, loop.inputs)
+        _, condition, *carried = map(values.get, loop.inputs)
+        sequence, first = carried if is_sequence_first else carried[::-1]
         table, indices = map(values.get, gather.inputs)
         if roles is None or not is_true(condition) or not _is_int64(first, (), 0):
             return None
@@ -113,7 +113,7 @@ def find_dynamo_bags(join: Node, wiring: Wiring) -> Fusion | None:
         weights = None if (weights == 1).all() else weights[:, 0]
         return reduce_bags(table, indices, bounds, mode, weights)
 
-    return Fusion([*feeders, loop, join], shortcut)
+    return Fusion([*gathering, *weighting, *looping, join], shortcut)
 
 
 def _bounds(roles: Values, length: int) -> Array | None:
@@ -124,8 +124,6 @@ def _bounds(roles: Values, length: int) -> Array | None:
     if "last" in roles and not _is_int64(roles["last"], (), len(offsets) - 2):
         return None
     if "length" in roles and not _is_int64(roles["length"], (1,), length):
-        return None
-    if "measured" in roles and getattr(roles["measured"], "shape", ())[:1] != (length,):
         return None
     # Gather reads, and may reject, even the indices that are in no bag.
     return offsets if offsets[0] == 0 and offsets[-1] == length else None

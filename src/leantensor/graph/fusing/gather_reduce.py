@@ -6,16 +6,17 @@ import numpy as np
 
 from leantensor.arrays.dtypes import Array
 from leantensor.graph.fusing.bags import MODES, is_integers, is_table, reduce_bags
+from leantensor.graph.fusing.expressions import attributes_of
 from leantensor.graph.fusing.fused import Fusion, Values
-from leantensor.graph.fusing.patterns import attributes_of
 from leantensor.graph.fusing.wiring import Wiring
 from leantensor.graph.structure import Node
 
 
 def find_gather_reduce(reduce: Node, wiring: Wiring) -> Fusion | None:
-    gather = wiring.private_writer(reduce.inputs[0], "Gather") if reduce.inputs else None
-    if gather is None or len(gather.inputs) != 2 or len(reduce.inputs) > 2:
+    chain = wiring.private_chain(reduce.inputs[0], "Gather") if reduce.inputs else []
+    if not chain or len(chain[0].inputs) != 2 or len(reduce.inputs) > 2:
         return None
+    gather = chain[0]
     gather_axis = attributes_of(gather, wiring.graph).get("axis", 0)
     if gather_axis > 0:
         return None
@@ -39,4 +40,4 @@ def find_gather_reduce(reduce: Node, wiring: Wiring) -> Fusion | None:
         ones = (1,) * len(axes) if attributes.get("keepdims", 1) else ()
         return None if bags is None else bags.reshape(indices.shape[:kept] + ones + table.shape[1:])
 
-    return Fusion([gather, reduce], shortcut)
+    return Fusion([*chain, reduce], shortcut)

@@ -1,10 +1,12 @@
 """The Loop that `torch.onnx.export(dynamo=False)` writes for EmbeddingBag."""
 
+from dataclasses import replace
+
 import numpy as np
-from onnx import TensorProto
 
 from leantensor.arrays.dtypes import Array
 from leantensor.graph.fusing.bags import MODES, is_integers, is_table, is_true, reduce_bags
+from leantensor.graph.fusing.expressions import Outer, trace, trace_body
 from leantensor.graph.fusing.fused import Fusion, Values
 from leantensor.graph.fusing.patterns import (
     Match,
@@ -13,8 +15,8 @@ from leantensor.graph.fusing.patterns import (
     call,
     either,
     literal,
-    match_body,
-    match_nodes,
+    match_all,
+    match_any,
     role,
 )
 from leantensor.graph.fusing.wiring import Wiring
@@ -34,8 +36,7 @@ def _body(reduction: str) -> list[Pattern]:
     rows = call("Gather", role("table"), call("Slice", role("indices"), start, end, _FIRST_AXIS))
     weights = call("Slice", role("weights"), start, end, _FIRST_AXIS)
     weighted = call("Mul", rows, call("Unsqueeze", weights, literal([1])))
-    go_on = either(call("Cast", literal(True), to=TensorProto.BOOL), literal(True))
-    return [go_on, call(reduction, either(rows, weighted), _FIRST_AXIS, keepdims=0)]
+    return [literal(True), call(reduction, either(rows, weighted), _FIRST_AXIS, keepdims=0)]
 
 
 _BODIES = {mode: _body(reduction) for reduction, mode in MODES.items()}
@@ -44,7 +45,7 @@ _BODIES = {mode: _body(reduction) for reduction, mode in MODES.items()}
 def find_torchscript_bags(loop: Node, wiring: Wiring) -> Fusion | None:
     if len(loop.inputs) != 2 or len(loop.outputs) != 1:
         return None
-    if not (found := match_body(loop, wiring.graph, _BODIES)):
+    if not (found := match_any(_BODIES, trace_body(loop, wiring.graph, wiring.expression))):
         return None
     mode, match = found
     return _fuse_with_prologue(loop, wiring, mode, match) or _fuse_alone(loop, mode, match)
@@ -57,26 +58,26 @@ def _length_of(tensor: Pattern) -> Pattern:
 def _fuse_with_prologue(loop: Node, wiring: Wiring, mode: int, body: Match) -> Fusion | None:
     """Also absorb the small nodes that turn offsets into bounds: together they rival the kernel."""
     starts, ends = body.roles["starts"], body.roles["ends"]
-    if not (isinstance(starts, str) and isinstance(ends, str)):
+    if not (isinstance(starts, Outer) and isinstance(ends, Outer)):
         return None
-    concat = wiring.writer(starts)
-    offsets = concat.inputs[0] if concat and concat.op_type == "Concat" else starts
-    is_closed = offsets == starts
+    concat = wiring.writer(starts.name)
+    offsets = concat.inputs[0] if concat and concat.op_type == "Concat" else starts.name
+    is_closed = offsets == starts.name
     end = call("Unsqueeze", _length_of(role("indices")), _FIRST_AXIS)
     bounds = role("offsets") if is_closed else call("Concat", role("offsets"), end, axis=0)
     shifted = call("Slice", bounds, literal([1]), literal([2**63 - 1]), _FIRST_AXIS, literal([1]))
-    expected = [
-        *zip(loop.inputs, (_length_of(shifted), literal(True)), strict=True),
-        (starts, bounds),
-        (ends, shifted),
-        *((name, literal(value)) for name, value in body.expectations()),
-    ]
-    names, patterns = zip(*expected, strict=True)
-    roles = {**body.without("starts").without("ends").roles, "offsets": offsets}
-    boundary = {source for source in roles.values() if isinstance(source, str)}
-    prologue = wiring.private_ancestors(loop, names, boundary, _MOST_PROLOGUE_NODES)
-    match = match_nodes(prologue, wiring.graph, patterns, names, roles) if prologue else None
-    if prologue is None or match is None:
+    rest = body.without("starts").without("ends")
+    rest = replace(rest, roles={**rest.roles, "offsets": wiring.expression(offsets)})
+    names = (*loop.inputs, starts.name, ends.name)
+    constants = [name for name in loop.captured if not isinstance(wiring.expression(name), Outer)]
+    prologue = wiring.private_ancestors(
+        loop, (*names, *constants), rest.reads(), _MOST_PROLOGUE_NODES
+    )
+    if not prologue:
+        return None
+    lookup = trace(wiring.graph, prologue, {}, wiring.expression)
+    patterns = (_length_of(shifted), literal(True), bounds, shifted)
+    if not (match := match_all(patterns, list(map(lookup, names)), rest)):
         return None
 
     def shortcut(values: Values) -> Array | None:

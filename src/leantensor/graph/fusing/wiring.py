@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cached_property
 
+from leantensor.graph.fusing.expressions import Lookup, is_same, trace_graph
 from leantensor.graph.structure import Graph, Node
 
 
@@ -16,8 +18,13 @@ class Wiring:
         self._writers = {name: node for node in nodes for name in node.writes}
         self._reads = Counter(name for node in nodes for name in node.operands)
 
+    @cached_property
+    def expression(self) -> Lookup:
+        return trace_graph(self.graph, self._positions)
+
     def writer(self, name: str) -> Node | None:
-        return self._writers.get(name)
+        """The node that computes `name`, rather than one that only hands it on."""
+        return next(iter(self._chain(name)), None)
 
     def private_ancestors(
         self, reader: Node, names: Iterable[str], boundary: Collection[str], most: int
@@ -40,10 +47,28 @@ class Wiring:
             return None
         return sorted(found, key=self._positions.__getitem__)
 
-    def private_writer(self, name: str, op_type: str) -> Node | None:
-        """The `op_type` node whose first output is `name`, if one read of that is its only use."""
-        node = self._writers.get(name)
-        if node is None or node.domain or node.op_type != op_type or node.outputs[0] != name:
-            return None
-        reads = sum(self._reads[output] for output in node.writes)
-        return node if reads == 1 and not any(map(self._is_wanted, node.writes)) else None
+    def private_chain(self, name: str, op_type: str) -> list[Node]:
+        """The `op_type` node that computes `name`, then those that hand it on.
+
+        Empty unless one read of `name` is the only use of them all.
+        """
+        chain = self._chain(name)
+        if not chain or chain[0].domain or chain[0].op_type != op_type:
+            return []
+        is_private = all(
+            sum(self._reads[output] for output in node.writes) == 1
+            and not any(map(self._is_wanted, node.writes))
+            for node in chain
+        )
+        return chain if is_private else []
+
+    def _chain(self, name: str) -> list[Node]:
+        chain: list[Node] = []
+        while node := self._writers.get(name):
+            chain.insert(0, node)
+            if node.op_type not in ("Identity", "Cast", "CastLike") or not node.inputs:
+                break
+            if not is_same(self.expression(name), self.expression(node.inputs[0])):
+                break
+            name = node.inputs[0]
+        return chain
