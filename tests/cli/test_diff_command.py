@@ -1,14 +1,21 @@
 import json
+import os
 import pickle
+import re
 import subprocess
 import sys
+import warnings
 import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 
+import h5py
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
 from onnx import helper, numpy_helper
 from safetensors.numpy import save_file
 
@@ -32,7 +39,6 @@ def save_compressed(path, tensors):
 
 
 def save_torch(path, tensors, **options):
-    torch = pytest.importorskip("torch")
     torch.save({k: torch.tensor(x) for k, x in tensors.items()}, path, **options)
 
 
@@ -57,6 +63,16 @@ def save_sharded(path, tensors):
     Path(path, "m.safetensors.index.json").write_bytes(index.encode("utf-8-sig"))
 
 
+def save_hdf5(path, tensors):
+    with h5py.File(path, "w") as file:
+        file.update(tensors)
+
+
+def save_distributed(path, tensors):
+    with warnings.catch_warnings(action="ignore"):
+        dcp.save({k: torch.tensor(x) for k, x in tensors.items()}, checkpoint_id=path, no_dist=True)
+
+
 SAVERS = {
     "safetensors": lambda path, tensors: save_file(tensors, path),
     "npz": save_npz,
@@ -66,31 +82,9 @@ SAVERS = {
     "onnx": save_onnx,
     "external": save_external,
     "sharded": save_sharded,
+    "hdf5": save_hdf5,
+    "distributed": save_distributed,
 }
-
-
-@pytest.fixture
-def diff(command, monkeypatch):
-    """Gives the exit status, the output, and the JSON's tensors by name."""
-    monkeypatch.setattr("leantensor.files.streaming.BLOCK_BYTES", 256)
-
-    def run(*options, paths=("a", "b")):
-        status, out, err = command("diff", *paths, "--json", "out.json", *options)
-        assert err == []
-        tensors = json.loads(Path("out.json").read_text())["tensors"]
-        return status, "\n".join(out), {x["name"]: x for x in tensors}
-
-    return run
-
-
-@pytest.fixture
-def trouble(command):
-    def run(*arguments):
-        status, out, err = command("diff", *arguments)
-        assert (status, out, len(err)) == (2, [], 1)
-        return err[0]
-
-    return run
 
 
 @pytest.mark.parametrize("first", SAVERS)
@@ -145,6 +139,74 @@ def test_a_cast_is_judged_at_the_narrow_resolution(diff, name):
     assert diff("--rtol", 0, "--atol", 0)[2]["cast"]["status"] == "values"
 
 
+@pytest.mark.parametrize("scale", [1, 1e-3, 6e-7, 1e-20])
+def test_default_tolerances_follow_the_scale(diff, scale):
+    rng = np.random.default_rng(0)
+    b = (rng.standard_normal(500) * scale).astype(np.float32)
+    noisy = b + (rng.uniform(-1, 1, 500) * 2e-6 * scale).astype(np.float32)
+    one = b.copy()
+    one[499] += 1e-3 * scale
+    save_npz("a", {"noise": noisy, "zeroed": 0 * b, "revived": b, "one": one})
+    save_npz("b", {"noise": b, "zeroed": b, "revived": 0 * b, "one": b})
+    found = diff()[2]
+    assert [name for name, x in found.items() if x["status"] == "same"] == ["noise"]
+    assert found["one"]["values"]["mismatched"] == 1
+    assert found["one"]["values"]["atol"] == pytest.approx(1e-5 * scale, rel=0.1, abs=0)
+    assert diff("--rtol", 0, "--atol", 10 * scale)[0] == 0
+
+
+def test_a_huge_value_excuses_nothing_and_a_cast_may_underflow(diff):
+    tiny = np.float32([1e-6, 1e-9])
+    save_npz("a", {"mask": np.float32([-1e9, 0.5]), "cast": tiny.astype("f2")})
+    save_npz("b", {"mask": np.float32([-1e9, 0.6]), "cast": tiny})
+    assert [x["status"] for x in diff()[2].values()] == ["values", "dtype"]
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "npz", "torch", "legacy", "external", "hdf5"])
+@pytest.mark.parametrize("change", ["truncated", "rewritten", "replaced"])
+def test_a_file_that_changes_while_it_is_read(trouble, monkeypatch, kind, change):
+    for path in "ab":
+        SAVERS[kind](path, {"x": np.ones(50_000, np.float32), "y": np.ones(9, np.float32)})
+    victim = Path("b.data" if kind == "external" else "b")
+    content = victim.read_bytes()
+    os.utime(victim, (0, 0))
+
+    def interfere(*_):
+        if change == "replaced":
+            Path("new").write_bytes(content)
+            Path("new").replace(victim)
+        else:
+            victim.write_bytes(content if change == "rewritten" else b"")
+
+    monkeypatch.setattr("leantensor.files.streaming.BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr("leantensor.cli.main.progress_bar", lambda: nullcontext(interfere))
+    assert f"{victim.name}: changed while it was being read" in trouble("a", "b")
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "npz", "torch", "legacy", "npy"])
+def test_what_follows_in_the_same_file_shows(command, kind):
+    for path, value in (("first", 1), ("second", 2), ("third", 3)):
+        save = SAVERS.get(kind) or (lambda x, y: save_npz(x, {"arr": y["x"]}, np.save))
+        save(path, {"x": np.float32([value])})
+    first, second, third = (Path(x).read_bytes() for x in ("first", "second", "third"))
+    Path("a").write_bytes(first + second + first)
+    Path("b").write_bytes(first + third + first)
+    status, out, err = command("diff", "a", "b")
+    assert status == 2
+    assert re.search("belong to no tensor|more than one archive", "\n".join(out + err))
+
+
+def test_weights_in_attributes_and_a_changed_graph_show(diff):
+    for path, value in (("a", 1.0), ("b", 2.0)):
+        linear = helper.make_node(
+            "LinearRegressor", ["x"], ["y"], domain="ai.onnx.ml", coefficients=[0.5, value]
+        )
+        onnx.save(helper.make_model(helper.make_graph([linear], "g", [], [])), path, "protobuf")
+    _, out, found = diff()
+    assert found["y/coefficients"]["status"] == "values"
+    assert "metadata differs, which is not judged: graph" in out
+
+
 def test_shared_nans_are_equal_but_mentioned(diff):
     for path in "ab":
         save_npz(path, {"x": np.float32([1, np.nan])})
@@ -185,7 +247,6 @@ def test_prefixes_and_filters(diff, trouble):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_training_checkpoint(diff):
-    torch = pytest.importorskip("torch")
     eye = torch.eye(3)
     quantized = torch.quantize_per_tensor(eye, 0.5, 0, torch.qint8)
     shared = {"meta": eye.to("meta"), "loss": float("nan"), "tag": None}
@@ -205,7 +266,6 @@ def test_a_training_checkpoint(diff):
 
 
 def test_pickles_are_never_loaded(trouble):
-    torch = pytest.importorskip("torch")
     torch.save(torch.nn.Linear(1, 1), "module")
     Path("plain").write_bytes(pickle.dumps({"x": 1}))
     save_npz("objects", {"x": np.array([{}])})
@@ -213,13 +273,13 @@ def test_pickles_are_never_loaded(trouble):
         assert "pickled Python object" in trouble(path, path)
 
 
-def test_torch_is_missing(trouble, monkeypatch):
+def test_torch_files_need_no_torch(diff, monkeypatch):
     save_torch("a", WEIGHTS)
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert "leantensor[torch]" in trouble("a", "a")
+    assert diff(paths="aa")[0] == 0
 
 
-@pytest.mark.parametrize("kind", [x for x in SAVERS if x != "sharded"])
+@pytest.mark.parametrize("kind", [x for x in SAVERS if x not in ("sharded", "distributed")])
 def test_truncated_files(trouble, kind):
     SAVERS[kind]("a", WEIGHTS)
     whole = Path("a").read_bytes()
@@ -268,7 +328,8 @@ def test_a_hugging_face_cache(diff):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_imports_are_light_and_memory_is_flat(tmp_path):
+@pytest.mark.parametrize("kind", ["npz", "torch"])
+def test_imports_are_light_and_memory_is_flat(tmp_path, kind):
     script = """
 import re, sys
 from leantensor.cli.main import run_command
@@ -280,7 +341,7 @@ print(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
     for size in (2**21, 2**24):
         tensors = {"x": np.ones(size, np.float32)}
         save_file(tensors, paths[0])
-        save_npz(paths[1], tensors)
+        SAVERS[kind](paths[1], tensors)
         if not peaks:  # Compiling a kernel imports more, and takes memory of its own.
             subprocess.run([sys.executable, "-c", script, *paths], check=False, capture_output=True)
         out = subprocess.check_output([sys.executable, "-c", script, *paths], text=True)

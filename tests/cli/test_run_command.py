@@ -5,6 +5,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
@@ -54,6 +56,8 @@ def test_memory_stays_near_the_live_set(command):
     [
         (["--keep", "y"], "add --dump"),
         (["--dump", "d", "--keep", "nothing"], "matches no tensor"),
+        (["--output", "Y.NPY"], "must be a .safetensors or .npz"),
+        (["--dump", "d.npz"], "a dump is a .safetensors file"),
         (["--dump", "m.onnx"], "would overwrite"),
         (["--dump", "d", "--output", "d"], "would overwrite"),
     ],
@@ -82,6 +86,28 @@ def test_values_that_safetensors_lacks_are_converted_or_noted(tmp_path):
     assert json.loads(stored["text"].tobytes()) == ["é"]
     assert (stored["complex"].tolist(), stored["small"], stored["list/0"].size) == ([1, 2], -8, 0)
     np.testing.assert_array_equal(stored["large"], large)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["?", "i2", "f4", "f8"]), st.integers(0, 9)), max_size=9))
+def test_dumps_are_aligned(tmp_path_factory, described):
+    path = tmp_path_factory.getbasetemp() / "aligned"
+    arrays = {f"t{i}": (np.arange(n) + i).astype(dtype) for i, (dtype, n) in enumerate(described)}
+    with writing_dump(path, "numpy", []) as writer:
+        for name, array in arrays.items():
+            writer.add(name, "output", array)
+    np.testing.assert_equal(load_file(path), arrays)
+    content = path.read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:start])
+    assert list(header)[1:] == list(arrays)
+    for name, array in arrays.items():
+        assert (start + header[name]["data_offsets"][0]) % array.itemsize == 0
+
+
+def test_the_suffix_counts_in_any_case(command):
+    assert command("run", save(dense_layer(), Path("m.onnx")), "--output", "OUT.NPZ")[0] == 0
+    with np.load("OUT.NPZ") as outputs:
+        assert outputs.files == ["y"]
 
 
 def test_diff_marks_the_first_divergence(command):

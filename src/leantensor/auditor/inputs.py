@@ -3,18 +3,18 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from leantensor.files import read_tensors
+from leantensor.files.trouble import naming
+from leantensor.graph.input_files import InputSet, find_input_sets
 from leantensor.graph.inputs import check_inputs, generate_inputs
 from leantensor.graph.structure import Graph, Value
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
 Inputs = Source | Sequence[Source]
 Feeds = dict[str, Value]
-
-_SUFFIXES = (".npz", ".safetensors", ".npy")
 
 
 def batches(
@@ -29,34 +29,27 @@ def batches(
     given = [inputs] if isinstance(inputs, Mapping | str | os.PathLike) else list(inputs)
     if not given:
         raise ValueError("inputs is empty; leave it out to have inputs generated")
-    sources = [each for source in given for each in _expand(source)]
-    labels = [f"inputs[{n}]" if isinstance(x, Mapping) else str(x) for n, x in enumerate(sources)]
-    loaders = [partial(_load, graph, source) for source in sources]
-    for load in loaders[1:]:
+    sets: list[tuple[str, Callable[[], Feeds]]] = []
+    # Paths that follow each other may hold one value each, and make a set together.
+    for is_mapping, run in groupby(map(_check_source, given), lambda x: isinstance(x, Mapping)):
+        if is_mapping:
+            for mapping in run:
+                sets.append((f"inputs[{len(sets)}]", partial(check_inputs, graph, mapping)))
+        else:
+            found = find_input_sets(graph, map(Path, run))
+            sets += [(x.label, partial(_load, graph, x)) for x in found]
+    for _, load in sets[1:]:
         load()
-    return list(zip(labels, loaders, strict=True))
+    return sets
 
 
-def _expand(source: Source) -> Sequence[Source]:
-    if isinstance(source, Mapping):
-        return [source]
-    if not isinstance(source, str | os.PathLike):
+def _check_source(source: object) -> Any:
+    if not isinstance(source, Mapping | str | os.PathLike):
         raise TypeError(f"inputs holds a {type(source).__name__}; allowed are mappings and paths")
-    if not Path(source).is_dir():
-        return [source]
-    files = sorted(
-        x for x in Path(source).iterdir() if x.suffix.lower() in _SUFFIXES and x.name[0] != "."
-    )
-    if not files:
-        raise ValueError(f"{source}: the folder holds no .npz or .safetensors file")
-    return files
+    return source
 
 
-def _load(graph: Graph, source: Source) -> Feeds:
-    if isinstance(source, Mapping):
-        return check_inputs(graph, source)
-    tensors = read_tensors(source)
-    try:
-        return check_inputs(graph, tensors)
-    except ValueError as error:
-        raise ValueError(f"{source}: {error}") from None
+def _load(graph: Graph, source: InputSet) -> Feeds:
+    feeds = source.load().feeds
+    with naming(source.label):
+        return check_inputs(graph, feeds)

@@ -17,6 +17,7 @@ from leantensor.comparison.checkpoints.report import (
 
 _MOST_ROWS = 12  # shared between the sections
 _ROWS_BEFORE = 2  # the first divergence of two dumps
+_MOST_NAMED = 3
 _NAME_WIDTH, _VALUE_WIDTH = 44, 30
 _HEADINGS: dict[Status, str] = {
     "values": "Values differ",
@@ -97,11 +98,22 @@ def _show_verdict(report: DiffReport) -> None:
             f"NaN in the same places counts as equal, in {count_of(len(with_nans), 'tensor')} ",
             f"(first: {shorten(with_nans[0].name, _NAME_WIDTH)})",
         )
+    for label, side in (("A", report.a), ("B", report.b)):
+        if side.skipped:
+            say(("note: ", "yellow"), f"not read in {label}: {_list_some(side.skipped)}")
+    if keys := report.differing_metadata:
+        say(("note: ", "yellow"), f"metadata differs, which is not judged: {_list_some(keys)}")
     if report.suggested_prefixes:
         options = " ".join(f"--strip-prefix {shlex.quote(x)}" for x in report.suggested_prefixes)
         say(("hint: ", "yellow"), f"more names would match with {options}")
     same = [x for x in report.findings if x.status == "same"]
     say((f"{report.verdict}: ", _STYLES[report.verdict]), _tally(same, len(report.findings)))
+
+
+def _list_some(names: Sequence[str]) -> str:
+    listed = ", ".join(shorten(name, _VALUE_WIDTH) for name in names[:_MOST_NAMED])
+    hidden = len(names) - _MOST_NAMED
+    return f"{listed} and {hidden:,} more; --json has all" if hidden > 0 else listed
 
 
 def _tally(same: list[Finding], total: int) -> str:

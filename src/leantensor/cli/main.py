@@ -4,11 +4,13 @@ import re
 import shlex
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from leantensor.cli.pipes import ignoring_closed_pipes
 from leantensor.cli.terminal import count_of, progress_bar, say
 
 NOTHING_FOUND, FOUND, TROUBLE = 0, 1, 2
@@ -23,7 +25,12 @@ app = typer.Typer(
 )
 
 _SPEC = "onnxruntime, openvino, numpy or exact, with options as in openvino:precision=f32."
-_CHECKPOINT = "Safetensors (a file, index or folder), .npy, .npz, PyTorch or ONNX."
+_CHECKPOINT = "Safetensors, NumPy, PyTorch, ONNX, Keras, HDF5 or GGUF; a shard index; or a folder."
+_INPUTS = (
+    "An .npz, .npy, safetensors, torch.save, ONNX .pb or Polygraphy JSON file, or a folder of "
+    "them. Repeatable. [default: generated]"
+)
+InputFiles = Annotated[list[Path] | None, typer.Option(metavar="F", help=_INPUTS)]
 JsonFile = Annotated[Path | None, typer.Option("--json", metavar="F", help="Write it all as JSON.")]
 
 
@@ -48,14 +55,7 @@ def _options(
 @app.command()
 def audit(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX file to audit.")],
-    inputs: Annotated[
-        list[Path] | None,
-        typer.Option(
-            metavar="F",
-            help="An .npz or safetensors file, or a folder of them. Repeatable. "
-            "[default: generated]",
-        ),
-    ] = None,
+    inputs: InputFiles = None,
     backend: Annotated[
         str | None, typer.Option(metavar="SPEC", help=f"{_SPEC} [default: onnxruntime]")
     ] = None,
@@ -84,22 +84,38 @@ def audit(
     from leantensor.auditor.report.page import render_page
     from leantensor.auditor.report.reproducers import check_folder, write_reproducers
     from leantensor.cli.audit_view import show_report
-    from leantensor.files.writing import write_text
+    from leantensor.files.input_paths import files_of_inputs
+    from leantensor.files.onnx_models import files_of_model
+    from leantensor.files.termination import unwinding_on_termination
+    from leantensor.files.writing import check_destinations, write_text
 
     shapes = dict(map(_parse_shape, shape or ()))
-    _check_destinations([json, html], [model, original, reproducers, *(inputs or ())])
+    check_destinations(
+        {"--json": json, "--html": html},
+        {
+            "MODEL": lambda: files_of_model(model),
+            "--original": lambda: files_of_model(original) if original else (),
+            "--inputs": lambda: files_of_inputs(inputs or ()),
+        },
+    )
     if reproducers:
         check_folder(reproducers)
+        for file in filter(None, (json, html)):
+            if reproducers.resolve().is_relative_to(file.resolve()):
+                raise ValueError(f"cannot write {str(file)!r}: --reproducers makes it a folder")
     with progress_bar() as progress:
         given = inputs or None
         report = run_audit(model, given, backend, reference, original, shapes, seed, progress)
-    show_report(report)
-    if json:
-        report.to_json(json)
-    if html:
-        write_text(html, render_page(report))
-    if reproducers:
-        written = write_reproducers(report, reproducers)
+    try:  # Files come first, and a failure to write them does not lose the result either.
+        if json:
+            report.to_json(json)
+        if html:
+            write_text(html, render_page(report))
+        with unwinding_on_termination():
+            written = write_reproducers(report, reproducers) if reproducers else None
+    finally:
+        show_report(report)
+    if written:
         say(f"Wrote {count_of(len(written.folders), 'reproducer')} to {reproducers}")
         for reason in written.skipped:
             say((f"No reproducer for {reason}", "yellow"))
@@ -109,10 +125,7 @@ def audit(
 @app.command()
 def run(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX file to run.")],
-    inputs: Annotated[
-        Path | None,
-        typer.Option(metavar="F", help="An .npz or safetensors file. [default: generated]"),
-    ] = None,
+    inputs: InputFiles = None,
     backend: Annotated[str, typer.Option(metavar="SPEC", help=_SPEC)] = "numpy",
     output: Annotated[
         Path | None, typer.Option(metavar="F", help="Write the outputs: safetensors, or .npz.")
@@ -127,7 +140,7 @@ def run(
     """Run a model once, and save its outputs or all of its tensors."""
     from leantensor.cli.running import run_model
 
-    run_model(model, inputs, backend, output, dump, keep)
+    run_model(model, inputs or (), backend, output, dump, keep)
     return NOTHING_FOUND
 
 
@@ -157,18 +170,20 @@ def diff(
     from leantensor.cli.diff_view import show_diff
     from leantensor.comparison.checkpoints.diffing import diff_checkpoints
     from leantensor.comparison.checkpoints.names import Selection
-    from leantensor.files.writing import check_writable, to_strict_json, write_text
+    from leantensor.files.writing import check_destinations, to_strict_json, write_text
 
-    if json:
-        check_writable(json)
-        if json.exists() and any(x.exists() and json.samefile(x) for x in (a, b)):
-            raise ValueError(f"--json would overwrite {json}, which is being compared")
+    def check_sources(of_a: Iterable[Path], of_b: Iterable[Path]) -> None:
+        check_destinations({"--json": json}, {"A": lambda: of_a, "B": lambda: of_b})
+
+    check_sources([a], [b])
     selection = Selection(include or (), exclude or (), strip_prefix or ())
     with progress_bar() as progress:
-        report = diff_checkpoints(a, b, selection, rtol, atol, progress)
-    show_diff(report)
-    if json:
-        write_text(json, to_strict_json(report.to_dict()))
+        report = diff_checkpoints(a, b, selection, rtol, atol, progress, check_sources)
+    try:
+        if json:
+            write_text(json, to_strict_json(report.to_dict()))
+    finally:
+        show_diff(report)
     return {"same": NOTHING_FOUND, "different": FOUND, "incomplete": TROUBLE}[report.verdict]
 
 
@@ -189,17 +204,6 @@ def demo() -> int:
     return TROUBLE if status == TROUBLE else NOTHING_FOUND
 
 
-def _check_destinations(files: list[Path | None], in_use: list[Path | None]) -> None:
-    from leantensor.files.writing import check_writable
-
-    taken = {path.resolve() for path in in_use if path}
-    for file in filter(None, files):
-        check_writable(file)
-        if file.resolve() in taken:
-            raise ValueError(f"cannot write {str(file)!r}: another argument names it too")
-        taken.add(file.resolve())
-
-
 def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
     name, _, sizes = text.rpartition("=")
     if not (name and re.fullmatch(r"(\d+([xX,]\d+)*)?", sizes)):
@@ -209,6 +213,11 @@ def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 def run_command(arguments: list[str] | None = None) -> int:
     """The exit status. Trouble of any kind is one line, never a traceback."""
+    with ignoring_closed_pipes():
+        return _run_explaining(arguments)
+
+
+def _run_explaining(arguments: list[str] | None) -> int:
     try:
         return int(app(arguments, prog_name="leantensor", standalone_mode=False) or 0)
     except (typer.Abort, KeyboardInterrupt):

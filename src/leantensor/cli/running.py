@@ -1,16 +1,18 @@
 """The `run` command: run a model once, and write its outputs or all of its tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from leantensor.backends import resolve_backend
-from leantensor.cli.terminal import count_of, say, shorten
-from leantensor.files import read_tensors
+from leantensor.cli.terminal import Piece, count_of, say, shorten
 from leantensor.files.dump_format import writing_dump
+from leantensor.files.input_paths import files_of_inputs
 from leantensor.files.numpy_writing import write_npz
-from leantensor.files.writing import check_writable
+from leantensor.files.onnx_models import files_of_model
+from leantensor.files.writing import check_destinations
 from leantensor.graph.dump_file import FileRecorder
-from leantensor.graph.errors import did_you_mean
+from leantensor.graph.errors import did_you_mean, list_names
+from leantensor.graph.input_files import find_input_sets
 from leantensor.graph.inputs import generate_inputs
 from leantensor.graph.loading import load_graph
 from leantensor.graph.recording import matches
@@ -23,7 +25,7 @@ _NAME_WIDTH = 60
 
 def run_model(
     model: Path,
-    inputs: Path | None,
+    inputs: Sequence[Path],
     backend: str,
     output: Path | None,
     dump: Path | None,
@@ -31,45 +33,53 @@ def run_model(
 ) -> None:
     if keep is not None and dump is None:
         raise ValueError(f"--keep is {keep!r}, but it only narrows a dump; add --dump F")
-    if output and output.suffix == ".npy":
+    if output and output.suffix.lower() == ".npy":
         raise ValueError(f"--output is {str(output)!r}; it must be a .safetensors or .npz file")
-    _check_targets({"MODEL": model, "--inputs": inputs}, {"--output": output, "--dump": dump})
+    if dump and dump.suffix.lower() in (".npy", ".npz"):
+        raise ValueError(f"--dump is {str(dump)!r}, but a dump is a .safetensors file")
+    check_destinations(
+        {"--output": output, "--dump": dump},
+        {"MODEL": lambda: files_of_model(model), "--inputs": lambda: files_of_inputs(inputs)},
+    )
     runner = Runner(backend=resolve_backend(backend), graph=load_graph(model))
-    feeds = _read_inputs(inputs, runner.graph) if inputs else generate_inputs(runner.graph, None, 0)
-    if not inputs:
-        say(("note: ", "yellow"), "the inputs are generated; give your own with --inputs F")
-
+    feeds, notes = _read_inputs(inputs, runner.graph)
+    lines: list[Sequence[Piece]] = list(map(_note, notes))
+    # Nothing is printed until the files are written, so that a failure to print loses none.
     if dump:
-        results = _run_dumping(runner, feeds, dump, "*" if keep is None else keep)
+        results = _run_dumping(runner, feeds, dump, "*" if keep is None else keep, lines)
     else:
         results = runner.run(feeds, None, None)
     for name, value in list(results.items())[:_MOST_OUTPUTS]:
-        say((f"{shorten(name, _NAME_WIDTH)}: ", "bold"), describe_value(value))
+        lines.append([(f"{shorten(name, _NAME_WIDTH)}: ", "bold"), describe_value(value)])
     if len(results) > _MOST_OUTPUTS:
-        say(f"and {count_of(len(results) - _MOST_OUTPUTS, 'more output')}")
+        lines.append([f"and {count_of(len(results) - _MOST_OUTPUTS, 'more output')}"])
     if output:
-        _write_outputs(output, results, runner.backend.spec)
+        lines += _write_outputs(output, results, runner.backend.spec)
+    for line in lines:
+        say(*line)
 
 
-def _check_targets(read: dict[str, Path | None], written: dict[str, Path | None]) -> None:
-    roles = {path.resolve(): role for role, path in read.items() if path}
-    for option, path in written.items():
-        if path:
-            check_writable(path)
-            if (role := roles.setdefault(path.resolve(), option)) != option:
-                raise ValueError(f"{option} would overwrite {path}, which is also {role}")
-
-
-def _read_inputs(path: Path, graph: Graph) -> dict[str, Value]:
-    tensors = read_tensors(path)
-    # A bare array has only its file's name, so it goes to a lone input of any name.
-    if path.suffix == ".npy" and len(tensors) == len(graph.inputs) == 1:
-        return {graph.inputs[0].name: tensors.popitem()[1]}
-    return tensors
+def _read_inputs(paths: Sequence[Path], graph: Graph) -> tuple[dict[str, Value], list[str]]:
+    """The feeds, and what the user should know about them."""
+    if not paths:
+        generated = generate_inputs(graph, None, 0)
+        return generated, ["the inputs are generated; give your own with --inputs F"]
+    first, *others = find_input_sets(graph, paths)
+    feeds, left_out = first.load()
+    notes = []
+    if others:
+        notes.append(f"of {len(others) + 1:,} sets of inputs, only the first is run: {first.label}")
+    if left_out:
+        notes.append(f"computed afresh, and not taken from the inputs: {list_names(left_out)}")
+    return feeds, notes
 
 
 def _run_dumping(
-    runner: Runner, feeds: Mapping[str, Value], path: Path, pattern: str
+    runner: Runner,
+    feeds: Mapping[str, Value],
+    path: Path,
+    pattern: str,
+    lines: list[Sequence[Piece]],
 ) -> dict[str, Value]:
     graph = runner.graph
     names = [*feeds, *graph.weights, *(name for node in graph.nodes for name in node.writes)]
@@ -80,33 +90,40 @@ def _run_dumping(
         if not (writer.kinds or writer.notes):
             hint = "" if expected else did_you_mean(pattern, names)
             raise ValueError(f"--keep {pattern!r} matches no tensor of this run{hint}")
-    say(f"dumped {count_of(len(writer.kinds), 'tensor')} ({_size(writer.file.size)}) to {path}")
-    _show_notes(writer.notes)
+    count = count_of(len(writer.kinds), "tensor")
+    lines.append([f"dumped {count} ({_size(writer.file.size)}) to {_as_safetensors(path)}"])
+    lines += _storage_notes(writer.notes)
     if runner.backend.records_itself:
-        say(f"peak of live tensors: {_size(recorder.peak_bytes)}, without the weights")
+        lines.append([f"peak of live tensors: {_size(recorder.peak_bytes)}, without the weights"])
     else:
-        say(("note: ", "yellow"), "a dump switches fusions off, which can change the results")
+        lines.append(_note("a dump switches fusions off, which can change the results"))
     return results
 
 
-def _write_outputs(path: Path, results: Mapping[str, Value], backend: str) -> None:
-    if path.suffix == ".npz":
+def _write_outputs(path: Path, results: Mapping[str, Value], backend: str) -> list[Sequence[Piece]]:
+    wrote = f"wrote {count_of(len(results), 'output')} to"
+    if path.suffix.lower() == ".npz":
         write_npz(path, results)
-    else:
-        with writing_dump(path, backend, results) as writer:
-            for name, value in results.items():
-                writer.add(name, "output", value)
-        _show_notes(writer.notes)
-    say(f"wrote {count_of(len(results), 'output')} to {path}")
+        return [[f"{wrote} {path}"]]
+    with writing_dump(path, backend, results) as writer:
+        for name, value in results.items():
+            writer.add(name, "output", value)
+    return [*_storage_notes(writer.notes), [f"{wrote} {_as_safetensors(path)}"]]
 
 
-def _show_notes(notes: Mapping[str, str]) -> None:
-    for name, note in list(notes.items())[:_MOST_NOTES]:
-        say(("note: ", "yellow"), f"{shorten(name, _NAME_WIDTH)}: {note}")
+def _as_safetensors(path: Path) -> str:
+    return str(path) if path.suffix.lower() == ".safetensors" else f"{path}, as safetensors"
+
+
+def _storage_notes(notes: Mapping[str, str]) -> list[Sequence[Piece]]:
+    texts = [f"{shorten(name, _NAME_WIDTH)}: {note}" for name, note in notes.items()][:_MOST_NOTES]
     if len(notes) > _MOST_NOTES:
-        say(
-            ("note: ", "yellow"), f"the file's metadata has {len(notes) - _MOST_NOTES:,} more notes"
-        )
+        texts.append(f"the file's metadata has {len(notes) - _MOST_NOTES:,} more notes")
+    return list(map(_note, texts))
+
+
+def _note(text: str) -> Sequence[Piece]:
+    return ("note: ", "yellow"), text
 
 
 def _size(count: int) -> str:

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from leantensor.files.archives import open_archive
+from leantensor.files.archives import fills_file, open_archive
 
 Format: TypeAlias = Literal[
     "npy", "npz", "safetensors", "sharded", "pytorch", "dcp", "onnx", "hdf5", "keras", "gguf"
@@ -105,6 +105,11 @@ def detect_format(path: Path) -> Format | None:
 def _detect_archive(path: Path) -> Format:
     with open_archive(path) as archive:
         names = archive.namelist()
+        if not fills_file(archive, path):
+            raise ValueError(
+                "holds more than one archive; if it is a rank's file from "
+                "torch.distributed.checkpoint, name its folder"
+            )
     if any(name.endswith("data.pkl") for name in names):
         return "pytorch"
     return "keras" if {"config.json", "metadata.json"} <= set(names) else "npz"

@@ -2,7 +2,8 @@
 
 import io
 import math
-from collections.abc import Callable, Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,9 @@ from typing import IO, Any, Literal, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+UNREAD = "(unread bytes)"
 _CHUNK_BYTES = 1 << 22
+_LONGEST_METADATA = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,11 +74,22 @@ class PlainEntry:
 class UnreadableEntry:
     name: str
     reason: str
+    file: Path | None = None  # if it is a whole file, which can still be compared byte for byte
 
 
 ArrayEntry: TypeAlias = TensorEntry | LoadedEntry
 Entry: TypeAlias = ArrayEntry | PlainEntry | UnreadableEntry
 _E = TypeVar("_E", bound=Entry)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What one file holds."""
+
+    entries: Sequence[Entry]
+    metadata: dict[str, Any] = field(default_factory=dict)
+    is_bare: bool = False  # It is one array, which may have only the file's name to go by.
+    files: Sequence[Path] = ()  # others that its entries read
 
 
 def by_name(entries: Iterable[_E]) -> dict[str, _E]:
@@ -93,9 +107,24 @@ def open_at(path: Path, offset: int) -> Iterator[io.BufferedReader]:
         yield stream
 
 
-def check_room(entry: TensorEntry, available: int) -> None:
-    if entry.nbytes > available:
+def check_room(name: str, size: int, available: int) -> None:
+    if size > available:
         raise ValueError(
-            f"tensor {entry.name!r} is truncated: its header claims {entry.nbytes} bytes, "
+            f"tensor {name!r} is truncated: its header claims {size} bytes, "
             f"but only {max(available, 0)} follow"
         )
+
+
+def unread_bytes(count: int, name: str = UNREAD) -> list[UnreadableEntry]:
+    """The entry for bytes outside every tensor, as when two files were written into one."""
+    return [UnreadableEntry(name, f"{count:,} bytes that belong to no tensor")] if count else []
+
+
+def brief(value: Any) -> Any:
+    """A value of a file's metadata as JSON can hold it, or a checksum in place of a long one."""
+    if isinstance(value, bool | int | float):
+        return value
+    text = value if isinstance(value, str) else repr(value)
+    if len(text) <= _LONGEST_METADATA:
+        return text
+    return f"{text[:40]}... (CRC-32 {zlib.crc32(text.encode(errors='replace')):08x})"

@@ -1,8 +1,8 @@
 """The index of an `.npy` file, or of the `.npy` members of an `.npz` archive."""
 
 import tokenize
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -10,32 +10,43 @@ from typing import IO
 from numpy.lib import format as npy
 
 from leantensor.files.archives import open_archive, open_member
-from leantensor.files.entries import TensorEntry, check_room, open_at
+from leantensor.files.entries import (
+    UNREAD,
+    Entry,
+    Listing,
+    TensorEntry,
+    check_room,
+    open_at,
+    unread_bytes,
+)
 
 
-def index_npy(path: Path) -> list[TensorEntry]:
+def index_npy(path: Path) -> Listing:
     """Its one tensor is named after the file."""
-    return [_index_array(path.stem, partial(open_at, path), path.stat().st_size)]
+    entries = _index_array(path.stem, partial(open_at, path), path.stat().st_size, UNREAD)
+    return Listing(entries, is_bare=True)
 
 
-@contextmanager
-def index_npz(path: Path) -> Iterator[list[TensorEntry]]:
-    """The entries share one open archive, so they can be read until the context ends."""
-    with open_archive(path) as archive:
-        members = [member for member in archive.infolist() if not member.is_dir()]
-        yield [
-            _index_array(
+def index_npz(path: Path, stack: ExitStack) -> Listing:
+    """The entries share one open archive, so they can be read until the stack is closed."""
+    archive = stack.enter_context(open_archive(path))
+    entries: list[Entry] = []
+    for member in archive.infolist():
+        if not member.is_dir():
+            name, opener = (
                 member.filename.removesuffix(".npy"),
                 partial(open_member, archive, member),
-                member.file_size,
             )
-            for member in members
-        ]
+            entries += _index_array(name, opener, member.file_size, f"{name} {UNREAD}")
+    return Listing(entries)
 
 
 def _index_array(
-    name: str, open_from: Callable[[int], AbstractContextManager[IO[bytes]]], size: int
-) -> TensorEntry:
+    name: str,
+    open_from: Callable[[int], AbstractContextManager[IO[bytes]]],
+    size: int,
+    name_of_rest: str,
+) -> list[Entry]:
     with open_from(0) as stream:
         try:
             major, _ = npy.read_magic(stream)
@@ -56,5 +67,5 @@ def _index_array(
     if any(dim < 0 for dim in shape):
         raise ValueError(f"tensor {name!r} has the negative shape {shape}")
     entry = TensorEntry(name, dtype, shape, partial(open_from, offset), "F" if is_fortran else "C")
-    check_room(entry, size - offset)
-    return entry
+    check_room(name, entry.nbytes, size - offset)
+    return [entry, *unread_bytes(size - offset - entry.nbytes, name_of_rest)]

@@ -1,5 +1,6 @@
-"""The weights of an ONNX model: initializers and Constant nodes, in bodies and functions too."""
+"""The tensors in an ONNX file: a model's weights, in bodies and functions too, or a `.pb` value."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,30 +11,76 @@ from onnx import (
     AttributeProto,
     GraphProto,
     NodeProto,
+    SequenceProto,
     SparseTensorProto,
     TensorProto,
     helper,
 )
 
 from leantensor.arrays.dtypes import Array
-from leantensor.files.entries import ArrayEntry, LoadedEntry, open_at
-from leantensor.files.onnx_models import parse_model
-from leantensor.files.onnx_tensors import decode, densify, describe, external_extent
+from leantensor.files.entries import ArrayEntry, Listing, LoadedEntry, brief, open_at
+from leantensor.files.onnx_models import external_files, parse_model
+from leantensor.files.onnx_tensors import decode, densify, describe, external_extent, external_file
+from leantensor.files.onnx_values import parse_value
 from leantensor.files.packing import packed_entry
 
-_LITERAL_DTYPES = {"value_float": "float32", "value_int": "int64", "value_string": "object"}
+_LITERAL_DTYPES: dict[int, str] = {
+    AttributeProto.FLOAT: "float32",
+    AttributeProto.FLOATS: "float32",
+    AttributeProto.INT: "int64",
+    AttributeProto.INTS: "int64",
+    AttributeProto.STRING: "object",
+    AttributeProto.STRINGS: "object",
+}
 
 
-def index_onnx(path: Path) -> list[ArrayEntry]:
-    model = parse_model(path).model
+def index_onnx(path: Path) -> Listing:
+    try:
+        model = parse_model(path).model
+    except ValueError:
+        if (value := _index_value(path)) is None:
+            raise
+        return value
     # Protobuf parses a file cut between two fields without complaint; the opsets follow the graph.
     if not (model.HasField("graph") and model.opset_import):
-        raise ValueError("is a truncated or damaged ONNX model, or no tensor file at all")
+        if (value := _index_value(path)) is None:
+            raise ValueError("is a truncated or damaged ONNX model, or no tensor file at all")
+        return value
     entries = list(_index_graph(model.graph, "", path))
     for function in model.functions:
         scope = ".".join(filter(None, (function.domain, function.name, function.overload)))
         entries += _index_nodes(function.node, f"{scope}/", path)
-    return entries
+    for position, training in enumerate(model.training_info):
+        for part in ("initialization", "algorithm"):
+            entries += _index_graph(getattr(training, part), f"{part}.{position}/", path)
+    metadata = {x.key: brief(x.value) for x in model.metadata_props}
+    metadata["graph"] = f"{len(model.graph.node)} nodes (CRC-32 {_checksum(model.graph):08x})"
+    return Listing(entries, metadata, files=sorted(external_files(model, path)))
+
+
+def _checksum(graph: GraphProto) -> int:
+    """Of the operators, their wiring and their settings, apart from any tensors."""
+    checksum = 0
+    for node in graph.node:
+        settings = [
+            (x.name, x.i, x.f, x.s, *x.ints, *x.floats, *x.strings, _checksum(x.g))
+            for x in node.attribute
+        ]
+        text = ascii((node.op_type, list(node.input), list(node.output), sorted(settings, key=str)))
+        checksum = zlib.crc32(text.encode(), checksum)
+    return checksum
+
+
+def _index_value(path: Path) -> Listing | None:
+    value = parse_value(path, [TensorProto, SequenceProto])
+    if value is None:
+        return None
+    name = value.name or path.stem
+    if isinstance(value, TensorProto):
+        files = [external_file(value, path)] if value.data_location == TensorProto.EXTERNAL else []
+        return Listing([_index_tensor(name, value, path)], is_bare=True, files=files)
+    tensors = enumerate(value.tensor_values)
+    return Listing([_index_tensor(f"{name}/{n}", x, path) for n, x in tensors])
 
 
 def _index_graph(graph: GraphProto, scope: str, path: Path) -> Iterator[ArrayEntry]:
@@ -50,20 +97,25 @@ def _index_nodes(nodes: Iterable[NodeProto], scope: str, path: Path) -> Iterator
         name = scope + next(filter(None, node.output), node.name)
         is_constant = node.op_type == "Constant" and node.domain in ("", "ai.onnx")
         for attribute in node.attribute:
+            # The trees and linear models of ai.onnx.ml keep their weights in lists.
+            is_list = attribute.floats or attribute.ints or attribute.strings
+            holds_tensor = attribute.HasField("t") or attribute.HasField("sparse_tensor")
             if is_constant and not attribute.ref_attr_name:
-                yield _index_constant(name, attribute, path)
+                yield _index_attribute(name, attribute, path)
+            elif holds_tensor or (is_list and node.domain == "ai.onnx.ml"):
+                yield _index_attribute(f"{name}/{attribute.name}", attribute, path)
             elif attribute.HasField("g"):
                 yield from _index_graph(attribute.g, f"{name}/{attribute.name}/", path)
             for position, body in enumerate(attribute.graphs):
                 yield from _index_graph(body, f"{name}/{attribute.name}.{position}/", path)
 
 
-def _index_constant(name: str, attribute: AttributeProto, path: Path) -> ArrayEntry:
+def _index_attribute(name: str, attribute: AttributeProto, path: Path) -> ArrayEntry:
     if attribute.HasField("t"):
         return _index_tensor(name, attribute.t, path)
     if attribute.HasField("sparse_tensor"):
         return _index_sparse(name, attribute.sparse_tensor, path)
-    dtype = _LITERAL_DTYPES.get(attribute.name.removesuffix("s"))
+    dtype = _LITERAL_DTYPES.get(attribute.type)
     if dtype is None:
         raise ValueError(f"Constant {name!r} has the unknown attribute {attribute.name!r}")
     array = np.array(helper.get_attribute_value(attribute), dtype)

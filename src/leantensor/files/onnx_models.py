@@ -1,6 +1,5 @@
 """Parse an ONNX model's file, binary or text, or say what the file is instead."""
 
-import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -84,14 +83,15 @@ def _parse_text(text: str, syntax: OnnxSyntax) -> ModelProto:
 
 def files_of_model(path: Path) -> set[Path]:
     """The file and its external data. Trouble is left for whoever loads the model to report."""
-    files = {path}
-    with contextlib.suppress(OSError, ValueError):
-        model = parse_model(path).model
-        for owner in (model.graph, *model.functions):
-            for tensor in _tensors_in(owner):
-                if tensor.data_location == TensorProto.EXTERNAL:
-                    files.add(external_file(tensor, path))
-    return files
+    try:
+        return {path, *external_files(parse_model(path).model, path)}
+    except (OSError, ValueError):
+        return {path}
+
+
+def external_files(model: ModelProto, path: Path) -> set[Path]:
+    tensors = (x for owner in (model.graph, *model.functions) for x in _tensors_in(owner))
+    return {external_file(x, path) for x in tensors if x.data_location == TensorProto.EXTERNAL}
 
 
 def _tensors_in(owner: Any) -> Iterator[TensorProto]:

@@ -1,12 +1,15 @@
 """The index of a safetensors file: a length, that many bytes of JSON, then the data."""
 
-import json
+import itertools
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from leantensor.arrays.dtypes import named_dtype
-from leantensor.files.entries import TensorEntry, check_room, open_at
+from leantensor.files.entries import Listing, TensorEntry, check_room, open_at, unread_bytes
+from leantensor.files.json_documents import parse_json
+from leantensor.files.packing import bits_of, packed_entry
 
 LENGTH_BYTES = 8
 LARGEST_HEADER = 100_000_000  # The format's own limit.
@@ -32,9 +35,10 @@ DTYPES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
+_READABLE = DTYPES | {"F4": "float4_e2m1fn", "F6_E2M3": "float6_e2m3fn", "F6_E3M2": "float6_e3m2fn"}
 
 
-def index_safetensors(path: Path) -> tuple[list[TensorEntry], dict[str, Any]]:
+def index_safetensors(path: Path) -> Listing:
     """The entries in the header's order, and its metadata."""
     file_size = path.stat().st_size
     with path.open("rb") as stream:
@@ -44,35 +48,41 @@ def index_safetensors(path: Path) -> tuple[list[TensorEntry], dict[str, Any]]:
                 f"is truncated or damaged: it claims a safetensors header of {header_size} bytes, "
                 f"and has {file_size} in all"
             )
-        try:
-            header = json.loads(stream.read(header_size))
-        except (ValueError, RecursionError) as error:
-            raise ValueError("has a safetensors header that is not valid JSON") from error
-    metadata = header.pop("__metadata__", None)
-    entries = [
-        _index_tensor(path, name, fields, LENGTH_BYTES + header_size, file_size)
-        for name, fields in header.items()
-    ]
-    return entries, metadata if isinstance(metadata, dict) else {}
+        header = parse_json(stream.read(header_size), "has a safetensors header")
+    metadata, start = header.pop("__metadata__", None), LENGTH_BYTES + header_size
+    entries = [_index_tensor(path, name, x, start, file_size) for name, x in header.items()]
+    covered = _count_covered({name: fields["data_offsets"] for name, fields in header.items()})
+    rest = unread_bytes(file_size - start - covered)
+    return Listing([*entries, *rest], metadata if isinstance(metadata, dict) else {})
+
+
+def _count_covered(offsets: dict[str, list[int]]) -> int:
+    spans = sorted((begin, end, name) for name, (begin, end) in offsets.items() if end > begin)
+    for (_, end, first), (begin, _, second) in itertools.pairwise(spans):
+        if begin < end:
+            raise ValueError(f"the offsets of tensors {first!r} and {second!r} overlap")
+    return sum(end - begin for begin, end, _ in spans)
 
 
 def _index_tensor(path: Path, name: str, fields: Any, start: int, file_size: int) -> TensorEntry:
     match fields:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if all(
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]} if all(
             type(number) is int and number >= 0 for number in (*shape, begin, end)
         ):
             pass
         case _:
             raise ValueError(f"tensor {name!r} has an invalid safetensors header")
-    if dtype not in DTYPES:
-        raise ValueError(f"tensor {name!r} has the unsupported dtype {dtype!r}")
+    if code not in _READABLE:
+        raise ValueError(f"tensor {name!r} has the unsupported dtype {code!r}")
 
-    open_bytes = partial(open_at, path, start + begin)
-    entry = TensorEntry(name, named_dtype(DTYPES[dtype]), tuple(shape), open_bytes)
-    if end - begin != entry.nbytes:
+    dtype = named_dtype(_READABLE[code])
+    size, rest = divmod(math.prod(shape) * bits_of(dtype), 8)
+    if rest:
+        raise ValueError(f"tensor {name!r} is {code} {shape}, which does not fill whole bytes")
+    if end - begin != size:
         raise ValueError(
-            f"tensor {name!r} has {end - begin} bytes, but {dtype} {shape} takes {entry.nbytes}"
+            f"tensor {name!r} has {end - begin} bytes, but {code} {shape} takes {size}"
         )
     # Checked against the end of the file, since the offsets are only a claim too.
-    check_room(entry, file_size - start - begin)
-    return entry
+    check_room(name, size, file_size - start - begin)
+    return packed_entry(name, dtype, tuple(shape), partial(open_at, path, start + begin))

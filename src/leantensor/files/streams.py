@@ -3,14 +3,51 @@
 import io
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import IO, Any, cast
 
 import numpy as np
 
 from leantensor.arrays.dtypes import Array
 
+Opener = Callable[[], IO[bytes]]  # gives a new, seekable stream each time
 Pieces = Generator[Array, None, None]
 PIECE_ELEMENTS = 1 << 18
+
+
+class _Window(io.RawIOBase):
+    def __init__(self, path: Path, start: int, length: int) -> None:
+        self._start, self._length, self._position = start, length, 0
+        self._file = io.FileIO(path)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._length)[whence]
+        if position < 0:
+            raise OSError("a seek to before the start")
+        self._position = position
+        return position
+
+    def readinto(self, out: Any) -> int:
+        self._file.seek(self._start + self._position)
+        count = self._file.readinto(memoryview(out)[: max(self._length - self._position, 0)]) or 0
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        if hasattr(self, "_file"):  # not if opening it failed
+            self._file.close()
+        super().close()
+
+
+def open_window(path: Path, start: int, length: int) -> IO[bytes]:
+    """A stretch of a file, as if it were all of it."""
+    return io.BufferedReader(_Window(path, start, length))
 
 
 class _Decoded(io.RawIOBase):

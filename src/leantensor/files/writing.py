@@ -1,13 +1,16 @@
-"""Write files that appear whole or not at all."""
+"""Write files that appear whole or not at all, and never over something that is being read."""
 
 import json
 import math
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from leantensor.files.termination import unwinding_on_termination
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
@@ -17,26 +20,93 @@ def check_writable(path: str | os.PathLike[str]) -> None:
         raise IsADirectoryError(f"cannot write {str(target)!r}: it is a folder")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {str(target)!r}: its folder does not exist")
-    if not os.access(target if target.exists() else target.parent, os.W_OK):
+    needed = [target] if target.exists() else []
+    needed += [] if _is_stream(target) else [target.resolve().parent]
+    if not all(os.access(x, os.W_OK) for x in needed):
         raise PermissionError(f"cannot write {str(target)!r}: permission denied")
+
+
+def check_destinations(
+    written: Mapping[str, Path | None], read: Mapping[str, Callable[[], Iterable[Path]]]
+) -> None:
+    """Both go by the argument's name. What is read is listed only if a destination exists."""
+    options: dict[object, str] = {}
+    targets = {option: path for option, path in written.items() if path}
+    for option, path in targets.items():
+        check_writable(path)
+        if (
+            not _is_stream(path)
+            and (other := options.setdefault(_identity(path), option)) != option
+        ):
+            raise ValueError(f"cannot write {str(path)!r}: {option} would overwrite {other}")
+    if any(path.is_file() for path in targets.values()):
+        for role, list_files in read.items():
+            for option in filter(None, (options.get(_identity(x)) for x in list_files())):
+                raise ValueError(
+                    f"cannot write {str(targets[option])!r}: "
+                    f"{option} would overwrite a file that is read as {role}"
+                )
+
+
+def _identity(path: Path) -> object:
+    """The same through links, and on a file system that ignores case."""
+    try:
+        status = path.stat()
+    except OSError:
+        return path.resolve()
+    return status.st_dev, status.st_ino
+
+
+def _is_stream(path: str | os.PathLike[str]) -> bool:
+    """A pipe, or a device such as /dev/stdout."""
+    return os.path.exists(path) and not os.path.isfile(path)
 
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A stream whose content takes the place of `path` once the block has ended well."""
     check_writable(path)
-    if os.path.exists(path) and not os.path.isfile(path):  # a pipe, or /dev/stdout
-        with open(path, "wb") as stream:
+    if _is_stream(path):
+        # A reader that has seen enough, as `head` does, is no failure.
+        with suppress(BrokenPipeError), open(path, "wb") as stream:
             yield stream
         return
     target = Path(path).resolve()
-    staged = target.with_name(f".leantensor-{secrets.token_hex(6)}.part")
-    try:
-        with staged.open("x+b") as stream:
+    nameless = _open_nameless(target.parent)
+    if nameless is None:
+        with _staging(target) as staged, staged.open("x+b") as stream:
             yield stream
-        staged.replace(target)
-    finally:
-        staged.unlink(missing_ok=True)
+        return
+    with nameless:
+        yield nameless
+        nameless.flush()
+        with _staging(target) as staged:
+            # With a descriptor given, Python calls linkat, which can follow this link.
+            descriptor = nameless.fileno()
+            os.link(f"/proc/self/fd/{descriptor}", staged, src_dir_fd=descriptor)
+
+
+def _open_nameless(folder: Path) -> BinaryIO | None:
+    """A file that vanishes with the process, even after SIGKILL. Linux has them on most disks."""
+    if not (hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd")):
+        return None
+    try:
+        return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")
+    except OSError:
+        return None
+
+
+@contextmanager
+def _staging(target: Path) -> Iterator[Path]:
+    staged = target.with_name(f".leantensor-{secrets.token_hex(6)}.part")
+    with unwinding_on_termination():
+        try:
+            yield staged
+            with suppress(OSError):  # A private file stays private.
+                shutil.copymode(target, staged)
+            staged.replace(target)
+        finally:
+            staged.unlink(missing_ok=True)
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:

@@ -1,19 +1,25 @@
 """Pair the entries of two checkpoints, and judge each pair."""
 
+import filecmp
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from leantensor.comparison.checkpoints.names import Selection, select_entries, suggest_prefixes
+from leantensor.comparison.checkpoints.names import (
+    Selection,
+    select_entries,
+    suggest_prefixes,
+    without_lone_files,
+)
 from leantensor.comparison.checkpoints.report import Description, DiffReport, Finding, Status
 from leantensor.comparison.checkpoints.values import (
     Side,
     family_of,
+    summarise_by_default,
     summarise_stored,
-    tolerances_for,
 )
 from leantensor.comparison.tolerances import check_tolerances
 from leantensor.files.checkpoint import open_checkpoint
@@ -30,15 +36,19 @@ def diff_checkpoints(
     rtol: float | None,
     atol: float | None,
     progress: Progress,
+    check_sources: Callable[[Iterable[Path], Iterable[Path]], None],
 ) -> DiffReport:
+    """`check_sources` is called once the files are known, before any values are read."""
     if (rtol is None) != (atol is None):
         raise ValueError("give both --rtol and --atol, or neither")
     check_tolerances(rtol, atol)
-    tolerances = None if rtol is None or atol is None else (rtol, atol)
+    given = None if rtol is None or atol is None else Rule(rtol, atol, equal_nan=True)
     with open_checkpoint(path_a) as a, open_checkpoint(path_b) as b:
+        check_sources(a.files, b.files)
+        a, b = without_lone_files(a, b), without_lone_files(b, a)
         in_a, in_b = select_entries(a, b, selection)
         total = sum(_shared_size(entry, in_b.get(name)) for name, entry in in_a.items())
-        judge = _Judge((Side(path_a), Side(path_b)), tolerances, progress, total)
+        judge = _Judge((Side(path_a), Side(path_b)), given, progress, total)
         of_a, of_b = _describe_all(in_a), _describe_all(in_b)
         findings = [
             judge.compare(name, entry, in_b[name], of_a[name], of_b[name])
@@ -55,17 +65,19 @@ class _Judge:
     def __init__(
         self,
         sides: tuple[Side, Side],
-        tolerances: tuple[float, float] | None,
+        given: Rule | None,
         progress: Progress,
         total: int,
     ) -> None:
-        self._sides, self._tolerances = sides, tolerances
+        self._sides, self._given = sides, given
         self._progress, self._done, self._total = progress, 0, total
 
     def compare(
         self, name: str, a: Entry, b: Entry, of_a: Description, of_b: Description
     ) -> Finding:
         found = partial(Finding, name, a=of_a, b=of_b)
+        if _are_same_file(a, b):
+            return found("same")
         if isinstance(a, UnreadableEntry):
             return found("not_compared", reason=f"A holds {a.reason}")
         if isinstance(b, UnreadableEntry):
@@ -78,10 +90,12 @@ class _Judge:
             return found("shape")
         if family_of(x.dtype) != family_of(y.dtype):
             return found("dtype", reason="their values cannot be compared")
-        rule = None
-        if family_of(x.dtype) == "number":
-            rule = Rule(*self._tolerances or tolerances_for(x.dtype, y.dtype), equal_nan=True)
-        summary = summarise_stored(self._sides, x, y, rule, self._advance)
+        rule: Rule | None
+        if family_of(x.dtype) == "number" and self._given is None:
+            summary, rule = summarise_by_default(self._sides, x, y, self._advance)
+        else:
+            rule = self._given if family_of(x.dtype) == "number" else None
+            summary = summarise_stored(self._sides, x, y, rule, self._advance)
         # A Python number has no dtype of its own to differ in.
         retyped = of_a.dtype and of_b.dtype and of_a.dtype != of_b.dtype
         status: Status = "values" if summary.mismatched else "dtype" if retyped else "same"
@@ -90,6 +104,19 @@ class _Judge:
     def _advance(self, elements: int) -> None:
         self._done += elements
         self._progress("comparing", self._done, self._total)
+
+
+def _are_same_file(a: Entry, b: Entry) -> bool:
+    """A file that cannot be read, such as `training_args.bin`, may still be equal byte for byte."""
+    if not (
+        isinstance(a, UnreadableEntry) and isinstance(b, UnreadableEntry) and a.file and b.file
+    ):
+        return False
+    filecmp.clear_cache()
+    try:
+        return filecmp.cmp(a.file, b.file, shallow=False)
+    except OSError:
+        return False
 
 
 def _shared_size(a: Entry, b: Entry | None) -> int:
@@ -124,5 +151,4 @@ def _describe(entry: Entry, position: int) -> Description:
         return Description(entry.name, position, value=repr(entry.value))
     # Neither byte order nor a string's width counts as a difference.
     dtype = "string" if family_of(entry.dtype) == "string" else entry.dtype.name
-    storage = entry.storage if isinstance(entry, LoadedEntry) else None
-    return Description(entry.name, position, storage or dtype, entry.shape)
+    return Description(entry.name, position, entry.storage or dtype, entry.shape)

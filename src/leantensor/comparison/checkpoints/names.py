@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from leantensor.files.checkpoint import Checkpoint
-from leantensor.files.entries import Entry
+from leantensor.files.entries import UNREAD, Entry
 
 
 @dataclass(frozen=True)
@@ -32,16 +32,28 @@ def _matches(name: str, globs: Sequence[str]) -> bool:
     return name in globs or any(fnmatchcase(name, glob) for glob in globs)
 
 
+def without_lone_files(ours: Checkpoint, theirs: Checkpoint) -> Checkpoint:
+    """Skip the optional files of a folder that the other side lacks."""
+    lone = [
+        file
+        for file, names in ours.optional.items()
+        if file not in theirs.optional and not any(name in theirs.entries for name in names)
+    ]
+    dropped = {name for file in lone for name in ours.optional[file]}
+    entries = {name: x for name, x in ours.entries.items() if name not in dropped}
+    return replace(ours, entries=entries, skipped=(*lone, *ours.skipped))
+
+
 def select_entries(
     a: Checkpoint, b: Checkpoint, selection: Selection
 ) -> tuple[dict[str, Entry], dict[str, Entry]]:
     in_a, in_b = a.entries, b.entries
     # A bare array's name is only its file's, so it takes that of a lone partner.
-    if len(in_a) == len(in_b) == 1:
+    if len(in_a.keys() - {UNREAD}) == len(in_b.keys() - {UNREAD}) == 1:
         if b.is_bare:
-            in_b = dict(zip(in_a, in_b.values(), strict=True))
+            in_b = _rename_first(in_b, next(iter(in_a)))
         elif a.is_bare:
-            in_a = dict(zip(in_b, in_a.values(), strict=True))
+            in_a = _rename_first(in_a, next(iter(in_b)))
     kept = _select(a, in_a, selection), _select(b, in_b, selection)
     if not any(kept):
         if example := next(iter(in_a | in_b), None):
@@ -51,6 +63,10 @@ def select_entries(
             )
         raise ValueError("neither side holds a tensor, so there is nothing to compare")
     return kept
+
+
+def _rename_first(entries: dict[str, Entry], name: str) -> dict[str, Entry]:
+    return dict(zip([name, *list(entries)[1:]], entries.values(), strict=True))
 
 
 def _select(owner: Checkpoint, entries: dict[str, Entry], selection: Selection) -> dict[str, Entry]:

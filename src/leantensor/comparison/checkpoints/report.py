@@ -106,6 +106,14 @@ class DiffReport:
         return self.a.kinds is not None and self.b.kinds is not None
 
     @property
+    def differing_metadata(self) -> list[str]:
+        """Its keys. Only files of one format can be expected to agree, and dumps name a backend."""
+        a, b = self.a.metadata, self.b.metadata
+        if self.a.format != self.b.format or self.is_of_dumps:
+            return []
+        return [key for key in a | b if repr(a.get(key)) != repr(b.get(key))]
+
+    @property
     def first_divergence(self) -> Finding | None:
         """The earliest tensor of two dumps that differs.
 
@@ -145,4 +153,5 @@ class DiffReport:
 
 def _source(checkpoint: Checkpoint) -> dict[str, Any]:
     path = str(checkpoint.path)
-    return {"path": path, "format": checkpoint.format, "metadata": checkpoint.metadata}
+    source = {"path": path, "format": checkpoint.format, "metadata": checkpoint.metadata}
+    return source | {"skipped": checkpoint.skipped} if checkpoint.skipped else source

@@ -1,5 +1,6 @@
 """Summarise the differences of two stored tensors of one shape, block by block."""
 
+import math
 import operator
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -14,8 +15,8 @@ from leantensor.comparison.dense import summarise_dense
 from leantensor.comparison.summary import Index, Summary, merge, unravel
 from leantensor.comparison.tolerances import default_tolerances
 from leantensor.files.entries import ArrayEntry
-from leantensor.files.reading import naming
 from leantensor.files.streaming import BlockPlan, BlockReader
+from leantensor.files.trouble import naming
 from leantensor.kernels.summary import Rule
 
 
@@ -26,14 +27,15 @@ def family_of(dtype: DType) -> str:
     return "string" if dtype.kind in "OSU" else dtype.type.__name__
 
 
-def tolerances_for(a: DType, b: DType) -> tuple[float, float]:
-    """The looser defaults. Against another float, float8 and narrower get one step of their own."""
-    tolerances = [default_tolerances(a, b)]
+def default_rule(a: DType, b: DType, scale: float) -> Rule:
+    """The looser dtype's defaults, with `atol` times the tensor's scale."""
+    rtol, atol = default_tolerances(a, b)
+    atol *= scale
     if a != b and kind_of(a) == kind_of(b) == "float":
-        narrow = [float_info(dtype) for dtype in (a, b) if dtype.itemsize == 1]
-        tolerances += [(float(x.eps), float(x.smallest_subnormal)) for x in narrow]
-    rtols, atols = zip(*tolerances, strict=True)
-    return max(rtols), max(atols)
+        # No cast can be closer than this. Float8 and narrower have no defaults, so get one step.
+        atol = max(atol, *(float(float_info(x).smallest_subnormal) for x in (a, b)))
+        rtol = max([rtol, *(float(float_info(x).eps) for x in (a, b) if x.itemsize == 1)])
+    return Rule(rtol, atol, equal_nan=True)
 
 
 class Side:
@@ -46,6 +48,28 @@ class Side:
         with naming(self._path):
             for block in self._reader.read(entry, plan):
                 yield block.astype(native(block.dtype), copy=False)
+
+
+def summarise_by_default(
+    sides: tuple[Side, Side], a: ArrayEntry, b: ArrayEntry, advance: Callable[[int], None]
+) -> tuple[Summary, Rule]:
+    """B's scale is known only after a pass, so the first allows the least that any scale would."""
+    strictest = default_rule(a.dtype, b.dtype, 0.0)
+    summary = summarise_stored(sides, a, b, strictest, advance)
+    rule = default_rule(a.dtype, b.dtype, _scale_of(summary))
+    if summary.finite_mismatched and rule != strictest:
+        summary = summarise_stored(sides, a, b, rule, lambda _: None)
+    return summary, rule
+
+
+def _scale_of(summary: Summary) -> float:
+    """The root mean square of B's finite values, or of A's if those are all zero.
+
+    It stops at 1, or a single mask value of -1e9 would excuse all the rest.
+    """
+    count = summary.size - summary.expected_nan - summary.expected_inf
+    squares = summary.expected_squares or summary.actual_squares
+    return math.sqrt(squares / count) if squares < count else 1.0
 
 
 def summarise_stored(

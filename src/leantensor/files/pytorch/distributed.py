@@ -1,0 +1,151 @@
+"""A torch.distributed.checkpoint: an index of chunks, each a `torch.save` in some rank's file."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from leantensor.arrays.blocks import Block, blocks
+from leantensor.arrays.dtypes import Array, DType
+from leantensor.files.entries import Entry, Listing, TensorEntry, UnreadableEntry
+from leantensor.files.locations import locate_beside
+from leantensor.files.pytorch.containers import Saved, read_saved
+from leantensor.files.pytorch.dense import Dense, UnsupportedError, as_dense, numpy_dtype
+from leantensor.files.pytorch.leaves import index_value
+from leantensor.files.pytorch.pickles import parse_pickle
+from leantensor.files.streams import Pieces, open_pieces, open_window
+from leantensor.files.trouble import naming
+
+_PIECE_BYTES = 1 << 22
+
+
+@dataclass(frozen=True)
+class _Place:
+    file: Path
+    offset: int
+    length: int
+    transforms: Sequence[str]
+
+    def read(self) -> Saved:
+        with naming(f"shard {self.file.name!r}"):
+            return read_saved(partial(open_window, self.file, self.offset, self.length))
+
+
+@dataclass
+class _Chunk:
+    origin: tuple[int, ...]
+    shape: tuple[int, ...]
+    place: _Place
+
+    @cached_property
+    def dense(self) -> Dense | None:
+        saved = self.place.read()
+        try:
+            return as_dense(saved.content, saved)
+        except UnsupportedError:
+            return None
+
+
+def index_distributed(path: Path) -> Listing:
+    """From `.metadata`. Ranks that do not communicate each write one, and all of those are read."""
+    is_of_rank = path.match("__*.metadata")
+    indexes = sorted(path.parent.glob("__*.metadata")) if is_of_rank else [path]
+    described: dict[str, Any] = {}
+    places: dict[str, dict[tuple[int, ...], _Place]] = {}
+    sizes: dict[tuple[str, tuple[int, ...]], tuple[int, ...]] = {}
+    try:
+        for index in indexes:
+            with index.open("rb") as stream:
+                metadata = parse_pickle(stream).state
+            described |= metadata["state_dict_metadata"]
+            for name, origin, place in _read_places(metadata["storage_data"], index):
+                places.setdefault(name, {})[origin] = place
+            for name, item in metadata["state_dict_metadata"].items():
+                for chunk in item.state["chunks"] if item.state else ():
+                    sizes[name, chunk.state["offsets"]] = chunk.state["sizes"]
+        entries = [
+            entry
+            for name, item in described.items()
+            for entry in _index_item(name, item.state, places.get(name, {}), sizes)
+        ]
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ValueError(
+            "is a damaged index of a distributed checkpoint, or one of another layout"
+        ) from error
+    files = {place.file for chunks in places.values() for place in chunks.values()}
+    return Listing(entries, files=[*indexes, *sorted(files)])
+
+
+def _read_places(stored: Any, index: Path) -> Iterator[tuple[str, tuple[int, ...], _Place]]:
+    files: dict[str, tuple[Path, int]] = {}
+    for key, info in stored.items():
+        location, offset, length = (info.state[x] for x in ("relative_path", "offset", "length"))
+        if location not in files:
+            file = locate_beside(index, location, "shard")
+            files[location] = file, file.stat().st_size
+        file, size = files[location]
+        if not 0 <= offset <= offset + length <= size:
+            raise ValueError(
+                f"shard {location!r} is truncated: it has {size} bytes, and {offset + length} "
+                "are needed"
+            )
+        place = _Place(file, offset, length, info.state.get("transform_descriptors") or ())
+        yield key.state["fqn"], key.state.get("offset") or (), place
+
+
+def _index_item(
+    name: str,
+    fields: Any,
+    places: dict[tuple[int, ...], _Place],
+    sizes: dict[tuple[str, tuple[int, ...]], tuple[int, ...]],
+) -> list[Entry]:
+    if transforms := [x for place in places.values() for x in place.transforms]:
+        return [UnreadableEntry(name, f"a value stored through the extension {transforms[0]}")]
+    if not fields:  # anything but a tensor
+        return index_value(name, places[()].read())
+    try:
+        dtype = numpy_dtype(fields["properties"].state[0].dotted.removeprefix("torch."))
+    except UnsupportedError as error:
+        return [UnreadableEntry(name, str(error))]
+    shape = tuple(map(int, fields["size"]))
+    chunks = [_Chunk(origin, sizes[name, origin], place) for origin, place in places.items()]
+    chunks = [chunk for chunk in chunks if math.prod(chunk.shape)]
+    if sum(math.prod(chunk.shape) for chunk in chunks) != math.prod(shape):
+        return [UnreadableEntry(name, "a tensor whose stored chunks do not add up to its shape")]
+
+    def pieces() -> Pieces:
+        for block in blocks(shape, _PIECE_BYTES // dtype.itemsize):
+            yield _assemble(name, dtype, block, chunks)
+
+    return [TensorEntry(name, dtype, shape, partial(open_pieces, pieces))]
+
+
+def _assemble(name: str, dtype: DType, block: Block, chunks: list[_Chunk]) -> Array:
+    origin = [axis.start for axis in block]
+    piece = np.empty([axis.stop - axis.start for axis in block], dtype)
+    is_filled = np.zeros(piece.shape, bool)
+    for chunk in chunks:
+        shared = [
+            (max(axis.start, start), min(axis.stop, start + size))
+            for axis, start, size in zip(block, chunk.origin, chunk.shape, strict=True)
+        ]
+        if any(low >= high for low, high in shared):
+            continue
+        dense = chunk.dense
+        if dense is None or (dense.shape, dense.dtype.name) != (chunk.shape, dtype.name):
+            raise ValueError(f"shard {chunk.place.file.name!r} lacks its chunk of {name!r}")
+        target = _counted_from(origin, shared)
+        with naming(f"shard {chunk.place.file.name!r}"):
+            piece[target] = dense.part(_counted_from(chunk.origin, shared)).read(name)
+        is_filled[target] = True
+    if not is_filled.all():
+        raise ValueError(f"the chunks of tensor {name!r} leave a gap")
+    return piece
+
+
+def _counted_from(origin: Sequence[int], ranges: list[tuple[int, int]]) -> Block:
+    return tuple(slice(low - x, high - x) for (low, high), x in zip(ranges, origin, strict=True))
