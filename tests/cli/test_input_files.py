@@ -1,6 +1,7 @@
 """Every form of `--inputs`, for both commands."""
 
 import json
+from collections import UserDict
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,7 @@ WRITERS = {
     ),
     "npy files": write_npy,
     "torch dict": lambda: torch.save(TORCH, "in"),
+    "torch UserDict": lambda: torch.save(UserDict(TORCH), "in"),
     "torch tuple": lambda: torch.save(tuple(TORCH.values()), "in"),
     "polygraphy": lambda: save_json([FEEDS], "in"),
     "polygraphy of torch": lambda: save_json([TORCH], "in"),

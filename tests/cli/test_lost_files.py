@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -119,6 +120,20 @@ with replacing("out") as stream:
     result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=False)
     assert result.returncode == -ending
     assert {x.name: x.read_text() for x in tmp_path.iterdir()} == {"out": "old"}
+
+
+def test_a_report_to_standard_output_is_appended_to_a_log(files):
+    Path("log").write_text("earlier\n")
+    with open("log", "ab") as log:
+        run_into(log, "diff in in --json /dev/stdout")
+    lines = Path("log").read_text().splitlines()
+    assert (lines[:2], lines[-1][:5]) == (["earlier", "{"], "same:")
+
+
+def test_a_file_is_copied_where_it_cannot_be_linked(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.link", Mock(side_effect=PermissionError))
+    write_text(tmp_path / "out", "new")
+    assert {x.name: x.read_text() for x in tmp_path.iterdir()} == {"out": "new"}
 
 
 def test_a_replaced_file_keeps_its_permissions(tmp_path):

@@ -211,6 +211,19 @@ def test_chunks_of_several_ranks(tmp_path, monkeypatch, piece_bytes):
         read_tensors(tmp_path)
 
 
+def test_ranks_that_each_wrote_an_index(tmp_path):
+    for rank in (0, 1):
+        file = tmp_path / f"__{rank}_0.distcp"
+        torch.save(10 + rank, file)
+        place = _StorageInfo(file.name, 0, file.stat().st_size)
+        index = metadata.Metadata(
+            {"seed": metadata.BytesStorageMetadata()},
+            storage_data={metadata.MetadataIndex("seed"): place},
+        )
+        (tmp_path / f"__{rank}.metadata").write_bytes(pickle.dumps(index))
+    assert read_tensors(tmp_path) == {"seed": 10, "seed (__1.metadata)": 11}
+
+
 def test_a_distributed_checkpoint_has_the_names_of_a_plain_one(tmp_path, path):
     layer = torch.nn.Linear(2, 2)
     optimiser = torch.optim.Adam(layer.parameters())

@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 from leantensor.files import read_tensors
 
+# Saved by Keras 3.16: two Dense layers, the second in bfloat16.
 KERAS = Path(__file__).parents[1] / "data" / "keras" / "dense.keras"
 ARRAYS = {
     "matrix": np.arange(6, dtype=np.float32).reshape(2, 3),
@@ -188,10 +189,12 @@ def test_a_missing_extra_is_named(path, monkeypatch, module, extra):
 
 BAD_FILES = {
     "is empty": b"",
-    "is not a safetensors, NumPy": b"some plain text",
+    "is not a safetensors, NumPy": b"\1\2\3",
+    "is text that begins '// a comment": b"// a comment\n{}",
     "pickled Python objects": saved(np.savez, x=np.array([{}])),
     "damaged PyTorch file": zipped("model/data.pkl", b""),
-    "invalid .npy header": zipped("notes.txt", b"some plain text"),
+    "invalid .npy header": zipped("x.npy", b"some plain text"),
+    "is a zip archive.*notes.txt": zipped("notes.txt", b"some plain text"),
     "records or untyped bytes": saved(np.save, np.zeros(2, "V2")),
     "claims 4398046511104 bytes": npy_claiming((2**40,)),
     "claims 12 bytes": zipped("x.npy", npy_claiming((3,))),

@@ -61,7 +61,7 @@ def is_lfs_pointer(start: bytes) -> bool:
 
 def starts_safetensors(start: bytes) -> bool:
     # The length's high bytes are zero, which sets it apart from text with a brace in that place.
-    return start[4:9] == b"\0\0\0\0{" or (start[8:9] == b"{" and not is_text(start))
+    return start[4:9] == b"\0\0\0\0{"
 
 
 def onnx_syntax(start: bytes) -> OnnxSyntax | None:
@@ -85,7 +85,7 @@ def detect_format(path: Path) -> Format | None:
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return _detect_archive(path)
     # Before the rest, because its length can begin with any of their bytes.
-    if start[4:9] == b"\0\0\0\0{":
+    if starts_safetensors(start):
         return "safetensors"
     if start.startswith(_PICKLE_STARTS):
         return _detect_pickle(start)
@@ -99,7 +99,7 @@ def detect_format(path: Path) -> Format | None:
         return "onnx" if onnx_syntax(start) else "sharded" if is_json else None
     if start.startswith(_PROTOBUF_STARTS):
         return "onnx"
-    return "safetensors" if starts_safetensors(start) else None
+    return "safetensors" if start[8:9] == b"{" else None  # with a damaged length
 
 
 def _detect_archive(path: Path) -> Format:

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from leantensor.files.detection import Format, detect_format
+from leantensor.files.detection import Format, decode_text, detect_format, is_text, peek
 from leantensor.files.entries import UNREAD, Entry, Listing, by_name
 from leantensor.files.numpy_format import index_npy, index_npz
 from leantensor.files.safetensors_format import index_safetensors
@@ -24,6 +24,9 @@ class Opened:
     def list_file(self, path: Path) -> tuple[Format, Listing]:
         self.watch.add([path])
         kind = detect_format(path)
+        if kind is None and is_text(start := peek(path)):
+            begins = decode_text(start).lstrip()[:20]
+            raise ValueError(f"is text that begins {begins!r}, and so neither JSON nor ONNX")
         if kind is None:
             raise ValueError(f"is not a {FORMAT_NAMES} file")
         listing = self._list(path, kind)

@@ -11,7 +11,7 @@ class _RepeatedKeyError(Exception):
 
 
 def read_json(path: Path) -> Any:
-    return parse_json(path.read_bytes(), "is a file")
+    return parse_json(path.read_bytes(), "holds text")
 
 
 def parse_json(content: bytes, subject: str) -> Any:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import IO
+from zipfile import ZipFile, ZipInfo
 
 from numpy.lib import format as npy
 
@@ -33,12 +34,23 @@ def index_npz(path: Path, stack: ExitStack) -> Listing:
     entries: list[Entry] = []
     for member in archive.infolist():
         if not member.is_dir():
+            _check_is_array(archive, member)
             name, opener = (
                 member.filename.removesuffix(".npy"),
                 partial(open_member, archive, member),
             )
             entries += _index_array(name, opener, member.file_size, f"{name} {UNREAD}")
     return Listing(entries)
+
+
+def _check_is_array(archive: ZipFile, member: ZipInfo) -> None:
+    if not member.filename.endswith(".npy"):
+        with open_member(archive, member) as stream:
+            if stream.read(len(npy.MAGIC_PREFIX)) != npy.MAGIC_PREFIX:
+                raise ValueError(
+                    "is a zip archive, but not of NumPy, Keras or torch.save: "
+                    f"it holds {member.filename!r}"
+                )
 
 
 def _index_array(

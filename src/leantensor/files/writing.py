@@ -59,7 +59,12 @@ def _identity(path: Path) -> object:
 
 def _is_stream(path: str | os.PathLike[str]) -> bool:
     """A pipe, or a device such as /dev/stdout."""
-    return os.path.exists(path) and not os.path.isfile(path)
+    return _descriptor_of(path) is not None or (os.path.exists(path) and not os.path.isfile(path))
+
+
+def _descriptor_of(path: str | os.PathLike[str]) -> int | None:
+    """After `>> log`, /dev/stdout is a link to a file that must be neither replaced nor emptied."""
+    return {"/dev/stdout": 1, "/dev/stderr": 2}.get(os.path.abspath(path))
 
 
 @contextmanager
@@ -67,8 +72,12 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A stream whose content takes the place of `path` once the block has ended well."""
     check_writable(path)
     if _is_stream(path):
+        descriptor = _descriptor_of(path)
         # A reader that has seen enough, as `head` does, is no failure.
-        with suppress(BrokenPipeError), open(path, "wb") as stream:
+        with (
+            suppress(BrokenPipeError),
+            open(descriptor or path, "wb", closefd=not descriptor) as stream,
+        ):
             yield stream
         return
     target = Path(path).resolve()
@@ -81,9 +90,17 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         yield nameless
         nameless.flush()
         with _staging(target) as staged:
-            # With a descriptor given, Python calls linkat, which can follow this link.
-            descriptor = nameless.fileno()
-            os.link(f"/proc/self/fd/{descriptor}", staged, src_dir_fd=descriptor)
+            _give_name(nameless, staged)
+
+
+def _give_name(nameless: BinaryIO, path: Path) -> None:
+    try:
+        # With a descriptor given, Python calls linkat, which can follow this link.
+        os.link(f"/proc/self/fd/{nameless.fileno()}", path, src_dir_fd=nameless.fileno())
+    except OSError:  # Some sandboxes forbid it.
+        nameless.seek(0)
+        with path.open("xb") as copy:
+            shutil.copyfileobj(nameless, copy)
 
 
 def _open_nameless(folder: Path) -> BinaryIO | None:

@@ -22,6 +22,7 @@ __all__ = [
     "require_mapping",
     "require_present",
 ]
+_NOT_NUMBERS = {"U": "text", "S": "text", "T": "text", "O": "not all numbers"}
 
 
 def check_inputs(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Value]:
@@ -94,7 +95,8 @@ def _check_tensor(spec: TensorSpec, value: Any) -> Array:
     if array.dtype == spec.dtype:
         return array.view(spec.dtype)  # int64 has two spellings, and runtimes know only one.
 
-    problem = f"input {spec.name!r} is {array.dtype}, but the model takes {spec.dtype}"
+    found = _NOT_NUMBERS.get(array.dtype.kind, array.dtype)
+    problem = f"input {spec.name!r} is {found}, but the model takes {spec.dtype}"
     if array.dtype.kind in "OUSTMm" or array.dtype.names:
         raise ValueError(problem)
     cast = _cast(array, spec.dtype, may_round=not hasattr(value, "dtype"))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,34 +50,47 @@ class _Chunk:
             return None
 
 
+class _Item(NamedTuple):
+    fields: Any  # None for anything but a tensor
+    chunks: dict[tuple[int, ...], _Chunk]  # by origin
+
+
 def index_distributed(path: Path) -> Listing:
     """From `.metadata`. Ranks that do not communicate each write one, and all of those are read."""
-    is_of_rank = path.match("__*.metadata")
-    indexes = sorted(path.parent.glob("__*.metadata")) if is_of_rank else [path]
-    described: dict[str, Any] = {}
-    places: dict[str, dict[tuple[int, ...], _Place]] = {}
-    sizes: dict[tuple[str, tuple[int, ...]], tuple[int, ...]] = {}
+    indexes = sorted(path.parent.glob("__*.metadata")) if path.match("__*.metadata") else [path]
+    items: dict[str, _Item] = {}
     try:
         for index in indexes:
-            with index.open("rb") as stream:
-                metadata = parse_pickle(stream).state
-            described |= metadata["state_dict_metadata"]
-            for name, origin, place in _read_places(metadata["storage_data"], index):
-                places.setdefault(name, {})[origin] = place
-            for name, item in metadata["state_dict_metadata"].items():
-                for chunk in item.state["chunks"] if item.state else ():
-                    sizes[name, chunk.state["offsets"]] = chunk.state["sizes"]
-        entries = [
-            entry
-            for name, item in described.items()
-            for entry in _index_item(name, item.state, places.get(name, {}), sizes)
-        ]
+            for name, item in _read_items(index).items():
+                if name not in items:
+                    items[name] = item
+                elif items[name].chunks.keys().isdisjoint(item.chunks):
+                    items[name].chunks.update(item.chunks)
+                else:  # Each rank's own copy may differ, as the state of its RNG does.
+                    items[f"{name} ({index.name})"] = item
+        entries = [entry for name, item in items.items() for entry in _index_item(name, item)]
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError(
             "is a damaged index of a distributed checkpoint, or one of another layout"
         ) from error
-    files = {place.file for chunks in places.values() for place in chunks.values()}
+    files = {chunk.place.file for item in items.values() for chunk in item.chunks.values()}
     return Listing(entries, files=[*indexes, *sorted(files)])
+
+
+def _read_items(index: Path) -> dict[str, _Item]:
+    with index.open("rb") as stream:
+        metadata = parse_pickle(stream).state
+    items = {name: _Item(x.state, {}) for name, x in metadata["state_dict_metadata"].items()}
+    shapes = {
+        (name, chunk.state["offsets"]): chunk.state["sizes"]
+        for name, item in items.items()
+        if item.fields
+        for chunk in item.fields["chunks"]
+    }
+    for name, origin, place in _read_places(metadata["storage_data"], index):
+        shape = shapes[name, origin] if items[name].fields else ()
+        items[name].chunks[origin] = _Chunk(origin, shape, place)
+    return items
 
 
 def _read_places(stored: Any, index: Path) -> Iterator[tuple[str, tuple[int, ...], _Place]]:
@@ -97,23 +110,18 @@ def _read_places(stored: Any, index: Path) -> Iterator[tuple[str, tuple[int, ...
         yield key.state["fqn"], key.state.get("offset") or (), place
 
 
-def _index_item(
-    name: str,
-    fields: Any,
-    places: dict[tuple[int, ...], _Place],
-    sizes: dict[tuple[str, tuple[int, ...]], tuple[int, ...]],
-) -> list[Entry]:
-    if transforms := [x for place in places.values() for x in place.transforms]:
+def _index_item(name: str, item: _Item) -> list[Entry]:
+    fields = item.fields
+    if transforms := [x for chunk in item.chunks.values() for x in chunk.place.transforms]:
         return [UnreadableEntry(name, f"a value stored through the extension {transforms[0]}")]
-    if not fields:  # anything but a tensor
-        return index_value(name, places[()].read())
+    if not fields:
+        return index_value(name, item.chunks[()].place.read())
     try:
         dtype = numpy_dtype(fields["properties"].state[0].dotted.removeprefix("torch."))
     except UnsupportedError as error:
         return [UnreadableEntry(name, str(error))]
     shape = tuple(map(int, fields["size"]))
-    chunks = [_Chunk(origin, sizes[name, origin], place) for origin, place in places.items()]
-    chunks = [chunk for chunk in chunks if math.prod(chunk.shape)]
+    chunks = [chunk for chunk in item.chunks.values() if math.prod(chunk.shape)]
     if sum(math.prod(chunk.shape) for chunk in chunks) != math.prod(shape):
         return [UnreadableEntry(name, "a tensor whose stored chunks do not add up to its shape")]
 

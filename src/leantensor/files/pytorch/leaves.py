@@ -24,6 +24,7 @@ from leantensor.files.streams import Opener
 _REBUILD = "torch._utils._rebuild_"
 _WRAPPERS = ("parameter", "device_tensor_from_cpu_tensor", "device_tensor_from_numpy", "xla_tensor")
 _PLAIN_CLASSES = ("torch.Tensor", "torch.nn.parameter.Parameter", "torch.nn.parameter.Buffer")
+_USER_DICTS = ("UserDict", ".BatchEncoding", ".BatchFeature")
 _NEVER_READ = {
     f"{_REBUILD}meta_tensor_no_storage": "a meta tensor, which has no values",
     f"{_REBUILD}nested_tensor": "a nested tensor",
@@ -67,9 +68,13 @@ def _walk(name: str | None, value: Any, saved: Saved) -> Iterator[Entry]:
 
 
 def _unwrap_mapping(value: Any) -> Any:
-    """A subclass of dict that holds nothing but its items."""
-    is_plain = isinstance(value, Call) and value.items and not (value.args or value.state)
-    return value.items if is_plain else value
+    """A subclass of dict that holds nothing but its items, or what a tokenizer returns."""
+    match value:
+        case Call(callee, state={"data": dict(items)}) if callee.endswith(_USER_DICTS):
+            return items
+        case Call(args=(), items=items) if items and not value.state:
+            return items
+    return value
 
 
 def _unwrap_tensor(value: Any) -> tuple[Any, Any]:
