@@ -7,6 +7,8 @@ from onnx import helper
 
 from leantensor.graph.operators import bind
 
+MICROSOFT = "com.microsoft"
+
 
 def normal(*shape, dtype=np.float32, seed=0):
     array = np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape), dtype)
@@ -19,12 +21,14 @@ def int64(*values):
 
 
 def make_node(op_type, inputs, outputs=1, **attributes):
+    """An attribute named like one of these helpers' arguments is given with a final "_"."""
+    attributes = {name.removesuffix("_"): value for name, value in attributes.items()}
     names = ["" if x is None else f"x{index}" for index, x in enumerate(inputs)]
     return helper.make_node(op_type, names, [f"y{i}" for i in range(outputs)], **attributes)
 
 
 def bound(op_type, inputs, opset=22, **attributes):
-    return bind(make_node(op_type, inputs, **attributes), {"": opset})
+    return bind(make_node(op_type, inputs, **attributes), {"": opset, MICROSOFT: 1})
 
 
 def ours(op_type, inputs, opset=22, **attributes):
@@ -36,14 +40,17 @@ def ours(op_type, inputs, opset=22, **attributes):
 def runtime(op_type, inputs, opset=22, **attributes):
     node = make_node(op_type, inputs, **attributes)
     feeds = {name: x for name, x in zip(node.input, inputs, strict=True) if name}
+    # NumPy's types of under a byte cannot be fed.
+    packed = [name for name, x in feeds.items() if x.dtype.kind == "V"]
+    weights = [onnx.numpy_helper.from_array(feeds.pop(name), name) for name in packed]
     declared = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), None)
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
         for name, x in feeds.items()
     ]
     results = [onnx.ValueInfoProto(name=name) for name in node.output]
     model = helper.make_model(
-        helper.make_graph([node], op_type, declared, results),
-        opset_imports=[helper.make_opsetid("", opset)],
+        helper.make_graph([node], op_type, declared, results, weights),
+        opset_imports=[helper.make_opsetid("", opset), helper.make_opsetid(MICROSOFT, 1)],
         ir_version=10,
     )
     options = onnxruntime.SessionOptions()

@@ -102,7 +102,9 @@ def check(case, source):
                 )
 
 
-@pytest.mark.parametrize("op_type", sorted(DEFINITIONS.keys() - NO_CASES))
+@pytest.mark.parametrize(
+    "op_type", sorted(x for x in DEFINITIONS.keys() - NO_CASES if "." not in x)
+)
 def test_our_operators(cases, op_type):
     assert cases[op_type]
     for case in cases[op_type]:

@@ -176,7 +176,11 @@ def test_randomness():
 @pytest.mark.parametrize(
     ("node", "opset", "message"),
     [
-        (helper.make_node("Gelu", ["x"], ["y"], domain="com.microsoft"), 22, "com.microsoft.Gelu"),
+        (
+            helper.make_node("Inverse", ["x"], ["y"], domain="com.microsoft"),
+            22,
+            "microsoft.Inverse",
+        ),
         (helper.make_node("Gelu", ["x"], ["y"]), 13, "Gelu is not a standard"),
         (helper.make_node("Relu", ["x"], ["y"], alpha=1.0), 22, "Relu has no attribute 'alpha'"),
         (helper.make_node("Concat", ["x"], ["y"]), 22, "Concat lacks its attribute 'axis'"),

@@ -9,8 +9,11 @@ import onnx
 from leantensor.graph.operators.attributes import attribute_value
 from leantensor.graph.operators.base import Operator, UnsupportedOperatorError
 from leantensor.graph.operators.fallback import FallbackOperator
+from leantensor.graph.operators.microsoft.domain import DOMAIN as MICROSOFT
+from leantensor.graph.operators.microsoft.domain import IN_DEFAULT_DOMAIN
 from leantensor.graph.operators.native import NativeOperator
 from leantensor.graph.operators.registry import Definition, find_definition, qualified_name
+from leantensor.graph.operators.signatures import check_inputs, complete_attributes
 from leantensor.graph.operators.standard import (  # noqa: F401  registers their operators
     activations,
     casting,
@@ -53,15 +56,15 @@ def bind(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Operator:
     domain = "" if node.domain == "ai.onnx" else node.domain
     if domain not in opsets:
         raise UnsupportedOperatorError(f"{op_type}: the model imports no opset for {domain!r}")
-    plan = _plan(domain, op_type, opsets[domain])
+    definition = _runtime_definition(domain, op_type, opsets[domain])
+    if definition is not None:
+        given = {name: attribute_value(each) for name, each in _attributes(node).items()}
+        check_inputs(op_type, definition.function, node.input)
+        attributes = complete_attributes(op_type, definition.function, given)
+        return NativeOperator(op_type, definition, attributes, len(node.output))
 
-    names = set()
-    for attribute in node.attribute:
-        if attribute.type in _GRAPH_TYPES:
-            raise UnsupportedOperatorError(f"{op_type} holds a graph, so it is not one operator")
-        # ONNX reserves a leading "__" for tools' own notes.
-        if not attribute.name.startswith("__"):
-            names.add(attribute.name)
+    plan = _plan(domain, op_type, opsets[domain])
+    names = set(_attributes(node))
     if unknown := names - plan.attribute_names:
         raise UnsupportedOperatorError(
             f"{op_type} has no attribute {min(unknown)!r} at opset {opsets[domain]}"
@@ -73,6 +76,22 @@ def bind(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Operator:
         return FallbackOperator(node, plan.schema, opsets)
     given = {each.name: attribute_value(each) for each in node.attribute if each.name in names}
     return NativeOperator(op_type, plan.definition, plan.defaults | given, len(node.output))
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, onnx.AttributeProto]:
+    if any(attribute.type in _GRAPH_TYPES for attribute in node.attribute):
+        raise UnsupportedOperatorError(f"{node.op_type} holds a graph, so it is not one operator")
+    # ONNX reserves a leading "__" for tools' own notes.
+    return {each.name: each for each in node.attribute if not each.name.startswith("__")}
+
+
+def _runtime_definition(domain: str, op_type: str, opset: int) -> Definition | None:
+    """Ours for one of ONNX Runtime's own operators, which all are of version 1."""
+    if domain == MICROSOFT:
+        is_known = opset == 1
+    else:
+        is_known = not domain and op_type in IN_DEFAULT_DOMAIN and not onnx.defs.has(op_type, opset)
+    return find_definition(op_type, 1, MICROSOFT) if is_known else None
 
 
 @functools.cache

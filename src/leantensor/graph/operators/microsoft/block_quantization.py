@@ -1,0 +1,160 @@
+"""Weights of a few bits each, with a scale for each block. None is ever unpacked whole."""
+
+import math
+from typing import Literal
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from leantensor.arrays.dtypes import Array, DType
+from leantensor.graph.operators.axes import along
+from leantensor.graph.operators.dtypes import is_float, widen
+from leantensor.graph.operators.error_models import ARITHMETIC, Attributes, ErrorModel
+from leantensor.graph.operators.microsoft.activations import biased
+from leantensor.graph.operators.microsoft.domain import microsoft
+from leantensor.graph.operators.standard.matrices import PRODUCT, multiply_by_blocks
+
+_INT8_ACTIVATIONS = 4  # the accuracy level that allows them
+_FP4_SIZES = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
+# The quantiles of a normal distribution, from Dettmers et al., "QLoRA" (2023), appendix E.
+_NF4_NEGATIVE = (1, 0.6961928, 0.52507305, 0.39491749, 0.28444138, 0.18477343, 0.091050036)
+_NF4_POSITIVE = (0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1)
+_CODEBOOKS = np.array(
+    [[*_FP4_SIZES, *-_FP4_SIZES], [*np.negative(_NF4_NEGATIVE), 0, *_NF4_POSITIVE]], np.float32
+)
+
+
+def _unpacked(packed: Array, bits: int, work: DType) -> Array:
+    """The levels in each byte along the last axis, lowest bits first."""
+    table = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) & (2**bits - 1)
+    levels = np.take(table.astype(work), packed, axis=0)
+    return levels.reshape(*packed.shape[:-1], packed.shape[-1] * (8 // bits))
+
+
+def _packed_product(attributes: Attributes) -> ErrorModel:
+    quantises = (0,) if attributes["accuracy_level"] == _INT8_ACTIVATIONS else ()
+    bits = attributes["bits"]
+    return PRODUCT.but(levels=(1,), level_bits=bits, quantises=quantises, settings=(3,))
+
+
+def _check_depth(a: Array, depth: int) -> None:
+    if a.shape[-1] != depth:
+        raise ValueError(f"K is {depth}, but the input has shape {a.shape}")
+
+
+@microsoft("MatMulNBits", _packed_product)
+def matmul_n_bits(
+    a: Array,
+    packed: Array,
+    scales: Array,
+    zeros: Array | None = None,
+    groups: Array | None = None,
+    bias: Array | None = None,
+    *,
+    work: DType,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: Literal[0, 1, 2, 3, 4] = 0,
+    bits: Literal[2, 4, 8] = 4,
+    weight_prepacked: Literal[0] = 0,
+) -> Array:
+    _check_depth(a, K)
+    if not packed.size:  # a projection that is left out
+        return biased(np.zeros((*a.shape[:-1], N), work), widen(bias, work))
+    blocks = math.ceil(K / block_size)
+    scales = scales.reshape(N, blocks)
+
+    def zero_points(columns: slice) -> Array:
+        if zeros is None:
+            return np.full(scales[columns].shape, 2 ** (bits - 1), work)
+        rows = zeros.reshape(N, -1)[columns]
+        return (
+            rows.astype(work) if is_float(rows.dtype) else _unpacked(rows, bits, work)[:, :blocks]
+        )
+
+    def dequantize(part: Array, columns: slice) -> Array:
+        weights, offsets = _unpacked(part.T, bits, work), zero_points(columns)
+        steps = scales[columns].astype(work)
+        if groups is not None:
+            return np.asarray((weights[:, :K] - offsets[:, groups[:K]]) * steps[:, groups[:K]]).T
+        by_block = weights.reshape(len(weights), blocks, block_size)
+        by_block -= offsets[..., None]
+        by_block *= steps[..., None]
+        return by_block.reshape(weights.shape)[:, :K].T
+
+    by_column = packed.reshape(N, blocks * block_size * bits // 8).T
+    return biased(multiply_by_blocks(widen(a, work), by_column, dequantize), widen(bias, work))
+
+
+@microsoft("MatMulBnb4", PRODUCT.but(levels=(1,), level_bits=4, float32_constants=True))
+def matmul_bnb4(
+    a: Array,
+    packed: Array,
+    scales: Array,
+    *,
+    work: DType,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: Literal[0, 1],
+    training_mode: int = 0,  # only keeps a runtime from preparing the weights ahead
+    transB: Literal[1] = 1,
+) -> Array:
+    _check_depth(a, K)
+
+    def dequantize(_: Array, columns: slice) -> Array:
+        # Blocks and bytes run on from one column into the next, and the high bits come first.
+        at = np.arange(N)[columns] * K + np.arange(K)[:, None]
+        codes = (packed.reshape(-1)[at // 2] >> (4 - at % 2 * 4)) & 15
+        steps = scales.reshape(-1)[at // block_size].astype(work)
+        return np.asarray(_CODEBOOKS[quant_type].astype(work)[codes] * steps)
+
+    return multiply_by_blocks(widen(a, work), np.broadcast_to(0, (K, N)), dequantize)
+
+
+@microsoft(
+    "GatherBlockQuantized",
+    lambda attributes: ARITHMETIC.but(levels=(0,), level_bits=attributes["bits"], settings=(0,)),
+    result_types=lambda inputs, _: [inputs[2].dtype],
+)
+def gather_block_quantized(
+    table: Array,
+    indices: Array,
+    scales: Array,
+    zeros: Array | None = None,
+    *,
+    work: DType,
+    bits: Literal[2, 4, 8] = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Array:
+    axis, blocked = (normalize_axis_index(x, table.ndim) for x in (gather_axis, quantize_axis))
+    is_packed, length = table.dtype == np.uint8, table.shape[axis]
+    flat = indices.reshape(-1).astype(np.int64)
+    outside = (flat < -length) | (flat >= length)
+    rows = np.where(outside, 0, flat % length)
+
+    def gathered(x: Array, rows: Array) -> Array:
+        x = x[along(axis, x.ndim, rows if x.shape[axis] > 1 else np.zeros_like(rows))]
+        return _unpacked(x, bits, work) if x.dtype == np.uint8 else x.astype(work)
+
+    result = gathered(table, rows)
+    size = block_size or table.shape[blocked]
+
+    def for_each_element(parameter: Array) -> Array:
+        if axis == blocked:
+            return gathered(parameter, rows // size)
+        spread = np.take(
+            gathered(parameter, rows), np.arange(result.shape[blocked]) // size, blocked
+        )
+        return spread[..., : result.shape[-1]]  # the last byte may have levels to spare
+
+    if zeros is not None:
+        result -= for_each_element(zeros)
+    elif is_packed:
+        result -= 2 ** (bits - 1)
+    result *= for_each_element(scales)
+    result[along(axis, result.ndim, outside)] = 0
+    return result.reshape(*result.shape[:axis], *indices.shape, *result.shape[axis + 1 :])

@@ -1,0 +1,63 @@
+"""Rotary position embeddings."""
+
+from typing import Literal
+
+import numpy as np
+
+from leantensor.arrays.dtypes import Array, DType
+from leantensor.graph.operators.base import UnsupportedOperatorError
+from leantensor.graph.operators.dtypes import widen
+from leantensor.graph.operators.error_models import ARITHMETIC
+from leantensor.graph.operators.microsoft.domain import microsoft
+from leantensor.graph.operators.microsoft.layouts import join_heads, split_heads
+
+
+def rotate(x: Array, positions: Array, cosines: Array, sines: Array, interleaved: int) -> Array:
+    """Turn as many pairs in each head as the tables have columns.
+
+    `x` is (batch, head, token, size), and `positions` is (batch or 1, token).
+    """
+    if (positions < 0).any():
+        raise IndexError(f"position {positions.min()} is negative")
+    cos, sin = (widen(table[positions], x.dtype)[:, None] for table in (cosines, sines))
+    pairs = cos.shape[-1]
+    if interleaved:
+        real, imaginary = np.s_[..., 0 : 2 * pairs : 2], np.s_[..., 1 : 2 * pairs : 2]
+    else:
+        real, imaginary = np.s_[..., 0:pairs:1], np.s_[..., pairs : 2 * pairs : 1]
+    result = x.copy()
+    result[real] = x[real] * cos - x[imaginary] * sin
+    result[imaginary] = x[imaginary] * cos + x[real] * sin
+    return result
+
+
+@microsoft("RotaryEmbedding", ARITHMETIC.but(pointwise=False))
+def rotary_embedding(
+    x: Array,
+    positions: Array,
+    cosines: Array,
+    sines: Array,
+    *,
+    work: DType,
+    interleaved: int = 0,
+    is_packed_batching: Literal[0] = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Array:
+    if scale != 1:
+        raise UnsupportedOperatorError(f"RotaryEmbedding with scale={scale} is not supported")
+    heads = widen(x, work)
+    if x.ndim == 3:
+        count = num_heads if rotary_embedding_dim else x.shape[-1] // (2 * cosines.shape[1])
+        heads = split_heads(heads, count)
+    if positions.ndim < 2:  # only the first is given
+        positions = positions.item() + np.arange(heads.shape[2])[None]
+    pairs = (rotary_embedding_dim or heads.shape[-1]) // 2
+    if cosines.shape[1] != pairs:
+        # Runtimes disagree on where each row of a wider table starts.
+        raise UnsupportedOperatorError(
+            f"RotaryEmbedding of {pairs} pairs from a table of {cosines.shape[1]} is not supported"
+        )
+    result = rotate(heads, positions, cosines, sines, interleaved)
+    return join_heads(result) if x.ndim == 3 else result
