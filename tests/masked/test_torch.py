@@ -7,7 +7,6 @@ import torch
 
 import leantensor as lt
 from leantensor import masked
-from leantensor.masked import _torch
 from leantensor.torch import nn
 from tests.support import golden_cases
 
@@ -104,22 +103,23 @@ def test_compiled_equals_eager(name):
 
 
 def test_opcheck():
+    ours = torch.ops.leantensor
     x, w = leaves()
     x, w = (
         x.detach().permute(2, 0, 1).contiguous().permute(1, 2, 0).requires_grad_(),
         w.detach()[None, None].requires_grad_(),
     )
     for operator, *arguments in [
-        (_torch.apply, x, MASK, 1.0),
-        (_torch.apply_into, torch.zeros(3, 4, 2, **F64), x.detach(), MASK, 1.0),
-        (_torch.reduce, x, MASK, [1], "mean"),
-        (_torch.moments, x, MASK, [0], 0.0),
-        (_torch.softmax, x, MASK, [1]),
-        (_torch.batch_norm, x, MASK, w, None, None, None, [0, 1], 1e-5),
-        (_torch.loss, x, MASK, w, "mean"),
-        (_torch.confusion, x.detach() > 0, x.detach(), MASK, None, RUNNING[0]),
+        (ours.masked_apply, x, MASK, 1.0),
+        (ours.masked_apply_into, torch.zeros(3, 4, 2, **F64), x.detach(), MASK, 1.0),
+        (ours.masked_reduce, x, MASK, [1], "mean"),
+        (ours.masked_moments, x, MASK, [0], 0.0),
+        (ours.masked_softmax, x, MASK, [1]),
+        (ours.masked_batch_norm, x, MASK, w, None, None, None, [0, 1], 1e-5),
+        (ours.masked_loss, x, MASK, w, "mean"),
+        (ours.masked_confusion, x.detach() > 0, x.detach(), MASK, None, RUNNING[0]),
     ]:
-        torch.library.opcheck(operator, arguments)
+        torch.library.opcheck(operator.default, arguments)
 
 
 def test_a_module_compiles_with_inductor_in_a_new_process():

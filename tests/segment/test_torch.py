@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import leantensor as lt
-from leantensor.segment import torch_operators  # noqa: F401  registers the operators
 from leantensor.torch import nn
 
 MODES = ["sum", "mean", "sqrt_n", "max", "min"]

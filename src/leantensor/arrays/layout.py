@@ -41,3 +41,10 @@ def in_order(flat: Array, shape: Sequence[int], order: Sequence[int]) -> Array:
 
 def empty_in_order(shape: Sequence[int], order: Sequence[int], dtype: DType) -> Array:
     return in_order(np.empty(shape, native(dtype)), shape, order)
+
+
+def order_of(array: Any) -> tuple[int, ...]:
+    """`memory_order` of an ndarray or a tensor. Arrays that hide their strides are in C order."""
+    if hasattr(array, "stride"):
+        return memory_order(array.shape, array.stride())
+    return memory_order(array.shape, getattr(array, "strides", [0] * array.ndim))

@@ -30,34 +30,24 @@ def address_of(array: Array) -> int:
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
-def as_array(value: Any, name: str) -> Any:
-    """A tensor as it is, and anything else as an ndarray."""
-    if not is_tensor(value):
-        return as_numpy(value, name)
-    check_not_freed(value, name)
-    return value
-
-
-def as_kind_of(model: Any, value: Any, name: str) -> Any:
-    """`value` as a tensor on `model`'s device if that is a tensor, and else as an ndarray."""
-    if not is_tensor(model):
-        refuse_gradient(value, name)
-        return as_numpy(value, name)
-    if not is_tensor(value):
-        torch = sys.modules["torch"]
-        if isinstance(value, list | tuple | int | float):
-            if isinstance(value, list | tuple) and _holds_gradient(value):
-                raise TypeError(
-                    f"{name} is a list of tensors that require a gradient, which would be lost; "
-                    f"pass torch.stack({name})"
-                )
-            # Python floats are float64, and torch would round them to float32.
-            tensor = torch.as_tensor(value, device=model.device)
-            return (
-                torch.as_tensor(value, dtype=torch.float64, device=model.device)
-                if tensor.is_floating_point()
-                else tensor
+def as_tensor_like(model: Any, value: Any, name: str) -> Any:
+    """`value` as a tensor on the device of the tensor `model`."""
+    torch = sys.modules["torch"]
+    if isinstance(value, int | float):  # filled in on the device, where a copy would block
+        kind = torch.bool if isinstance(value, bool) else torch.int64
+        dtype = torch.float64 if isinstance(value, float) else kind
+        return torch.full((), value, dtype=dtype, device=model.device)
+    if isinstance(value, list | tuple):
+        if _holds_gradient(value):
+            raise TypeError(
+                f"{name} is a list of tensors that require a gradient, which would be lost; "
+                f"pass torch.stack({name})"
             )
+        tensor = torch.as_tensor(value, device=model.device)
+        if tensor.is_floating_point():  # Python's floats are float64, which torch has rounded
+            return torch.as_tensor(value, dtype=torch.float64, device=model.device)
+        return tensor
+    if not is_tensor(value):
         array = as_numpy(value, name)
         return as_tensor(array.astype(native(array.dtype), order="C")).to(model.device)
     if value.device != model.device:

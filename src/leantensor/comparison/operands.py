@@ -10,7 +10,7 @@ import numpy as np
 from leantensor.arrays.blocks import Block, blocks
 from leantensor.arrays.dtypes import FLOAT32, DType, kind_of, named_dtype, native
 from leantensor.arrays.tensors import check_not_freed, readable
-from leantensor.arrays.views import as_kind_of, as_numpy, dtype_name, is_tensor
+from leantensor.arrays.views import as_numpy, as_tensor_like, dtype_name, is_tensor
 from leantensor.comparison.chunked import check_chunks, is_dask, summarise_chunked
 from leantensor.comparison.dense import summarise_dense, summarise_with
 from leantensor.comparison.entries import Entries, align, entries_of, is_sparse
@@ -119,7 +119,9 @@ def _summarise_sparse_on_device(a: Any, b: Any, rule: Rule, mismatches_only: boo
 def _moved_to(leader: Any, block: Any) -> Any:
     if leader is None:
         return block
-    return block.to(leader.device) if is_tensor(block) else as_kind_of(leader, block, "an array")
+    return (
+        block.to(leader.device) if is_tensor(block) else as_tensor_like(leader, block, "an array")
+    )
 
 
 def _read_block(operand: Any, block: Block) -> Any:

@@ -1,1 +1,1 @@
-"""Declares operations to PyTorch, and chooses the kernel for a device."""
+"""Operations are declared once, free of any framework; a front end for each reads them."""

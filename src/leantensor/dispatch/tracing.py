@@ -12,3 +12,18 @@ def torch_is_watching(torch: Any) -> bool:
         or torch._C._get_tracing_state()
         or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def is_exporting(torch: Any) -> bool:
+    """Whether what is recorded must later run without leantensor."""
+    return bool(torch.compiler.is_exporting() or torch.jit.is_tracing())
+
+
+def is_ordinary(torch: Any, tensor: Any) -> bool:
+    """Whether torch's dispatcher would hand this tensor to a kernel just as it is."""
+    return bool(
+        (type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter)
+        and (tensor.is_cpu or tensor.is_cuda)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_neg())
+    )

@@ -1,23 +1,12 @@
-"""Checks that need no values, so that torch can trace them; and the choice of NumPy or torch."""
+"""Checks that need no values, so that they also run while a framework traces."""
 
 from typing import Any
 
 from leantensor.arrays.checks import FLOATS, INTEGERS, as_integer
-from leantensor.arrays.views import as_array, as_kind_of, dtype_name, is_tensor
-from leantensor.masked import _operations
+from leantensor.arrays.views import dtype_name
+from leantensor.dispatch.front_ends import as_array, as_kind_of, standard_for
 
 NUMBERS = (*FLOATS, *INTEGERS, "bool")
-
-
-def operations_for(*arrays: Any) -> Any:
-    """The module with the implementations: `_operations` and `_torch` have the same names."""
-    if not is_tensor(arrays[0]):
-        return _operations
-    from leantensor.dispatch.torch_library import refuse_forward_mode
-    from leantensor.masked import _torch
-
-    refuse_forward_mode(*arrays)
-    return _torch
 
 
 def as_data(value: Any, name: str, allowed: tuple[str, ...] = FLOATS) -> Any:
@@ -49,7 +38,7 @@ def as_mask(mask: Any, x: Any) -> Any:
 
 
 def without_gradient(value: Any) -> Any:
-    return value.detach() if is_tensor(value) else value
+    return standard_for(value).constant(value)
 
 
 def as_axes(axis: Any, ndim: int) -> list[int]:

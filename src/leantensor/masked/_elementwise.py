@@ -1,14 +1,15 @@
 """Masked operations that keep the shape and need no statistics."""
 
 import numbers
-import sys
 from typing import Any
 
 import numpy as np
 
 from leantensor.arrays.checks import FLOATS, INTEGERS
-from leantensor.arrays.views import dtype_name, is_tensor
-from leantensor.masked._arguments import NUMBERS, as_data, as_mask, operations_for
+from leantensor.arrays.views import dtype_name
+from leantensor.dispatch.front_ends import front_end_of, standard_for
+from leantensor.masked._arguments import NUMBERS, as_data, as_mask
+from leantensor.masked._declarations import APPLY, APPLY_INTO
 
 # From here on a finite number rounds to infinity.
 _OVERFLOWS = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119, "float32": 2.0**128 - 2.0**103}
@@ -22,19 +23,18 @@ def apply(x: Any, mask: Any, fill: float = 0, *, out: Any = None) -> Any:
     x = as_data(x, "x", NUMBERS)
     mask, fill = as_mask(mask, x), _checked_fill(fill, dtype_name(x))
     if out is None:
-        return operations_for(x).apply(x, mask, fill)
-    if not (is_tensor(out) if is_tensor(x) else isinstance(out, np.ndarray)):
+        return APPLY(x, mask, fill)
+    front_end = front_end_of(x)
+    if front_end_of(out) is not front_end or not (
+        isinstance(out, np.ndarray) or front_end.is_writable(out)
+    ):
         raise TypeError(f"out is a {type(out).__name__}; it must be a {type(x).__name__}, like x")
     if out.shape != x.shape or dtype_name(out) != dtype_name(x):
         given, needed = (f"{dtype_name(z)} {tuple(z.shape)}" for z in (out, x))
         raise ValueError(f"out is {given}; it must be {needed}, like x")
-    if (
-        is_tensor(x)
-        and (x.requires_grad or out.requires_grad)
-        and sys.modules["torch"].is_grad_enabled()
-    ):
+    if front_end.wants_gradient(x) or front_end.wants_gradient(out):
         raise RuntimeError("out= carries no gradient, but x or out requires one; leave out= out")
-    operations_for(x).apply_into(out, x, mask, fill)
+    APPLY_INTO(out, x, mask, fill)
     return out
 
 
@@ -59,6 +59,4 @@ def _checked_fill(fill: Any, dtype: str) -> float:
 def non_neg(w: Any) -> Any:
     """`w` with its negative elements set to 0, in the same dtype. NaN stays NaN."""
     w = as_data(w, "w", FLOATS + INTEGERS)
-    if not is_tensor(w):
-        return np.maximum(w, np.zeros((), w.dtype))
-    return w.clamp(min=0) if w.dtype.is_signed else w.clone()
+    return standard_for(w).at_least(w, 0)

@@ -2,18 +2,17 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from leantensor.arrays.checks import FLOATS
-from leantensor.arrays.views import as_kind_of, dtype_name, is_tensor
+from leantensor.arrays.views import dtype_name
+from leantensor.dispatch.front_ends import as_kind_of, standard_for
 from leantensor.masked._arguments import (
     NUMBERS,
     as_broadcasting,
     as_data,
     as_mask,
-    operations_for,
     without_gradient,
 )
+from leantensor.masked._declarations import CONFUSION, LOSS
 
 _REDUCTIONS = ("sum", "mean", "sum_over_batch_size", "mean_with_sample_weight", "none")
 
@@ -38,9 +37,7 @@ def reduce_loss(
     values = as_data(values, "values")
     given = 1.0 if sample_weight is None else sample_weight
     weights = as_broadcasting(given, "sample_weight", values, or_scalar=True)
-    return operations_for(values, weights).loss(values, as_mask(mask, values), weights, reduction)[
-        ()
-    ]
+    return standard_for(values).squeeze(LOSS(values, as_mask(mask, values), weights, reduction), [])
 
 
 class ConfusionCounts(NamedTuple):
@@ -74,8 +71,8 @@ def confusion_counts(
     bounds = as_data(
         as_kind_of(scores, without_gradient(thresholds), "thresholds"), "thresholds", NUMBERS
     )
+    xp = standard_for(scores)
     if not hasattr(thresholds, "dtype") and dtype_name(scores) in FLOATS[:3]:
-        bounds = bounds.float() if is_tensor(bounds) else bounds.astype(np.float32)
-    flat = (bounds.double() if is_tensor(bounds) else bounds.astype(np.float64)).reshape(-1)
-    counts = operations_for(scores).confusion(truth, scores, mask, weights, flat)
+        bounds = xp.cast(bounds, "float32")
+    counts = CONFUSION(truth, scores, mask, weights, xp.cast(bounds, "float64").reshape(-1))
     return ConfusionCounts(*counts.reshape(4, *bounds.shape))

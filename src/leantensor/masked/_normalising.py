@@ -3,18 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from leantensor.arrays.checks import as_integer, as_number
-from leantensor.arrays.views import as_kind_of, is_tensor
-from leantensor.masked._arguments import as_axes, as_data, as_mask, operations_for, without_gradient
+from leantensor.dispatch.front_ends import as_kind_of, front_end_of
+from leantensor.masked._arguments import as_axes, as_data, as_mask, without_gradient
+from leantensor.masked._declarations import BATCH_NORM, SOFTMAX
 from leantensor.masked._reductions import Axis
 
 
 def softmax(x: Any, mask: Any, axis: Axis = None) -> Any:
     """The softmax of what the mask keeps, over `axis` or all axes. Masked positions give 0."""
     x = as_data(x, "x")
-    return operations_for(x).softmax(x, as_mask(mask, x), as_axes(axis, x.ndim))
+    return SOFTMAX(x, as_mask(mask, x), as_axes(axis, x.ndim))
 
 
 def batch_norm(
@@ -65,7 +64,7 @@ def normalise(
     for name, running in (("running_mean", running_mean), ("running_var", running_var)):
         if running is None and not training:
             raise ValueError(f"{name} is None; it is needed when training is False")
-        if running is not None and training and not _can_update(running, x):
+        if running is not None and training and not front_end_of(x).is_writable(running):
             raise TypeError(f"{name} is updated in place; it must be a writable array of x's kind")
     weight, bias = (
         _per_channel(weight, "weight", x, channel),
@@ -75,9 +74,9 @@ def normalise(
     variance = _per_channel(without_gradient(running_var), "running_var", x, channel)
     given = (None, None) if training else (mean, variance)
     axes = [other for other in range(x.ndim) if other != channel]
-    operations, mask, eps = operations_for(x, weight, bias), as_mask(mask, x), as_number("eps", eps)
+    mask, eps = as_mask(mask, x), as_number("eps", eps)
     if across_ranks is None:
-        out, *batch = operations.batch_norm(x, mask, weight, bias, *given, axes, eps)
+        out, *batch = BATCH_NORM(x, mask, weight, bias, *given, axes, eps)
     else:
         out, *batch = across_ranks(x, mask, weight, bias, axes, eps)
     return out, [values.reshape(-1) for values in batch]
@@ -87,26 +86,17 @@ def update_running(
     running_mean: Any, running_var: Any, batch: list[Any], momentum: Any, correction: float
 ) -> None:
     mean, variance, count = batch
-    enough = count > correction
-    unbiased = variance * count / ((count - correction) * enough + ~enough)
+    front_end, enough = front_end_of(mean), count > correction
+    xp = front_end.standard
+    unbiased = variance * count / xp.where(enough, count - correction, 1)
     for running, value, counted in (
         (running_mean, mean, count > 0),
         (running_var, unbiased, enough),
     ):
-        if is_tensor(running):
-            old = running.detach()
-            old.copy_((old.double() * (1 - momentum) + value * momentum).where(counted, old))
-        elif running is not None:
-            new = running.astype(np.float64) * (1 - momentum) + value * momentum
-            np.copyto(running, new, casting="unsafe", where=counted)
-
-
-def _can_update(running: Any, x: Any) -> bool:
-    return (
-        is_tensor(running)
-        if is_tensor(x)
-        else isinstance(running, np.ndarray) and running.flags.writeable
-    )
+        if running is not None:
+            old = xp.cast_like(xp.constant(running), value)
+            new = old * (1 - momentum) + value * momentum
+            front_end.assign(running, xp.where(counted, new, old))
 
 
 def _per_channel(values: Any, name: str, x: Any, channel: int) -> Any:

@@ -11,7 +11,6 @@ import numpy as np
 from leantensor.arrays.dtypes import FLOAT64, DType, accumulator_of, kind_of
 from leantensor.kernels import masked_formulas as formulas
 from leantensor.masked import _either
-from leantensor.masked._additive import refuse_additive
 from leantensor.masked._either import cast, divide, dtype_of, empty, empty_like, where
 from leantensor.masked._slices import Array, Axes, Slices, in_groups, reduced_shape
 
@@ -20,11 +19,6 @@ quietly = np.errstate(all="ignore")
 
 def _per_slice(x: Array, axes: Axes, dtype: DType | None = None) -> Array:
     return empty(x, reduced_shape(x.shape, axes), dtype)
-
-
-def _check_mask(mask: Array | None) -> None:
-    if _either.is_numpy(mask):  # on a device, looking would mean waiting
-        refuse_additive(mask)  # type: ignore[arg-type]
 
 
 def apply(x: Array, mask: Array, fill: float) -> Array:
@@ -44,7 +38,6 @@ def apply_into(out: Array, x: Array, mask: Array, fill: float) -> None:
 
 
 def _copy_kept(out: Array, x: Array, mask: Array, fill: float) -> None:
-    _check_mask(mask)
     shape, axes = tuple(x.shape), tuple(range(x.ndim))
     work = dtype_of(x) if kind_of(dtype_of(x)) != "float" else accumulator_of(dtype_of(x))
     _either.sweep(formulas.COPY, shape, axes, mask, x, out=out, fill=fill, work=work)
@@ -52,7 +45,6 @@ def _copy_kept(out: Array, x: Array, mask: Array, fill: float) -> None:
 
 @quietly
 def reduce(x: Array, mask: Array, axes: Axes, kind: str) -> Array:
-    _check_mask(mask)
     result = _per_slice(x, axes)
     for slices in in_groups(x.shape, axes, mask, most=2**17):  # it needs the fewest statistics
         if kind in ("sum", "mean"):
@@ -101,7 +93,6 @@ def _mean_and_squares(slices: Slices, x: Array, count: Array) -> tuple[Array, Ar
 
 @quietly
 def moments(x: Array, mask: Array, axes: Axes, correction: float) -> tuple[Array, Array]:
-    _check_mask(mask)
     means, variances = _per_slice(x, axes), _per_slice(x, axes)
     for slices in in_groups(x.shape, axes, mask):
         count = slices.count()
@@ -127,7 +118,6 @@ def moments_gradient(
 
 @quietly
 def softmax(x: Array, mask: Array, axes: Axes) -> Array:
-    _check_mask(mask)
     out, work = empty_like(x), accumulator_of(dtype_of(x))
     for slices in in_groups(x.shape, axes, mask):
         (largest,) = slices.total(formulas.LARGEST, x)
@@ -151,7 +141,6 @@ def batch_norm(
     mean: Array | None, variance: Array | None, axes: Axes, eps: float,
 ) -> tuple[Array, Array, Array, Array]:  # fmt: skip
     """The result, then in float64 the mean, variance and count used: the batch's, unless given."""
-    _check_mask(mask)
     out = empty_like(x)
     means, variances, counts = (_per_slice(x, axes, FLOAT64) for _ in range(3))
     for slices in in_groups(x.shape, axes, mask):
@@ -193,7 +182,6 @@ def batch_norm_gradients(
 @quietly
 def batch_statistics(x: Array, mask: Array, axes: Axes) -> tuple[Array, Array, Array]:
     """In float64: the mean, the sum of squares about it, and the count."""
-    _check_mask(mask)
     means, squares, counts = (_per_slice(x, axes, FLOAT64) for _ in range(3))
     for slices in in_groups(x.shape, axes, mask):
         slices.part(counts)[...] = count = slices.count()
@@ -229,7 +217,6 @@ def _loss_and_divisor(
 
 @quietly
 def loss(values: Array, mask: Array, weights: Array, reduction: str) -> Array:
-    _check_mask(mask)
     if reduction != "none":
         result = _loss_and_divisor(values, mask, weights, reduction)[1]
         return cast(result, dtype_of(values)).reshape(())
@@ -266,7 +253,6 @@ def confusion(
     truth: Array, scores: Array, mask: Array | None, weights: Array | None, thresholds: Array
 ) -> Array:
     """tp, fp, tn and fn, one row each, for flat float64 thresholds."""
-    _check_mask(mask)
     if (is_nan := thresholds != thresholds).any():
         raise ValueError(f"thresholds[{int((is_nan * 1).argmax())}] is nan; it must be a number")
     below, above = _either.counts_by_side(truth, scores, mask, weights, thresholds)

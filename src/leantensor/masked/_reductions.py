@@ -3,7 +3,9 @@
 from typing import Any
 
 from leantensor.arrays.checks import as_number
-from leantensor.masked._arguments import as_axes, as_data, as_mask, operations_for
+from leantensor.dispatch.front_ends import standard_for
+from leantensor.masked._arguments import as_axes, as_data, as_mask
+from leantensor.masked._declarations import MOMENTS, REDUCE
 
 Axis = int | tuple[int, ...] | list[int] | None
 
@@ -37,15 +39,15 @@ def moments(
     """
     x = as_data(x, "x")
     axes, correction = as_axes(axis, x.ndim), as_number("correction", correction)
-    means, variances = operations_for(x).moments(x, as_mask(mask, x), axes, correction)
+    means, variances = MOMENTS(x, as_mask(mask, x), axes, correction)
     return _shaped(means, axes, keepdims), _shaped(variances, axes, keepdims)
 
 
 def _reduce(x: Any, mask: Any, axis: Axis, keepdims: bool, kind: str) -> Any:
     x = as_data(x, "x")
     axes = as_axes(axis, x.ndim)
-    return _shaped(operations_for(x).reduce(x, as_mask(mask, x), axes, kind), axes, keepdims)
+    return _shaped(REDUCE(x, as_mask(mask, x), axes, kind), axes, keepdims)
 
 
 def _shaped(result: Any, axes: list[int], keepdims: bool) -> Any:
-    return result if keepdims else result.squeeze(tuple(axes))[()]
+    return result if keepdims else standard_for(result).squeeze(result, axes)

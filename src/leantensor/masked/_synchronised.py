@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch._compile import _disable_dynamo
 
-from leantensor.masked import _torch
+from leantensor.masked import _declarations as declared
 from leantensor.masked._either import divide
 
 Tensor = torch.Tensor
@@ -30,7 +30,7 @@ def batch_norm_across_ranks(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """The result, then in float64 the mean, variance and count of what all ranks kept."""
     wants_gradient = x.requires_grad and torch.is_grad_enabled()
-    statistics = _torch.batch_statistics(x.detach(), mask, axes)
+    statistics = declared.BATCH_STATISTICS(x.detach(), mask, axes)
     own = torch.stack([*statistics, torch.full_like(statistics[0], wants_gradient)])
     received = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
     dist.all_gather(received, own, group=group)
@@ -60,14 +60,14 @@ class _Normalise(torch.autograd.Function):
     ) -> Any:  # fmt: skip
         ctx.save_for_backward(x, mask, weight, mean, variance, count)
         ctx.axes, ctx.eps, ctx.group = axes, eps, group
-        return _torch.batch_norm(x, mask, weight, bias, mean, variance, axes, eps)[0]
+        return declared.BATCH_NORM(x, mask, weight, bias, mean, variance, axes, eps)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         for_x, for_weight, for_bias, for_any_rank = ctx.needs_input_grad[:4]
         *saved, count = ctx.saved_tensors
         # These stay this rank's share: DistributedDataParallel averages them like any other.
-        _, weight_grad, bias_grad = _torch.batch_norm_gradients(
+        _, weight_grad, bias_grad = declared.BATCH_NORM_GRADIENTS(
             grad, *saved, ctx.axes, ctx.eps, True, False
         )
         x_grad = None
@@ -75,7 +75,7 @@ class _Normalise(torch.autograd.Function):
             sums = torch.stack([weight_grad, bias_grad]).detach()
             dist.all_reduce(sums, group=ctx.group)
             if for_x:
-                x_grad = _torch.batch_norm_input_gradient(
+                x_grad = declared.BATCH_NORM_INPUT_GRADIENT(
                     grad, *saved, *(sums / count), ctx.axes, ctx.eps
                 )
         own = (x_grad, weight_grad if for_weight else None, bias_grad if for_bias else None)

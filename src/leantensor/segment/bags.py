@@ -3,11 +3,11 @@
 from typing import Any
 
 from leantensor.arrays.checks import as_integer
-from leantensor.arrays.views import as_array, as_kind_of
+from leantensor.dispatch.front_ends import as_array, as_kind_of
 from leantensor.kernels.segment_modes import NO_PADDING
 from leantensor.segment.checks import check_data, check_ids, check_weights
+from leantensor.segment.declarations import reduce
 from leantensor.segment.request import CLOSED_OFFSETS, LOOKUP, OFFSETS, ROWS, Request
-from leantensor.segment.running import run
 from leantensor.segment.shortcut import reduce_at_once
 
 
@@ -62,7 +62,7 @@ def embedding_bag(
         check_weights("per_sample_weights", factors, tuple(ids.shape), table, mode)
     padding = _padding_row(padding_idx, table.shape[0])
     request = Request(ids, offsets, factors, None, grouping, mode, padding, bool(check_indices))
-    return run(table, request, sparse)
+    return reduce(table, request, sparse)
 
 
 def look_up(input: Any, table: Any, padding_idx: int | None, sparse: bool) -> Any:
@@ -71,7 +71,7 @@ def look_up(input: Any, table: Any, padding_idx: int | None, sparse: bool) -> An
     ids = as_kind_of(table, input, "input")
     check_ids("input", ids, (ids.ndim,))
     padding = _padding_row(padding_idx, table.shape[0])
-    rows = run(table, Request(ids.reshape(-1), None, None, None, LOOKUP, "sum", padding), sparse)
+    rows = reduce(table, Request(ids.reshape(-1), None, None, None, LOOKUP, "sum", padding), sparse)
     return rows.reshape(*ids.shape, *table.shape[1:])
 
 

@@ -3,12 +3,12 @@
 from typing import Any
 
 from leantensor.arrays.checks import FLOATS
-from leantensor.arrays.views import as_kind_of, dtype_name, is_tensor
+from leantensor.arrays.views import dtype_name, is_tensor
 from leantensor.dispatch.devices import on_host
-from leantensor.segment import backward
+from leantensor.dispatch.front_ends import as_kind_of, standard_for
+from leantensor.segment.declarations import WEIGHTS_GRADIENT, table_gradient
 from leantensor.segment.reductions import by_ids
 from leantensor.segment.request import Request
-from leantensor.sparse.slices import IndexedSlices
 
 
 def sparse_segment_grad(
@@ -27,12 +27,8 @@ def sparse_segment_grad(
     With `indices=None` it is the gradient of `segment_<mode>`.
     """
     grad, data, request = _checked(grad, data, indices, segment_ids, weights, mode)
-    if is_tensor(data):
-        from leantensor.segment import torch_operators
-
-        return torch_operators.table_gradient(grad.to(data.dtype), data, len(data), request, sparse)
-    rows, values = backward.table_gradient(grad, data, len(data), request, sparse)
-    return IndexedSlices(values, rows, data.shape, copy=False) if sparse else values
+    grad = standard_for(data).cast_like(grad, data) if is_tensor(data) else grad
+    return table_gradient(grad, data, data.shape[0], request, sparse)
 
 
 def sparse_segment_weights_grad(
@@ -43,11 +39,7 @@ def sparse_segment_weights_grad(
     if request.weights is None or dtype_name(request.weights) not in FLOATS:
         given = None if request.weights is None else dtype_name(request.weights)
         raise TypeError(f"weights is {given}; only floats have a gradient")
-    if is_tensor(data):
-        from leantensor.segment import torch_operators
-
-        return torch_operators.weights_gradient(grad, data, *request)
-    return backward.weights_gradient(grad, data, request)
+    return WEIGHTS_GRADIENT(grad, data, *request)
 
 
 def _checked(

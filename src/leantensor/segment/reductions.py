@@ -3,10 +3,10 @@
 from typing import Any
 
 from leantensor.arrays.checks import as_integer
-from leantensor.arrays.views import as_array, as_kind_of
+from leantensor.dispatch.front_ends import as_array, as_kind_of
 from leantensor.segment.checks import check_data, check_ids, check_weights
+from leantensor.segment.declarations import reduce
 from leantensor.segment.request import IDS, Request
-from leantensor.segment.running import run
 from leantensor.segment.shortcut import reduce_at_once
 
 
@@ -120,7 +120,9 @@ def segment_sum(
     check_indices: bool = True,
 ) -> Any:
     """`sparse_segment_sum` of all rows: `data[i]` belongs to segment `segment_ids[i]`."""
-    return run(*by_ids(data, None, segment_ids, num_segments, weights, "sum", check_indices), False)
+    return reduce(
+        *by_ids(data, None, segment_ids, num_segments, weights, "sum", check_indices), False
+    )
 
 
 def segment_mean(
@@ -132,7 +134,7 @@ def segment_mean(
     check_indices: bool = True,
 ) -> Any:
     """`sparse_segment_mean` of all rows: `data[i]` belongs to segment `segment_ids[i]`."""
-    return run(
+    return reduce(
         *by_ids(data, None, segment_ids, num_segments, weights, "mean", check_indices), False
     )
 
@@ -146,7 +148,7 @@ def segment_sqrt_n(
     check_indices: bool = True,
 ) -> Any:
     """`sparse_segment_sqrt_n` of all rows: `data[i]` belongs to segment `segment_ids[i]`."""
-    return run(
+    return reduce(
         *by_ids(data, None, segment_ids, num_segments, weights, "sqrt_n", check_indices), False
     )
 
@@ -160,7 +162,9 @@ def segment_max(
     check_indices: bool = True,
 ) -> Any:
     """`sparse_segment_max` of all rows: `data[i]` belongs to segment `segment_ids[i]`."""
-    return run(*by_ids(data, None, segment_ids, num_segments, weights, "max", check_indices), False)
+    return reduce(
+        *by_ids(data, None, segment_ids, num_segments, weights, "max", check_indices), False
+    )
 
 
 def segment_min(
@@ -172,7 +176,9 @@ def segment_min(
     check_indices: bool = True,
 ) -> Any:
     """`sparse_segment_min` of all rows: `data[i]` belongs to segment `segment_ids[i]`."""
-    return run(*by_ids(data, None, segment_ids, num_segments, weights, "min", check_indices), False)
+    return reduce(
+        *by_ids(data, None, segment_ids, num_segments, weights, "min", check_indices), False
+    )
 
 
 def _gather(
@@ -185,7 +191,7 @@ def _gather(
         result = reduce_at_once(data, indices, segment_ids, mode, True, num_segments)
         if result is not None:
             return result
-    return run(
+    return reduce(
         *by_ids(data, indices, segment_ids, num_segments, weights, mode, check_indices), sparse
     )
 

@@ -12,20 +12,15 @@ import numpy as np
 from leantensor.arrays.dtypes import Array, DType, kind_of, native
 from leantensor.arrays.views import as_numpy, kept, refuse_gradient
 from leantensor.sparse.interop import KEEPING_GRADIENTS
+from leantensor.sparse.protocols import apply_numpy_function, refuse
 from leantensor.sparse.stored import Shape, Stored
 
 
 def _operator(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
     def method(self: Any, *others: Any) -> Any:
-        return _apply(function, (*others, self) if reflected else (self, *others), {})
+        return apply_numpy_function(function, (*others, self) if reflected else (self, *others), {})
 
     return method
-
-
-def _apply(function: Callable[..., Any], operands: Sequence[Any], options: dict[str, Any]) -> Any:
-    from leantensor.sparse.protocols import apply_numpy_function  # it imports the subclasses
-
-    return apply_numpy_function(function, operands, options)
 
 
 class SparseArray(ABC):
@@ -105,7 +100,7 @@ class SparseArray(ABC):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__":
             refuse(f"np.{ufunc.__name__}.{method}")
-        return _apply(ufunc, inputs, options)
+        return apply_numpy_function(ufunc, inputs, options)
 
     def __array_function__(
         self,
@@ -116,7 +111,7 @@ class SparseArray(ABC):
     ) -> Any:
         if function in (np.shape, np.ndim):
             return getattr(self, function.__name__)
-        return _apply(function, arguments, options)
+        return apply_numpy_function(function, arguments, options)
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         refuse("Conversion to an ndarray")
@@ -128,10 +123,6 @@ class SparseArray(ABC):
         if isinstance(other, SparseArray | np.ndarray | np.generic | numbers.Number):
             refuse("Elementwise ==")  # identity would pass for an answer
         return NotImplemented
-
-
-def refuse(what: str) -> NoReturn:
-    raise TypeError(f"{what} is not supported on sparse arrays; call to_dense() first")
 
 
 def read_only(array: Array) -> Array:

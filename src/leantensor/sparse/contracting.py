@@ -11,7 +11,8 @@ from leantensor.arrays.dtypes import FLOAT64, Array, kind_of
 from leantensor.arrays.tables import as_tables
 from leantensor.kernels.cpu.segment import reduce_segments
 from leantensor.kernels.segment_modes import SUM
-from leantensor.sparse.base import SparseArray, refuse
+from leantensor.sparse.base import SparseArray
+from leantensor.sparse.protocols import refuse
 from leantensor.sparse.slices import IndexedSlices
 from leantensor.sparse.stored import Stored, to_keys
 from leantensor.sparse.summing import is_summable

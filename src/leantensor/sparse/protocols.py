@@ -2,15 +2,19 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from leantensor import ops  # noqa: F401  importing it fills the table
-from leantensor.sparse.base import SparseArray, refuse
-from leantensor.sparse.table import TABLE
+_ROWS: dict[Callable[..., Any], tuple[Callable[..., Any], inspect.Signature]] = {}
 
-_ROWS = {row.numpy_function: (row.function, inspect.signature(row.function)) for row in TABLE}
+
+def route(numpy_function: Callable[..., Any], ours: Callable[..., Any]) -> None:
+    _ROWS[numpy_function] = ours, inspect.signature(ours)
+
+
+def refuse(what: str) -> NoReturn:
+    raise TypeError(f"{what} is not supported on sparse arrays; call to_dense() first")
 
 
 def apply_numpy_function(
@@ -37,5 +41,5 @@ def apply_numpy_function(
         out[places] = function(touched, stored.values, out=touched)
         return out
     result = ours(*operands)
-    np.copyto(out, result.to_dense() if isinstance(result, SparseArray) else result)
+    np.copyto(out, result.to_dense() if hasattr(result, "to_dense") else result)
     return out

@@ -9,6 +9,7 @@ from leantensor.arrays.views import as_numpy, kept, refuse_gradient
 from leantensor.sparse import contracting, families
 from leantensor.sparse.base import SparseArray
 from leantensor.sparse.interop import KEEPING_GRADIENTS, is_scipy_sparse, is_torch_sparse
+from leantensor.sparse.protocols import route
 
 Function = Callable[..., Any]
 
@@ -45,6 +46,7 @@ def row(name: str, numpy_function: Function, family: Family) -> Function:
     function.__module__ = "leantensor.ops"
     function.__doc__ = f"`numpy.{name}` of sparse or dense arrays. Result: {family.result}."
     TABLE.append(Row(name, numpy_function, family, function))
+    route(numpy_function, function)
     return function
 
 

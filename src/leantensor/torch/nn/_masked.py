@@ -8,7 +8,7 @@ import torch
 from leantensor import masked
 from leantensor.arrays.checks import INTEGERS
 from leantensor.arrays.tensors import check_not_freed
-from leantensor.arrays.views import as_kind_of, dtype_name
+from leantensor.arrays.views import as_tensor_like, dtype_name
 from leantensor.masked._normalising import normalise, update_running
 from leantensor.masked._synchronised import batch_norm_across_ranks, has_other_ranks
 
@@ -147,7 +147,7 @@ def _with_channel_axis(input: Tensor, channel: int, mask: Any, lengths: Any) -> 
         if mask is not None:
             raise ValueError("both mask and lengths were given; give one")
         return _from_lengths(torch.as_tensor(lengths), shape, input.device).unsqueeze(channel)
-    given: Tensor = as_kind_of(input, mask, "mask")
+    given: Tensor = as_tensor_like(input, mask, "mask")
     if given.ndim != len(shape) or any(
         a not in (1, b) for a, b in zip(given.shape, shape, strict=True)
     ):

@@ -1,0 +1,60 @@
+"""PyTorch's front end. Importing this imports torch, and registers our operators with it."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from leantensor.arrays import views
+from leantensor.arrays.tensors import check_not_freed, has_tangent, wants_gradient
+from leantensor.dispatch.declaration import Declaration
+from leantensor.dispatch.front_end import FrontEnd
+from leantensor.dispatch.torch_operators import WithGradient, compute
+from leantensor.dispatch.torch_standard import STANDARD
+from leantensor.dispatch.tracing import is_exporting, is_ordinary, torch_is_watching
+
+Tensor = torch.Tensor
+
+# Our checks of shapes leave nothing in a trace, as is the case for torch's own.
+warnings.filterwarnings("ignore", category=torch.jit._trace.TracerWarning, module=r"leantensor\.")
+
+
+class TorchFrontEnd(FrontEnd):
+    standard = STANDARD
+
+    def adopt(self, value: Any, name: str) -> Any:
+        check_not_freed(value, name)
+        return value
+
+    def convert(self, value: Any, name: str, model: Any) -> Any:
+        return views.as_tensor_like(model, value, name)
+
+    def run(self, operation: Declaration, arguments: Sequence[Any]) -> Any:
+        tensors = [x for x in arguments if isinstance(x, Tensor)]
+        if not torch_is_watching(torch) and all(is_ordinary(torch, x) for x in tensors):
+            if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+                return WithGradient.apply(*arguments, operation)  # type: ignore[no-untyped-call]
+            return compute(operation, *arguments)
+        if operation.portable is not None and is_exporting(torch):
+            return operation.portable(STANDARD, *arguments)
+        if any(has_tangent(x) for x in tensors):  # torch would silently drop it
+            raise NotImplementedError("leantensor's operators have no forward-mode derivatives")
+        return getattr(torch.ops.leantensor, operation.name).default(*arguments)
+
+    def wants_gradient(self, array: Any) -> bool:
+        return wants_gradient(array)
+
+    def is_writable(self, value: object) -> bool:
+        return isinstance(value, Tensor)
+
+    def assign(self, target: Any, values: Any) -> None:
+        (target.detach() if target.requires_grad else target).copy_(values)
+
+    def sparse_rows(self, rows: Any, values: Any, shape: Sequence[int]) -> Any:
+        return torch.sparse_coo_tensor(
+            rows[None], values, tuple(shape), is_coalesced=True, check_invariants=False
+        )
+
+
+TORCH = TorchFrontEnd()

@@ -1,0 +1,135 @@
+"""The segment reductions and their gradients, declared for every front end."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from leantensor.arrays.views import dtype_name
+from leantensor.dispatch.declaration import Pullback, Result
+from leantensor.dispatch.front_ends import Operation, front_end_of, standard_for
+from leantensor.segment import backward, forward, portable
+from leantensor.segment.request import IDS, LOOKUP, ROWS, Request, bag_count
+from leantensor.sparse.slices import IndexedSlices
+
+_REQUEST = (
+    "Tensor? indices, Tensor? bounds, Tensor? weights, SymInt? segments, str grouping, str mode, "
+    "SymInt padding, bool check_indices"
+)
+_GRADIENT = f"Tensor grad, Tensor? data, SymInt rows, {_REQUEST}"
+_FIELDS = len(Request._fields)
+
+
+def reduce(data: Any, request: Request, sparse: bool) -> Any:
+    waits = request.check_indices or (request.grouping == IDS and request.segments is None)
+    return (REDUCE if waits else REDUCE_UNCHECKED)(data, bool(sparse), *request)
+
+
+def table_gradient(grad: Any, data: Any, rows: int, request: Request, sparse: bool) -> Any:
+    """Only max and min need `data`; if given, it sets the dtype."""
+    if not sparse:
+        return DENSE_GRADIENT(grad, data, rows, *request)
+    # An operation that returned a sparse tensor itself could not be traced.
+    used, values = SPARSE_GRADIENT(grad, data, rows, *request)
+    shape = (rows, *grad.shape[1:])
+    if isinstance(values, np.ndarray):
+        return IndexedSlices(values, used, shape, copy=False)
+    return front_end_of(values).sparse_rows(used, values, shape)
+
+
+def _on_request(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Signatures spell out a request's fields, last; the kernels take it whole."""
+    return lambda *arguments: function(*arguments[:-_FIELDS], Request(*arguments[-_FIELDS:]))
+
+
+def _device() -> Any:
+    return importlib.import_module("leantensor.segment.device")  # it imports torch
+
+
+def _reduce_shape(data: Any, sparse: bool, request: Request) -> Result:
+    segments = request.segments if request.grouping == IDS else bag_count(request)
+    return Result((segments, *data.shape[1:]), dtype_name(data))
+
+
+def _reduce_gradient(wanted: set[str], _: Any, data: Any, sparse: bool, *fields: Any) -> Pullback:
+    request = Request(*fields)
+    # Keeping the table would forbid changing it in place before the backward pass.
+    needs_data = request.mode in ("max", "min") or "weights" in wanted
+    settings = (request[3:], wanted, data.shape[0], sparse)
+    return Pullback(_reduce_backward, (data if needs_data else None, *request[:3]), settings)
+
+
+def _reduce_backward(
+    grad: Any, data: Any, indices: Any, bounds: Any, weights: Any,
+    settings: tuple[Any, ...], wanted: set[str], rows: int, sparse: bool,
+) -> dict[str, Any]:  # fmt: skip
+    request, gradients = Request(indices, bounds, weights, *settings), {}
+    if "data" in wanted:
+        extremes = standard_for(grad).constant(data) if request.mode in ("max", "min") else None
+        gradients["data"] = table_gradient(grad, extremes, rows, request, sparse)
+    if "weights" in wanted:
+        gradients["weights"] = WEIGHTS_GRADIENT(grad, data, *request)
+    return gradients
+
+
+def _second_gradient(wanted: set[str], _: Any, grad: Any, *rest: Any) -> Pullback:
+    request = Request(*rest[-_FIELDS:])._replace(segments=grad.shape[0])
+    return Pullback(_second_backward, request[:3], (request[3:], "weights" in wanted))
+
+
+def _second_backward(
+    grad: Any, indices: Any, bounds: Any, weights: Any, settings: tuple[Any, ...], for_weights: bool
+) -> dict[str, Any]:
+    """The gradient is the forward pass transposed, so its own gradient is the forward pass."""
+    request = Request(indices, bounds, weights, *settings)
+    if request.mode in ("max", "min") or for_weights:
+        raise RuntimeError("second derivatives need mode sum, mean or sqrt_n, and constant weights")
+    if request.grouping == LOOKUP:  # as bags of one, which leave the padding out
+        request = request._replace(indices=indices[:, None], grouping=ROWS)
+    return {"grad": reduce(grad, request, False)}
+
+
+def _rows_like(grad: Any, data: Any, rows: int | None) -> Result:
+    return Result((rows, *grad.shape[1:]), dtype_name(grad if data is None else data))
+
+
+REDUCE = Operation(
+    "segment_reduce",
+    f"(Tensor data, bool sparse, {_REQUEST}) -> Tensor",
+    shapes=_on_request(_reduce_shape),
+    cpu=_on_request(lambda data, sparse, request: forward.reduce(data, request)),
+    gpu=_on_request(lambda data, sparse, request: _device().reduce(data, request)),
+    portable=_on_request(portable.reduce),
+    gradient=_reduce_gradient,
+    waits=True,
+)
+REDUCE_UNCHECKED = replace(REDUCE, name="segment_reduce_unchecked", waits=False)
+DENSE_GRADIENT = Operation(
+    "segment_dense_gradient",
+    f"({_GRADIENT}) -> Tensor",
+    shapes=lambda grad, data, rows, *_: _rows_like(grad, data, rows),
+    cpu=_on_request(
+        lambda grad, data, rows, x: backward.table_gradient(grad, data, rows, x, False)[1]
+    ),
+    gpu=_on_request(lambda *arguments: _device().table_gradient(*arguments, sparse=False)[1]),
+    portable=_on_request(portable.table_gradient),
+    gradient=_second_gradient,
+)
+SPARSE_GRADIENT = Operation(
+    "segment_sparse_gradient",
+    f"({_GRADIENT}) -> (Tensor, Tensor)",
+    shapes=lambda grad, data, *_: [Result((None,), "int64"), _rows_like(grad, data, None)],
+    cpu=_on_request(lambda grad, data, rows, x: backward.table_gradient(grad, data, rows, x, True)),
+    gpu=_on_request(lambda *arguments: _device().table_gradient(*arguments, sparse=True)),
+    waits=True,
+)
+WEIGHTS_GRADIENT = Operation(
+    "segment_weights_gradient",
+    f"(Tensor grad, Tensor data, {_REQUEST}) -> Tensor",
+    shapes=_on_request(lambda grad, data, x: Result(x.weights.shape, dtype_name(x.weights))),
+    cpu=_on_request(backward.weights_gradient),
+    gpu=_on_request(lambda *arguments: _device().weights_gradient(*arguments)),
+    portable=_on_request(portable.weights_gradient),
+)
