@@ -4,7 +4,7 @@ BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: demo test lint check-wheel check-git bench bench-gpu examples
+.PHONY: demo test lint check-wheel check-git bench zoo bench-gpu examples
 
 demo: .venv/has-onnxruntime
 	$(BIN)/leantensor demo
@@ -28,6 +28,9 @@ check-git:
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ONLY)
+
+zoo: .venv/has-bench
+	$(BIN)/python -m benchmarks.zoo $(ONLY)
 
 bench-gpu: .venv/has-gpu
 	$(BIN)/python -m benchmarks.gpu

@@ -1,0 +1,1 @@
+"""Real models on real inputs, each audited. Run `make zoo`, or `python -m benchmarks.zoo NAME`."""
