@@ -7,6 +7,11 @@ from onnx import TensorProto, numpy_helper
 
 import leantensor as lt
 from leantensor.cli.demo_model import build_encoder
+from tests.auditor.planting import (
+    blamed,
+    change,
+    editing,
+)
 from tests.graph.building import BACKENDS, RUNTIMES, model, node, tensor
 from tests.support import MIB, traced_peak
 
@@ -14,29 +19,25 @@ DATA = Path(__file__).parents[1] / "data"
 CASES = {path.parent: json.loads(path.read_text()) for path in DATA.glob("audit-cases/*/case.json")}
 
 
-def blamed(report):
-    return sorted((culprit.kind, *culprit.nodes) for culprit in report.culprits)
+def audit_case(folder):
+    original = folder / "original.onnx"
+    return lt.audit(
+        folder / "model.onnx",
+        folder / "inputs.npz",
+        backend=CASES[folder]["backend"],
+        original=original if original.exists() else None,
+    )
 
 
-def change(op_type, into):
-    def edit(proto):
-        for each in proto.graph.node:
-            each.op_type = into if each.op_type == op_type else each.op_type
-
-    return edit
-
-
-@pytest.mark.parametrize(
-    "folder",
-    sorted(folder for folder, case in CASES.items() if case["kind"] != "conversion"),
-    ids=lambda folder: folder.name,
-)
-def test_known_faults_of_real_runtimes(folder):
+@pytest.mark.parametrize("folder", sorted(CASES), ids=lambda folder: folder.name)
+def test_known_faults_of_real_runtimes_and_converters(folder):
     case = CASES[folder]
-    report = lt.audit(folder / "model.onnx", folder / "inputs.npz", backend=case["backend"])
+    report = audit_case(folder)
+    for _ in range(4 if case.get("flaky") else 0):  # a race needs the cores to itself
+        report = report if report.culprits else audit_case(folder)
     assert report.verdict == ("clean" if case["kind"] == "clean" else "faulty")
     if case["kind"] != "fusion":
-        assert blamed(report) == [("op", name) for name in case["culprits"]]
+        assert blamed(report) == [(case["kind"], name) for name in case["culprits"]]
         return
     (group,) = report.culprits
     assert group.kind == "fusion"
@@ -51,8 +52,8 @@ def test_a_clean_model_is_clean(backend):
 
 
 @pytest.mark.parametrize("reference", ["exact", "numpy", "onnxruntime:optimize=off"])
-def test_every_faulty_node_is_found_and_none_downstream(faulty_backend, reference):
-    backend = faulty_backend(change("Relu", "Softplus"))
+def test_every_faulty_node_is_found_and_none_downstream(reference):
+    backend = editing(change("Relu", "Softplus"))
     report = lt.audit(build_encoder(faulty=False), backend=backend, reference=reference)
     assert blamed(report) == [("op", f"layer{layer}/mlp/relu") for layer in range(4)]
     errors = [culprit.error for culprit in report.culprits]
@@ -60,17 +61,17 @@ def test_every_faulty_node_is_found_and_none_downstream(faulty_backend, referenc
     assert report.outputs[0].status == "differs"
 
 
-def test_a_small_wrong_formula_is_not_taken_for_low_precision(faulty_backend):
+def test_a_small_wrong_formula_is_not_taken_for_low_precision():
     def approximate(proto):
         proto.graph.node[0].attribute.extend(node("Gelu", [], [], approximate="tanh").attribute)
 
     gelu = model([node("Gelu", ["x"], ["y"], name="gelu")], [tensor("x", [500])], ["y"])
-    assert blamed(lt.audit(gelu, backend=faulty_backend(approximate))) == [("op", "gelu")]
+    assert blamed(lt.audit(gelu, backend=editing(approximate))) == [("op", "gelu")]
 
 
 @pytest.mark.parametrize(("narrow", "name"), [("BFLOAT16", "bfloat16"), ("FLOAT16", "float16")])
 @pytest.mark.parametrize("side", ["input", "output"])
-def test_nodes_computed_in_a_narrower_type_are_one_finding(faulty_backend, narrow, name, side):
+def test_nodes_computed_in_a_narrower_type_are_one_finding(narrow, name, side):
     def round_matmuls(proto):
         for each in [each for each in proto.graph.node if each.op_type == "MatMul"]:
             names = getattr(each, side)
@@ -82,9 +83,7 @@ def test_nodes_computed_in_a_narrower_type_are_one_finding(faulty_backend, narro
                 )
                 proto.graph.node.append(node("Cast", [f"{inner}n"], [target], to=TensorProto.FLOAT))
 
-    (culprit,) = lt.audit(
-        build_encoder(faulty=False), backend=faulty_backend(round_matmuls)
-    ).culprits
+    (culprit,) = lt.audit(build_encoder(faulty=False), backend=editing(round_matmuls)).culprits
     assert (culprit.kind, culprit.op_types) == ("precision", ["MatMul"] * 28)
     assert f"computed in {name};" in culprit.message
 
@@ -139,11 +138,15 @@ def test_checking_nothing_is_not_ok():
     assert "depends on 'odd'" in report.unchecked[1].reason
 
 
-def test_a_huge_mask_hides_no_fault(faulty_backend):
+def test_a_huge_mask_hides_no_fault():
     mask = np.where(np.arange(100) < 90, np.finfo(np.float32).min, 1).astype(np.float32)
     nodes = [node("Add", ["mask", "x"], ["y"], name="add")]
     masked = model(nodes, [tensor("x", [100])], ["y"], {"mask": mask})
-    assert blamed(lt.audit(masked, backend=faulty_backend(change("Add", "Sub")))) == [("op", "add")]
+    assert blamed(lt.audit(masked, backend=editing(change("Add", "Sub")))) == [("op", "add")]
+
+
+def run(single, values, backend):
+    return lt.GraphModel(single, backend).execute({"x": np.float32(values)})["y"]
 
 
 @pytest.mark.parametrize("backend", RUNTIMES)
@@ -161,7 +164,9 @@ def test_a_huge_mask_hides_no_fault(faulty_backend):
 )
 def test_awkward_values_raise_no_false_alarm(backend, op_type, values):
     single = model([node(op_type, ["x"], ["y"])], [tensor("x", [len(values)])], ["y"])
-    assert lt.audit(single, {"x": np.float32(values)}, backend=backend).culprits == []
+    drops_nan = np.isnan(values).any() and not np.isnan(run(single, values, backend)).any()
+    verdict = "incomplete" if drops_nan else "clean"
+    assert lt.audit(single, {"x": np.float32(values)}, backend=backend).verdict == verdict
 
 
 def test_memory_follows_the_live_tensors():

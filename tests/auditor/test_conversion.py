@@ -6,19 +6,15 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
+from onnxruntime import quantization
+from onnxruntime.transformers import float16 as converter
 
 import leantensor as lt
 from leantensor.cli.demo_model import build_encoder
+from tests.auditor.planting import editing, normal
 from tests.graph.building import model, node, tensor
 
-quantization = pytest.importorskip("onnxruntime.quantization")
-converter = pytest.importorskip("onnxruntime.transformers.float16")
-
 CASES = Path(__file__).parents[1] / "data" / "audit-cases"
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
 
 def chain(shape, *links, **weights):
@@ -153,7 +149,9 @@ def test_an_overflow_is_named_though_the_backend_hides_it():
 
 def test_an_overflow_that_does_no_harm_is_no_break():
     original = chain([64], ("square", "Mul", "x"), ("squash", "Tanh"))
-    assert lt.audit(float16(original), {"x": normal(64) * 300}, original=original).ok
+    assert (
+        lt.audit(float16(original), {"x": normal(64) * 300}, original=original).verdict == "clean"
+    )
 
 
 @pytest.mark.parametrize("lowest", [-np.inf, -65504, -1e4])
@@ -203,7 +201,7 @@ def test_impact_outranks_local_error():
     assert (loud.impact, faint.impact) == pytest.approx((0.99, 0.01), abs=0.002)
 
 
-def test_narrowed_nodes_are_ordered_by_impact(faulty_backend):
+def test_narrowed_nodes_are_ordered_by_impact():
     def round_products(proto):
         for each in [x for x in proto.graph.node if x.op_type == "Mul"]:
             name, each.output[0] = each.output[0], f"{each.output[0]}/wide"
@@ -217,18 +215,9 @@ def test_narrowed_nodes_are_ordered_by_impact(faulty_backend):
     ]
     weights = {"a": np.float32([1e-5]), "b": np.float32([1.1])}
     graph = model(nodes, [tensor("x", [99])], ["y"], weights)
-    report = lt.audit(graph, backend=faulty_backend(round_products))
+    report = lt.audit(graph, backend=editing(round_products))
     assert blamed(report) == [("precision", "loud", "faint")]
     assert [x.impact > 0.9 for x in report.nodes[:2]] == [False, True]
-
-
-def test_matching_nothing_is_trouble_and_matching_little_is_said():
-    original = chain([4], ("a", "Neg"), ("b", "Abs"), ("c", "Exp"))
-    with pytest.raises(ValueError, match="nothing in the model could be compared"):
-        lt.audit(chain([4], ("d", "Neg")), original=original)
-    report = lt.audit(chain([4], ("a", "Neg"), ("e", "Abs"), ("f", "Exp")), original=original)
-    assert report.verdict == "incomplete"
-    assert "Only 1 of 3 nodes" in report.notes[0]
 
 
 def test_raise_if_failed_names_the_culprits():

@@ -6,9 +6,11 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 import leantensor as lt
-from leantensor.backends import resolving
-from leantensor.backends.builtin import BuiltinBackend
-from leantensor.graph.executor import bind_node
+from tests.auditor.planting import (
+    editing,
+    replacing,
+    wrapping,
+)
 from tests.graph.building import BACKENDS, RUNTIMES, model, node, tensor
 
 RNG = np.random.default_rng(0)
@@ -20,42 +22,12 @@ def audit_one(op_type, x, backend, weights=None, inputs=None, **attributes):
     return lt.audit(single, {"x": x}, backend=backend)
 
 
-@pytest.fixture
-def wrapped_backend(monkeypatch):
-    """The spec of a backend that passes each node's float32 inputs and outputs through edits."""
-
-    def install(before, after):
-        def edited(edit, values):
-            return [edit(x) if x is not None and x.dtype == np.float32 else x for x in values]
-
-        class Program:
-            def __init__(self, graph):
-                self.graph, self.input_names = graph, [spec.name for spec in graph.inputs]
-
-            def run(self, feeds):
-                live = {"": None, **self.graph.weights, **feeds}
-                for each in self.graph.nodes:
-                    operands = edited(before, [live[name] for name in each.operands])
-                    results = edited(after, bind_node(self.graph, each).run(operands))
-                    live |= dict(zip(each.outputs, results, strict=True)) | {"": None}
-                return live
-
-        class Wrapped(BuiltinBackend):
-            def compile(self, graph, throwaway):
-                return Program(graph)
-
-        monkeypatch.setitem(resolving._BACKENDS, "wrapped", Wrapped)
-        return "wrapped"
-
-    return install
-
-
 def to_bfloat16(x):
     return x.astype(ml_dtypes.bfloat16).astype(np.float32)
 
 
 @pytest.mark.parametrize("before", [to_bfloat16, np.asarray])
-def test_bfloat16_is_one_finding_despite_cancellation_and_overflow(wrapped_backend, before):
+def test_bfloat16_is_one_finding_despite_cancellation_and_overflow(before):
     lowest = numpy_helper.from_array(np.finfo(np.float32).min)
     nodes = [
         node("Constant", [], ["lowest"], value=lowest),
@@ -64,16 +36,16 @@ def test_bfloat16_is_one_finding_despite_cancellation_and_overflow(wrapped_backe
     ]
     weights = {"keep": np.float32([0, 1]), "shift": RNG.standard_normal(5000, np.float32)}
     masked = model(nodes, [tensor("x", [5000])], ["mask", "sum"], weights)
-    (culprit,) = lt.audit(masked, backend=wrapped_backend(before, to_bfloat16)).culprits
+    (culprit,) = lt.audit(masked, backend=wrapping(before, to_bfloat16)).culprits
     assert (culprit.kind, len(culprit.nodes)) == ("precision", 3)
     assert "computed in bfloat16;" in culprit.message
 
 
-def test_a_faulty_node_may_leave_an_output_unnamed(wrapped_backend):
+def test_a_faulty_node_may_leave_an_output_unnamed():
     weights = {name: RNG.standard_normal((1, 4, 4), np.float32) for name in "wr"}
     nodes = [node("RNN", ["x", "w", "r"], ["", "y"], hidden_size=4)]
     recurrent = model(nodes, [tensor("x", [3, 2, 4])], ["y"], weights)
-    report = lt.audit(recurrent, backend=wrapped_backend(np.asarray, lambda x: x * 1.001))
+    report = lt.audit(recurrent, backend=wrapping(np.asarray, lambda x: x * 1.001))
     assert [culprit.kind for culprit in report.culprits] == ["op"]
 
 
@@ -89,7 +61,9 @@ def test_resize_rounds_its_size_in_the_type_of_the_scale(backend):
 def test_what_a_right_node_does_is_right_at_the_output_too(backend):
     x = RNG.standard_normal((1, 2, 14, 900), np.float32)
     sizes = {"s": np.int64([1, 2, 42, 1100])}
-    assert audit_one("Resize", x, backend, sizes, ["x", "", "", "s"], mode="cubic").ok
+    assert (
+        audit_one("Resize", x, backend, sizes, ["x", "", "", "s"], mode="cubic").verdict == "clean"
+    )
     nodes = [node("Cast", ["x"], ["y"], to=TensorProto.UINT8)]
     cast = model(nodes, [tensor("x", [2])], [tensor("y", [2], np.uint8)])
     assert lt.audit(cast, {"x": np.float32([-9, 300])}, backend=backend).verdict == "clean"
@@ -101,8 +75,8 @@ def test_the_sum_of_a_blank_image_may_drift(backend):
     assert audit_one("GlobalAveragePool", blank, backend).verdict == "clean"
 
 
-def test_the_sum_of_a_varied_image_may_not(wrapped_backend):
-    backend = wrapped_backend(np.asarray, lambda x: x * 1.0002)
+def test_the_sum_of_a_varied_image_may_not():
+    backend = wrapping(np.asarray, lambda x: x * 1.0002)
     varied = RNG.random((1, 1, 256, 256), np.float32)
     assert audit_one("GlobalAveragePool", varied, backend).verdict == "faulty"
 
@@ -118,7 +92,9 @@ def test_a_slice_to_the_end_is_clean(backend):
 
 
 def test_a_float32_constant_in_the_definition_is_no_fault():
-    assert not audit_one("HardSwish", RNG.standard_normal(99), "onnxruntime").culprits
+    sixth = float(np.float32(1 / 6))
+    as_defined = replacing("HardSwish", lambda xs, _: [xs[0] * np.clip(xs[0] * sixth + 0.5, 0, 1)])
+    assert audit_one("HardSwish", RNG.standard_normal(99), as_defined).verdict == "clean"
 
 
 @pytest.mark.parametrize("precision", ["f32", "bf16"])
@@ -143,28 +119,28 @@ def test_nearest_may_settle_a_tie_either_way(backend, shape, inputs, target):
 
 
 @pytest.mark.parametrize(("scale", "wrong"), [(0.5, "round_prefer_ceil"), (0.7, "floor")])
-def test_nearest_may_not_use_another_mode(faulty_backend, scale, wrong):
+def test_nearest_may_not_use_another_mode(scale, wrong):
     def edit(proto):
         proto.graph.node[0].attribute.extend(node("Resize", [], [], nearest_mode=wrong).attribute)
 
     x, scales = RNG.standard_normal(30, np.float32), {"s": np.float32([scale])}
-    report = audit_one("Resize", x, faulty_backend(edit), scales, ["x", "", "s"])
+    report = audit_one("Resize", x, editing(edit), scales, ["x", "", "s"])
     assert [culprit.kind for culprit in report.culprits] == ["op"]
 
 
 @pytest.mark.parametrize("rounded", [["w"], ["w", "b"]])
-def test_weights_alone_in_bfloat16_are_a_precision_finding(wrapped_backend, rounded):
+def test_weights_alone_in_bfloat16_are_a_precision_finding(rounded):
     weights = {"w": RNG.standard_normal((9, 9), np.float32), "b": RNG.random(9, np.float32)}
     shapes = [weights[name].shape for name in rounded]
-    backend = wrapped_backend(lambda x: to_bfloat16(x) if x.shape in shapes else x, np.asarray)
+    backend = wrapping(lambda x: to_bfloat16(x) if x.shape in shapes else x, np.asarray)
     report = audit_one("Gemm", RNG.random((4, 9), np.float32), backend, weights, ["x", "w", "b"])
     assert [culprit.kind for culprit in report.culprits] == ["precision"]
 
 
-def test_a_scalar_that_rounds_alike_in_two_formats_does_not_name_the_other(wrapped_backend):
+def test_a_scalar_that_rounds_alike_in_two_formats_does_not_name_the_other():
     weights = {"a": np.float32(2**0.5), "b": np.float32(0.3), "c": np.float32(0.7)}
     nodes = [node("Mul", ["x", name], [name.upper()]) for name in weights]
-    backend = wrapped_backend(lambda x: x if x.ndim else to_bfloat16(x), np.asarray)
+    backend = wrapping(lambda x: x if x.ndim else to_bfloat16(x), np.asarray)
     scaled = model(nodes, [tensor("x", [99])], list("ABC"), weights)
     (culprit,) = lt.audit(scaled, backend=backend).culprits
     assert "in bfloat16;" in culprit.message

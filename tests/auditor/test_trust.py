@@ -1,33 +1,30 @@
 """Crashes, hangs, control flow and foreign operators: the audit goes on, and blames rightly."""
 
-import platform
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import leantensor as lt
 from leantensor.graph.structure import subgraphs
-from tests.auditor.test_audit import blamed
+from tests.auditor.planting import (
+    blamed,
+    editing,
+)
 from tests.backends.sabotaging import HANG, chain
 from tests.graph.building import RUNTIMES, graph, model, node, tensor
-
-pytest.importorskip("onnxruntime")
 
 
 def statuses(report):
     return {each.name: each.status for each in report.nodes}
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 traps")
 def test_a_real_crash_is_survived():
-    operands = [tensor(name, [3], np.int32) for name in "ab"]
-    nodes = [node("Div", ["a", "b"], ["q"], name="div"), node("Abs", ["b"], ["y"], name="abs")]
-    dividing = model(nodes, operands, [tensor(name, [3], np.int32) for name in "qy"])
-    report = lt.audit(dividing, {"a": np.int32([-(2**31)] * 3), "b": np.int32([-1] * 3)})
-    assert statuses(report)["abs"] == "ok"
-    if statuses(report)["div"] != "faulty":
-        pytest.skip("this onnxruntime guards the division")
-    assert "SIGFPE" in report.culprits[0].message
+    """ONNX Runtime 1.32 segfaults while it optimises this export."""
+    path = Path(__file__).parents[1] / "data/embedding-bags/dynamo-2.14-mean-unoptimised.onnx"
+    report = lt.audit(path)
+    assert report.verdict == "faulty"
+    assert any("SIGSEGV" in culprit.message for culprit in report.culprits)
 
 
 def test_an_abort_is_blamed_on_its_node_in_silence(sabotage, capfd):
@@ -80,8 +77,8 @@ def sine_becomes_cosine(proto):
 
 
 @pytest.mark.parametrize("iteration", [0, 37, 99])
-def test_a_nested_node_is_blamed_and_its_containers_are_not(faulty_backend, iteration):
-    backend = faulty_backend(sine_becomes_cosine)
+def test_a_nested_node_is_blamed_and_its_containers_are_not(iteration):
+    backend = editing(sine_becomes_cosine)
     report = lt.audit(sine_in_iteration(iteration, 100), backend=backend)
     assert blamed(report) == [("op", "loop/body/if/then_branch/Sin")]
     assert {x.name for x in report.unchecked} == {"loop", "loop/body/if"}
@@ -94,16 +91,14 @@ def test_a_crash_inside_a_loop_is_blamed_on_the_inner_node(sabotage):
     assert blamed(report) == [("op", "loop/body/sin")]
 
 
-def test_a_wrong_container_of_right_nodes_is_the_culprit(faulty_backend):
+def test_a_wrong_container_of_right_nodes_is_the_culprit():
     def backwards(proto):
         for each in (x for x in proto.graph.node if x.op_type == "Scan"):
             each.attribute.extend(node("Scan", [], [], scan_input_directions=[1]).attribute)
 
     body = graph([node("Sin", ["row"], ["out"], name="sin")], [tensor("row", [3])], ["out"])
     scan = node("Scan", ["x"], ["y"], name="scan", body=body, num_scan_inputs=1)
-    report = lt.audit(
-        model([scan], [tensor("x", [5, 3])], ["y"]), backend=faulty_backend(backwards)
-    )
+    report = lt.audit(model([scan], [tensor("x", [5, 3])], ["y"]), backend=editing(backwards))
     assert blamed(report) == [("op", "scan")]
     assert statuses(report)["scan/body/sin"] == "ok"
 
@@ -126,40 +121,41 @@ def test_rounding_in_a_long_loop_is_no_fault(backend, kind):
     "odd",
     [
         node("RandomUniformLike", ["state"], ["z"], name="odd"),
-        node("Gelu", ["state"], ["z"], name="odd", domain="com.microsoft"),
+        node("Trilu", ["square"], ["z"], name="odd", domain="com.microsoft"),
     ],
 )
-def test_an_uncheckable_inner_node_leaves_the_others_checked(faulty_backend, odd):
-    looping = loop([odd, node("Sin", ["z"], ["next"], name="sin")], 3, domains=["com.microsoft"])
+def test_an_uncheckable_inner_node_leaves_the_others_checked(odd):
+    nodes = [node("Reshape", ["state", "sides"], ["square"]), odd]
+    nodes += [node("Reshape", ["z", "row"], ["flat"]), node("Sin", ["flat"], ["next"], name="sin")]
+    looping = loop(nodes, 3, {"sides": [2, 4], "row": [8]}, domains=["com.microsoft"])
     report = lt.audit(looping)
     assert report.verdict == "incomplete"
     assert {x.name for x in report.unchecked} == {"loop", "loop/body/odd"}
-    report = lt.audit(looping, backend=faulty_backend(sine_becomes_cosine))
+    report = lt.audit(looping, backend=editing(sine_becomes_cosine))
     assert blamed(report) == [("op", "loop/body/sin")]
 
 
-def with_contrib_operators():
-    contrib = {"domain": "com.microsoft"}
+def with_unknown_operators():
     nodes = [
-        node("FusedMatMul", ["x", "w"], ["a"], name="matmul", alpha=0.5, **contrib),
-        node("Gelu", ["a"], ["b"], name="gelu", **contrib),
-        node("SkipLayerNormalization", ["b", "x", "gain"], ["c"], name="norm", **contrib),
-        node("Sin", ["c"], ["y"], name="sin"),
+        node("Inverse", ["x"], ["a"], name="inverse", domain="com.microsoft"),
+        node("Trilu", ["a"], ["b"], name="upper", domain="com.microsoft"),
+        node("Sin", ["b"], ["y"], name="sin"),
     ]
-    weights = {"w": np.eye(4, dtype=np.float32), "gain": np.ones(4, np.float32)}
-    return model(nodes, [tensor("x", [1, 3, 4])], ["y"], weights, domains=["com.microsoft"])
+    return model(nodes, [tensor("x", [4, 4])], ["y"], domains=["com.microsoft"])
 
 
 @pytest.mark.parametrize("reference", ["exact", "same"])
 @pytest.mark.parametrize("backend", ["numpy", *RUNTIMES])
-def test_contrib_operators_are_unchecked_and_the_audit_goes_on(backend, reference):
+def test_unknown_operators_are_unchecked_and_the_audit_goes_on(backend, reference):
     reference = backend if reference == "same" else reference
-    report = lt.audit(with_contrib_operators(), backend=backend, reference=reference)
-    assert report.verdict == "incomplete"
-    assert [x.name for x in report.unchecked] == ["matmul", "gelu", "norm"]
+    report = lt.audit(with_unknown_operators(), backend=backend, reference=reference)
+    assert (report.verdict, report.ok) == ("incomplete", True)
+    assert [x.name for x in report.unchecked] == ["inverse", "upper"]
     assert statuses(report)["sin"] == "ok"
+    # Its values came from the backend, so their agreeing shows nothing.
+    assert [x.status for x in report.outputs] == ["unchecked"]
 
 
-def test_a_crash_on_a_contrib_operator_is_still_a_finding(sabotage):
-    sabotage("os.abort()", "any(x.op_type == 'Gelu' for x in graph.nodes)")
-    assert blamed(lt.audit(with_contrib_operators())) == [("op", "gelu")]
+def test_a_crash_on_an_unknown_operator_is_still_a_finding(sabotage):
+    sabotage("os.abort()", "any(x.op_type == 'Trilu' for x in graph.nodes)")
+    assert blamed(lt.audit(with_unknown_operators())) == [("op", "upper")]

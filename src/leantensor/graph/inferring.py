@@ -1,12 +1,13 @@
 """The types of the tensors that nodes write, which most models leave undeclared."""
 
-from onnx import helper, shape_inference
+from onnx import ModelProto, helper, numpy_helper, shape_inference
 
 from leantensor.graph.encoding import onnx_type_of
 from leantensor.graph.loading import read_spec
 from leantensor.graph.serializing import model_without_weights
 from leantensor.graph.structure import Graph, TensorSpec
 
+_MOST_SETTINGS = 64
 _WRITE_SEQUENCES = frozenset(
     {"SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SplitToSequence"}
 )
@@ -14,7 +15,7 @@ _WRITE_SEQUENCES = frozenset(
 
 def computed_types(graph: Graph) -> dict[str, TensorSpec]:
     """A spec for each, in running order. Only a size that the model declares and fixes is kept."""
-    inferred = _infer(graph)
+    inferred = infer_types(graph)
     specs = {}
     for node in graph.nodes:
         for name in node.writes:
@@ -28,16 +29,22 @@ def computed_types(graph: Graph) -> dict[str, TensorSpec]:
     return specs
 
 
-def _infer(graph: Graph) -> dict[str, TensorSpec]:
-    model = model_without_weights(graph)
-    declared = {value.name for value in model.graph.input}
-    model.graph.input.extend(
-        helper.make_tensor_value_info(name, onnx_type_of(array.dtype), array.shape)
-        for name, array in graph.weights.items()
-        if name not in declared
-    )
+def infer_types(graph: Graph) -> dict[str, TensorSpec]:
     try:
-        typed = shape_inference.infer_shapes(model).graph
+        typed = shape_inference.infer_shapes(typed_model(graph), data_prop=True).graph
     except (shape_inference.InferenceError, ValueError):
         return {}  # The model may still run, on the types that it declares.
     return {value.name: read_spec(value) for value in (*typed.value_info, *typed.output)}
+
+
+def typed_model(graph: Graph) -> ModelProto:
+    """The model for inference: of the weights, only those that may be shapes or axes have data."""
+    model = model_without_weights(graph)
+    declared = {value.name for value in model.graph.input}
+    for name, array in graph.weights.items():
+        if name not in declared and array.size <= _MOST_SETTINGS:
+            model.graph.initializer.append(numpy_helper.from_array(array, name))
+        elif name not in declared:
+            info = helper.make_tensor_value_info(name, onnx_type_of(array.dtype), array.shape)
+            model.graph.input.append(info)
+    return model

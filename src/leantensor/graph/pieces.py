@@ -1,5 +1,6 @@
 """Cut pieces out of a graph, so that they can run on their own."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
@@ -31,13 +32,14 @@ def cut(
     outputs: Sequence[str] | None = None,
     *,
     constants: Mapping[str, Array] | None = None,
+    declared: Mapping[str, TensorSpec] = MappingProxyType({}),
 ) -> Graph:
     """A graph of just `nodes`, which need not be connected. No array is copied.
 
     A tensor that they read from outside becomes a weight if it is in `constants` (by default,
     the weights of `graph`), and otherwise an input with the type and shape it has in `values`.
     `outputs` defaults to all that the nodes write. They are left undeclared, so that a backend
-    works out their types and shapes for itself.
+    works out their types and shapes for itself. A tensor in `declared` is declared so instead.
     """
     constants = graph.weights if constants is None else constants
     written = dict.fromkeys(name for node in nodes for name in node.writes)
@@ -47,14 +49,17 @@ def cut(
 
     weights = {name: read_only(constants[name]) for name in outside if name in constants}
     inputs = tuple(_describe(name, values, graph) for name in outside if name not in weights)
+    inputs = tuple(_opened(x, declared[x.name]) if x.name in declared else x for x in inputs)
+    typed = (name for name in written if name in declared and declared[name].dtype is not None)
+    types = {name: replace(declared[name], name=name) for name in typed}
     return Graph(
         nodes=sort_nodes(nodes, outside, outputs),
         inputs=inputs,
-        outputs=tuple(map(TensorSpec, outputs)),
+        outputs=tuple(types.get(name, TensorSpec(name)) for name in outputs),
         weights=MappingProxyType(weights),
         opsets=graph.opsets,
         ir_version=graph.ir_version,
-        value_types=MappingProxyType({spec.name: spec for spec in inputs}),
+        value_types=MappingProxyType(types | {spec.name: spec for spec in inputs}),
     )
 
 
@@ -124,6 +129,18 @@ def _rename_reads(proto: NodeProto, renamed: Mapping[str, str]) -> None:
             _rename_reads(inner, visible)
         for value in (*body.output, *body.value_info):
             value.name = visible.get(value.name, value.name)
+
+
+def _opened(spec: TensorSpec, declared: TensorSpec) -> TensorSpec:
+    """`spec` with each size left open, unless the declaration fixes it."""
+    if spec.shape is None:
+        return spec
+    dims = declared.shape if len(declared.shape or ()) == len(spec.shape) else None
+    shape = (
+        dim if dim == size or isinstance(dim, str) else f"{spec.name}.{axis}"
+        for axis, (dim, size) in enumerate(itertools.zip_longest(dims or (), spec.shape))
+    )
+    return replace(spec, shape=tuple(shape))
 
 
 def _describe(name: str, values: Mapping[str, Value], graph: Graph) -> TensorSpec:

@@ -1,48 +1,53 @@
 """Measure how far a value is from the reference's, in units of what is allowed."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from leantensor.arrays.dtypes import FLOAT64, Array, DType, float_info, kind_of
+from leantensor.arrays.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, float_info, kind_of
 from leantensor.comparison.summary import unravel
 from leantensor.graph.structure import Value, describe_value
+from leantensor.kernels.cpu.scoring import Scores, score
 
-_CHUNK = 2**15
-_SAMPLE = 2**13
+_SAMPLE = 2**11
+_MASK_RATIO = 2**12  # values this much larger than most small ones only stand for infinity
 
 
-@dataclass(frozen=True)
-class Allowance:
-    """An element may be off by `relative * |reference| + absolute + each[index]`."""
+class Allowance(NamedTuple):
+    """An element's unit is `relative * |reference| + absolute + each`, after its `slack`."""
 
     relative: float = 0.0
     absolute: float = 0.0
     each: Array | None = None
+    slack: Array | None = None
 
 
 @dataclass(frozen=True)
 class Deviation:
-    score: float = 0.0  # the largest error in units of its allowance
-    error: float = 0.0  # the relative L2 error over the finite elements
+    score: float = 0.0  # the largest error, in units
+    typical: float = 0.0  # the root mean square of the errors, in units
+    gap: float = 0.0  # the L2 norm of the finite errors
+    size: float = 0.0  # that of the finite expected values
     index: tuple[int, ...] | None = None  # where the score is highest
     got: float | None = None
     expected: float | None = None
     mismatch: str | None = None  # another shape or type, which leaves nothing to measure
-    note: str | None = None  # said in place of the usual description
 
     @property
-    def severity(self) -> float:
-        """For ranking: a wrong shape or a stray NaN outranks any finite error."""
+    def error(self) -> float:
+        """The relative L2 error; infinite for a wrong shape or a stray NaN or infinity."""
         values = (self.got, self.expected)
-        stray = any(isinstance(x, float) and not math.isfinite(x) for x in values)
-        return math.inf if self.mismatch or stray else self.error
+        if self.mismatch or any(isinstance(x, float) and not math.isfinite(x) for x in values):
+            return math.inf
+        return self.gap / self.size if self.size and self.gap < math.inf else self.gap and math.inf
 
     def describe(self) -> str:
-        if text := self.note or self.mismatch:
-            return text
+        if self.mismatch:
+            return self.mismatch
         got, expected = (_format(x, self.got, self.expected) for x in (self.got, self.expected))
         place = f" at {list(self.index)}" if self.index else ""
         return f"gives {got} for {expected}{place}"
@@ -59,6 +64,25 @@ def is_float(value: Value) -> bool:
     return isinstance(value, np.ndarray) and kind_of(value.dtype) == "float"
 
 
+def is_half(value: Value) -> bool:
+    return is_float(value) and value.itemsize == 2
+
+
+def are_alike(a: Value, b: Value) -> bool:
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape
+
+
+def cast_like(value: Value, model: Value) -> Value:
+    """`value` in the type of `model`, if both are numbers of one kind."""
+    if isinstance(value, list) and isinstance(model, list) and model:
+        return [cast_like(item, model[0]) for item in value]
+    arrays = isinstance(value, np.ndarray) and isinstance(model, np.ndarray)
+    if not arrays or kind_of(value.dtype) != kind_of(model.dtype):
+        return value
+    with np.errstate(all="ignore"):
+        return value.astype(model.dtype, copy=False)
+
+
 def roundoff(dtype: DType) -> float:
     return float(float_info(dtype).eps) / 2
 
@@ -69,20 +93,21 @@ def underflow(dtype: DType) -> float:
     return float(info.smallest_normal if info.nexp >= 8 else info.smallest_subnormal)
 
 
+@functools.lru_cache(256)
+def sample_places(size: int, count: int) -> Array:
+    """The same positions for every array of a size."""
+    if size <= count:
+        return np.arange(size)
+    return np.sort(np.random.default_rng(0).integers(size, size=count))
+
+
 def typical_size(array: Array) -> float:
-    """The median magnitude of the finite, nonzero elements, estimated from a sample."""
-    places = np.random.default_rng(0).integers(max(array.size, 1), size=_SAMPLE)
-    for values in (array.flat[places], array) if array.size > _SAMPLE else (array,):
-        sizes = np.abs(values[(values != 0) & np.isfinite(values)].astype(FLOAT64))
+    """The median magnitude, from a sample, without zeros, infinities and masks."""
+    for values in (array.flat[sample_places(array.size, _SAMPLE)], array):
+        sizes = np.sort(np.abs(values[(values != 0) & np.isfinite(values)].astype(FLOAT64)))
         if sizes.size:
-            return float(np.median(sizes))
+            return float(sizes[(sizes / _MASK_RATIO <= sizes[sizes.size // 10]).sum() // 2])
     return 0.0
-
-
-def root_mean_square(array: Array) -> float:
-    finite = array[np.isfinite(array)]
-    largest = float(finite.max(initial=0))
-    return largest * math.sqrt(np.mean(np.square(finite / largest))) if largest else 0.0
 
 
 def tensor_pairs(got: Value, expected: Value) -> Iterator[tuple[Value, Value]]:
@@ -95,21 +120,35 @@ def tensor_pairs(got: Value, expected: Value) -> Iterator[tuple[Value, Value]]:
 
 
 def measure(got: Value, expected: Value, allowance: Allowance) -> Deviation:
-    """Compare one pair. NaNs and infinities must match, and so must all that is not a float."""
+    """Compare one pair. Their types must match, and so must their NaNs and infinities."""
     if not (isinstance(got, np.ndarray) and isinstance(expected, np.ndarray)):
         same = got is expected is None or (isinstance(got, dict) and got == expected)
         return Deviation() if same else _mismatch(got, expected)
-    if got.shape != expected.shape or kind_of(got.dtype) != kind_of(expected.dtype):
+    are_strings = got.dtype.kind in "OUT" and expected.dtype.kind in "OUT"
+    if got.shape != expected.shape or not (got.dtype == expected.dtype or are_strings):
         return _mismatch(got, expected)
-    if np.array_equal(got, expected):
+    if not got.size or (not is_float(got) and np.array_equal(got, expected)):
         return Deviation()
-    with np.errstate(all="ignore"):
-        position, score, error = _scan(got, expected, allowance)
-    if not score:
-        return Deviation(error=error)
+    worst, position, *squares = _score(got, expected, allowance)
+    total, gap, size = map(math.sqrt, squares)
+    if not worst:
+        return Deviation(gap=gap, size=size)
     index = unravel(position, got.shape)
-    got_value, expected_value = (np.asarray(x[index]).item() for x in (got, expected))
-    return Deviation(score, error, index, got_value, expected_value)
+    values = (np.asarray(x[index]).item() for x in (got, expected))
+    return Deviation(worst, total / math.sqrt(got.size), gap, size, index, *values)
+
+
+def _score(got: Array, expected: Array, allowance: Allowance) -> Scores:
+    if kind_of(got.dtype) in ("other", "complex"):
+        got, expected = (got != expected).astype(FLOAT32), np.zeros(got.shape, FLOAT32)
+        return score(got, expected, *allowance)._replace(size_squares=got.size)
+    if not is_float(got):
+        wide, exact = got.astype(FLOAT64), expected.astype(FLOAT64)
+        is_merged = (wide == exact) & (got != expected)  # float64 cannot tell large integers apart
+        got, expected = np.where(is_merged, np.nextafter(wide, np.inf), wide), exact
+    elif got.dtype not in (FLOAT16, FLOAT32, FLOAT64):
+        got, expected = got.astype(FLOAT32), expected.astype(FLOAT32)
+    return score(got, expected, *allowance)
 
 
 def _mismatch(got: Value, expected: Value) -> Deviation:
@@ -117,46 +156,33 @@ def _mismatch(got: Value, expected: Value) -> Deviation:
     return Deviation(math.inf, math.inf, mismatch=text)
 
 
-def _scan(got: Array, expected: Array, allowance: Allowance) -> tuple[int, float, float]:
-    """The worst position, its score, and the relative L2 error."""
-    if kind_of(got.dtype) in ("other", "complex"):
-        different = (got != expected).reshape(-1)
-        return int(different.argmax()), math.inf, float(different.mean())
-    flat = [x.reshape(-1) for x in (got, expected)]
-    each = None if allowance.each is None else allowance.each.reshape(-1)
-    worst, highest, gap_norm, size_norm = 0, 0.0, 0.0, 0.0
-    for start in range(0, got.size, _CHUNK):
-        chunk = slice(start, start + _CHUNK)
-        gap, size = _gap_and_size(flat[0][chunk], flat[1][chunk])
-        allowed = size * allowance.relative + allowance.absolute
-        if each is not None:
-            allowed += each[chunk]
-        scores = np.where((gap == 0) | (allowed == math.inf), 0, gap / allowed)
-        position = int(scores.argmax())
-        if scores[position] > highest:
-            worst, highest = start + position, float(scores[position])
-        gap[gap == math.inf] = 0
-        gap_norm = math.hypot(gap_norm, math.sqrt(np.square(gap).sum()))
-        size_norm = math.hypot(size_norm, math.sqrt(np.square(size).sum()))
-    error = gap_norm / size_norm if size_norm else math.inf if gap_norm else 0.0
-    return worst, highest, math.inf if math.isnan(error) else error
+def furthest(got: Value, expected: Value) -> Deviation:
+    """With the element that is furthest off. Numbers of one kind may differ in their type."""
+    found = []
+    for pair in tensor_pairs(got, expected):
+        widest = max(pair, key=lambda x: getattr(x, "itemsize", 0))
+        a, b = (cast_like(x, widest) for x in pair)
+        found.append(measure(a, b, Allowance(absolute=1)))
+    return worst_of(found)
 
 
-def _gap_and_size(got: Array, expected: Array) -> tuple[Array, Array]:
-    """|got - expected|, infinite where they disagree about NaN or inf; and finite |expected|."""
-    x, y = got.astype(FLOAT64), expected.astype(FLOAT64)
-    gap, size = np.abs(x - y), np.abs(y)
-    if kind_of(got.dtype) != "float":
-        return np.maximum(gap, got != expected), size  # float64 can merge large integers
-    special = ~np.isfinite(gap)
-    if special.any():
-        agree = (x == y) | (np.isnan(x) & np.isnan(y))
-        gap[special] = np.where(agree[special], 0, math.inf)
-        size[~np.isfinite(size)] = 0
-    return gap, size
+def worst_of(deviations: Iterable[Deviation]) -> Deviation:
+    return max(deviations, key=lambda each: each.error, default=Deviation())
+
+
+def output_error(got: Mapping[str, Value], expected: Mapping[str, Value]) -> float:
+    """The worst output's relative L2 error. NaN if one is missing."""
+    if expected.keys() - got.keys():
+        return math.nan
+    return worst_of(furthest(got[name], expected[name]) for name in expected).error
 
 
 def distance(a: Array, b: Array) -> Array:
-    """|a - b| for each element, infinite where they disagree about NaN or inf."""
+    """|a - b| for each element, infinite where they disagree about NaN or infinity."""
+    if kind_of(b.dtype) in ("other", "complex"):
+        return np.asarray(a != b, FLOAT64)
     with np.errstate(all="ignore"):
-        return _gap_and_size(a.reshape(-1), b.reshape(-1))[0].reshape(a.shape)
+        x, y = a.astype(FLOAT64), b.astype(FLOAT64)
+        gap = np.abs(x - y)
+    agree = (x == y) | (np.isnan(x) & np.isnan(y))
+    return np.where(agree, 0, np.where(np.isnan(gap), np.inf, gap))

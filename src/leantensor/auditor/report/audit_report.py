@@ -16,8 +16,7 @@ class AuditReport(ReportData):
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
         """The whole report as strict JSON, also written to `path` if one is given."""
-        public = asdict(replace(self, _evidence=[]))
-        del public["_evidence"]
+        public = {k: x for k, x in asdict(replace(self, _evidence=[])).items() if k[0] != "_"}
         unchecked = [asdict(node) for node in self.unchecked]
         text = to_strict_json({"format": FORMAT, **public, "unchecked": unchecked})
         if path is not None:

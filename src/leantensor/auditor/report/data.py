@@ -14,7 +14,7 @@ class Culprit:
 
     Attributes:
         nodes: The names of the nodes at fault, worst first.
-        kind: "op", "precision", "fusion" or "conversion".
+        kind: "op", "precision", "fusion", "conversion" or "model".
         op_types: Each node's operator.
         shapes: The first node's inputs and outputs.
         error: Its relative L2 error; infinite for a wrong shape or a stray NaN.
@@ -23,7 +23,9 @@ class Culprit:
         reference_source: Whose implementation gave the expected value. "onnx.reference" has been
             wrong before, so check such a culprit against the specification.
         impact: The share of the final output's error that goes when the first node's region alone
-            is exact, at most 1. None if it was not measured.
+            is exact, or that remains when it is the only break, if that is more. At most 1, and
+            None if it was not measured.
+        span: For an overflow or a conversion, all nodes of the stretch that is affected.
     """
 
     nodes: list[str]
@@ -35,6 +37,7 @@ class Culprit:
     optimization_level: str | None = None
     reference_source: str | None = None
     impact: float | None = None
+    span: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,6 +146,7 @@ class ReportData:
     # One for each culprit, or None where too much would have had to be kept.
     _evidence: list[Evidence | None] = field(repr=False, compare=False)
     conversion: ConversionResult | None = field(default=None, repr=False)
+    _is_vacuous: bool = field(default=False, repr=False)
 
     @property
     def unchecked(self) -> list[NodeResult]:
@@ -153,5 +157,5 @@ class ReportData:
     def ok(self) -> bool:
         """Whether something was checked and nothing was found."""
         if self.verdict == "incomplete":
-            return len(self.unchecked) < len(self.nodes)
+            return len(self.unchecked) < len(self.nodes) and not self._is_vacuous
         return self.verdict == "clean"

@@ -5,7 +5,7 @@ implementation would have given.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ _TIE_ROUNDINGS = 8  # x / scale, x * (1 / scale) and adding the zero point first
 class Manner(NamedTuple):
     plainly_in: DType | None = None  # add terms one after another, in this type
     lean: float = 0.0  # push values towards a neighbouring step, by this share of a step
+    factors: Callable[[Array], Array] | None = None  # what becomes of those of each product
     clipped: list[float] | None = None  # is given the share of the values that each scale clips
 
 
@@ -60,7 +61,9 @@ def total(x: Array, axes: Sequence[int], *, stashed: bool = False) -> Array:
 
 def product(a: Array, b: Array, out: Array | None = None) -> Array:
     """`a @ b`."""
-    dtype = _MANNER.get().plainly_in
+    dtype, narrow = _MANNER.get().plainly_in, _MANNER.get().factors
+    if narrow and is_float(a.dtype):
+        a, b = narrow(a), narrow(b)
     if dtype is None or not (is_float(a.dtype) and a.size and b.size):
         return np.asarray(np.matmul(a, b, out=out))
     result = plain_product(a, b, dtype).astype(a.dtype)

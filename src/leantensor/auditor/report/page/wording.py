@@ -18,6 +18,7 @@ KIND_ADVICE = {
     "precision": "Ask the backend for full precision, or accept the error.",
     "fusion": "Lower the optimisation level or rewrite the pattern, and report it to the "
     "runtime: --reproducers DIR writes the files.",
+    "model": "The model itself is at fault here, on any runtime. Mend it, or export it again.",
     "conversion": "Check its weights, scales and attributes, or leave it out of the conversion.",
 }
 

@@ -11,6 +11,7 @@ from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.error_models import (
     summing,
 )
+from leantensor.graph.operators.manner import product
 from leantensor.graph.operators.registry import operator
 from leantensor.graph.operators.standard import activations as functions
 
@@ -83,7 +84,7 @@ def _unroll(
     history = np.zeros((duration, *shape), x.dtype)
     finals = [np.zeros(shape, x.dtype) if state is None else state.copy() for state in initial]
     for index, stride in enumerate(strides):
-        projected = x @ weights[index].T + bias[index]
+        projected = product(x, weights[index].T) + bias[index]
         states = tuple(final[index] for final in finals)
         for time in range(duration)[::stride]:
             active = slice(None) if lengths is None else time < lengths
@@ -115,7 +116,9 @@ def rnn(
     activate = _activations(activations, activation_alpha, activation_beta)
 
     def step(index: int, projected: Array, states: States) -> States:
-        return (activate[index](_clipped(projected + states[0] @ recurrence[index].T, clip)),)
+        return (
+            activate[index](_clipped(projected + product(states[0], recurrence[index].T), clip)),
+        )
 
     return _unroll(
         step,
@@ -154,7 +157,7 @@ def gru(
     gates, candidate = slice(2 * size), slice(2 * size, None)
 
     def recur(index: int, hidden: Array, part: slice) -> Array:
-        return np.asarray(hidden @ recurrence[index, part].T + recurrent_bias[index, part])
+        return np.asarray(product(hidden, recurrence[index, part].T) + recurrent_bias[index, part])
 
     def step(index: int, projected: Array, states: States) -> States:
         (hidden,) = states
@@ -206,7 +209,7 @@ def lstm(
     def step(index: int, projected: Array, states: States) -> States:
         hidden, cell = states
         f, g, h = activate[3 * index : 3 * index + 3]
-        *gates, candidate = np.split(projected + hidden @ recurrence[index].T, 4, axis=1)
+        *gates, candidate = np.split(projected + product(hidden, recurrence[index].T), 4, axis=1)
 
         def gate(position: int, cell: Array) -> Array:
             total = gates[position]

@@ -1,0 +1,1 @@
+"""The checks. Each yields findings, and none reads what another has found."""

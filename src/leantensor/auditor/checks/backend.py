@@ -1,0 +1,125 @@
+"""Check a backend on one set of inputs: each node, the untouched model, then groups of nodes."""
+
+import math
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
+
+from leantensor.auditor.checks import outputs
+from leantensor.auditor.checks.groups import GroupSearch
+from leantensor.auditor.checks.impact import backend_impacts
+from leantensor.auditor.checks.nodes import Survey, check_nodes
+from leantensor.auditor.checks.outputs import Trial, run_whole
+from leantensor.auditor.checks.overflow import check_overflow
+from leantensor.auditor.findings import Checked, Fault, Finding, Progress, Remark
+from leantensor.auditor.minimise import minimise
+from leantensor.auditor.numerics.envelope import judge_outputs
+from leantensor.auditor.subjects.interface import Subject, Values
+from leantensor.auditor.subjects.walking import downstream
+
+_MOST_NARROWED_SUSPECTS = 6  # each costs the backend one more compilation
+_UNEXPLAINED = "No culprit accounts for all that is wrong with the outputs."
+
+
+def check_backend(subject: Subject, progress: Progress) -> Generator[Finding, None, Values | None]:
+    """Returns the untouched model's outputs, if it ran."""
+    survey = yield from check_nodes(subject, progress)
+    # Only now is it known how long the reference took, and so how long to wait.
+    progress("running the untouched model", 0, 1)
+    trial = run_whole(subject, survey)
+    yield from outputs.describe_outputs(subject, survey, trial)
+
+    blamed = set(survey.faulty)
+    if survey.has_infinite_halves:
+        yield from _noting(blamed, check_overflow(subject, survey.expected, trial.got, progress))
+    if trial.got is None:
+        yield from _noting(blamed, survey.refusals)
+    yield from _noting(blamed, outputs.blame_floors(subject, survey, trial))
+    if narrowed := survey.narrowed()[1]:
+        progress("measuring impact", 0, 1)
+        expected = {name: survey.expected[name] for name in trial.outcomes}
+        yield from backend_impacts(subject, expected, narrowed[:_MOST_NARROWED_SUSPECTS])
+
+    got = trial.got
+    if trial.is_wrong and survey.contradictions:
+        undeclared = subject.undeclaring(survey.contradictions)
+        if not (again := run_whole(undeclared, survey)).is_wrong:
+            yield from _blame_declarations(subject, survey)
+        subject, trial = undeclared, again
+    if trial.is_wrong or trial.far_off or _differs_in_doubt(subject, survey, trial):
+        yield from _search(subject, survey, trial, blamed, progress)
+    return got
+
+
+def _noting(blamed: set[str], findings: Iterable[Finding]) -> Iterator[Finding]:
+    for finding in findings:
+        if isinstance(finding, Fault):
+            blamed.update(finding.culprit.nodes, finding.culprit.span)
+        yield finding
+
+
+def _blame_declarations(subject: Subject, survey: Survey) -> Iterator[Fault]:
+    """Those that the model is right without, and wrong with."""
+
+    def spoil(kept: Iterable[str]) -> bool:
+        return run_whole(subject.undeclaring(survey.contradictions.keys() - kept), survey).is_wrong
+
+    return (survey.contradictions[x] for x in minimise(list(survey.contradictions), spoil))
+
+
+def _differs_in_doubt(subject: Subject, survey: Survey, trial: Trial) -> bool:
+    """Whether an output behind an unchecked node leaves the nodes around it to be cleared."""
+    doubted = {name: x for name, x in survey.expected.items() if name not in trial.outcomes}
+    outcomes = judge_outputs(
+        subject, trial.got or {}, doubted, replace(survey.leeway, loose=frozenset()), 0
+    )
+    missing = set(subject.outputs) - survey.expected.keys()
+    return bool(missing) or any(x.status == "differs" for x in outcomes.values())
+
+
+def _search(
+    subject: Subject, survey: Survey, trial: Trial, blamed: set[str], progress: Progress
+) -> Iterator[Finding]:
+    """Look for what the faults so far do not account for."""
+    has_failed, seconds = trial.got is None, outputs.REPEAT_SECONDS * trial.varies
+    # A narrower type only widens what a group may be off by, unless a node overflows it.
+    tolerable = {name for name in survey.narrowed()[1] if survey.errors[name] < math.inf}
+    left_out = survey.unjudged | (survey.unrunnable if has_failed else set())
+    is_rest_right = True
+    for is_declared in (False, True) if trial.is_wrong else (False,):
+        variant = subject.as_declared() if is_declared else subject
+        if variant is None:
+            continue
+
+        def begin(variant: Subject = variant) -> GroupSearch:
+            excluded = left_out | (blamed - tolerable)
+            return GroupSearch(
+                variant, survey, excluded, progress, failing_counts=has_failed, seconds=seconds
+            )
+
+        is_right = not (trial.varies and trial.wrong) and begin().the_rest_is_right()
+        if not is_right and (is_declared or trial.varies):
+            yield from _noting(blamed, _look_again(variant, blamed, is_declared, seconds, progress))
+            is_right = begin().the_rest_is_right()
+        if not is_right or (trial.far_off and not is_declared):
+            yield from _noting(blamed, begin().groups())
+            is_rest_right &= is_right or begin().the_rest_is_right()
+
+    behind_faults = downstream(subject.nodes, blamed)
+    is_excused = bool(blamed or survey.unrunnable) if has_failed else behind_faults >= trial.wrong
+    if not (is_rest_right and is_excused):
+        yield Remark(_UNEXPLAINED, "unexplained")
+    if behind_faults.isdisjoint(trial.far_off):
+        yield from outputs.describe_sensitivity(subject, trial)
+
+
+def _look_again(
+    subject: Subject, blamed: set[str], is_declared: bool, seconds: float, progress: Progress
+) -> Iterator[Finding]:
+    """The nodes that go wrong only in some runs, or only with the model's own shapes."""
+    for finding in check_nodes(subject, progress, 2 * seconds, with_drift=False):
+        if isinstance(finding, Fault) and finding.culprit.nodes[0] not in blamed:
+            when = "only with the shapes that the model declares, " * is_declared
+            culprit = replace(finding.culprit, message=when + finding.culprit.message)
+            yield replace(finding, culprit=culprit)
+        elif isinstance(finding, Checked) and finding.result.status == "faulty":
+            yield finding

@@ -1,0 +1,248 @@
+"""Hold each node to the reference, on the reference's inputs."""
+
+import math
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from leantensor.auditor.checks.replay import Answer, Drift, replay, windows
+from leantensor.auditor.findings import Checked, Fault, Finding, Progress, culprit_of
+from leantensor.auditor.numerics.deviation import Deviation, is_float, is_half, worst_of
+from leantensor.auditor.numerics.envelope import Leeway, judge_outputs
+from leantensor.auditor.numerics.judging import Judgement, differs_only_through_nan, judge
+from leantensor.auditor.numerics.perturbing import has_nan
+from leantensor.auditor.numerics.precision import (
+    FORMATS,
+    Narrowing,
+    common_format,
+    find_narrowing,
+    plain_name,
+)
+from leantensor.auditor.report.data import NodeResult
+from leantensor.auditor.subjects.interface import Results, Step, Subject, Values
+from leantensor.auditor.subjects.walking import Walk
+from leantensor.graph.errors import BackendCrashError, BackendError, UnsupportedError
+
+_ITERATIONS, _NESTED_ITERATIONS = 8, 2
+_ITERATIONS_OF_A_SUSPECT = 256
+
+
+@dataclass
+class Survey:
+    """What the later checks need to know of the nodes. All sets hold names."""
+
+    expected: Values = field(default_factory=dict)  # the outputs that the reference can compute
+    doubtful: dict[str, str] = field(default_factory=dict)  # as in `Walk`
+    constants: set[str] = field(default_factory=set)  # tensors
+    faulty: dict[str, Narrowing | None] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)  # of the faulty nodes
+    unjudged: set[str] = field(default_factory=set)  # the reference cannot vouch for these
+    unrunnable: set[str] = field(default_factory=set)  # the backend does not run these alone
+    loose: set[str] = field(default_factory=set)
+    floored: dict[str, Fault] = field(default_factory=dict)  # right only while they do no harm
+    sources: dict[str, str | None] = field(default_factory=dict)
+    # Both are faults only if the untouched model goes wrong. The second is by tensor.
+    refusals: list[Fault] = field(default_factory=list)
+    contradictions: dict[str, Fault] = field(default_factory=dict)
+    has_halves: bool = False
+    has_infinite_halves: bool = False
+    has_open_values: bool = False
+
+    @property
+    def leeway(self) -> Leeway:
+        return Leeway(self.has_halves, self.has_open_values, frozenset(self.loose))
+
+    def narrowed(self) -> tuple[str | None, list[str]]:
+        """The narrowest format that the backend is proven to use, and the nodes, worst first."""
+        proofs, flags = common_format(list(self.faulty.values()))
+        names = [name for name, flag in zip(self.faulty, flags, strict=True) if flag]
+        coarsest = max(map(plain_name, proofs), key=list(FORMATS).index, default=None)
+        return coarsest, sorted(names, key=lambda name: -self.errors[name])
+
+
+def check_nodes(
+    subject: Subject, progress: Progress, seconds: float = 0.0, *, with_drift: bool = True
+) -> Generator[Finding, None, Survey]:
+    """With `seconds`, nodes are run again and again, and must be right each time."""
+    check, walk, drift = _NodeCheck(seconds), Walk(subject), Drift(subject)
+    sizes: dict[Any, int] = {}
+    done = 0
+    for window in windows(walk):
+        for step, answer in replay(subject, window, set(), seconds):
+            yield from check.node(subject, step, answer, None)
+            for name, text in subject.contradictions(step, sizes).items():
+                check.survey.contradictions[name] = _fault(None, step, "model", text)
+            done += 1
+            progress("replaying nodes", done, len(subject.nodes))
+        yield from drift.follow(window) if with_drift else ()
+        del window, step, answer  # or two windows would be alive at once
+    expected = walk.known(subject.outputs)
+    return replace(
+        check.survey, expected=expected, doubtful=walk.doubtful, constants=walk.constants
+    )
+
+
+class _NodeCheck:
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self.survey = Survey()
+
+    def node(
+        self, subject: Subject, step: Step, answer: Answer, inside: str | None
+    ) -> Generator[Finding, None, bool]:
+        """Returns whether the node, or one inside it, is at fault."""
+        name, survey, top = step.node.name, self.survey, inside or step.node.name
+        self._take_note(step)
+        has_inside = step.has_bodies and bool(step.operands)
+        iterations = _NESTED_ITERATIONS if inside else _ITERATIONS
+        holds_fault = has_inside and (yield from self._bodies(subject, step, top, iterations))
+        result, fault = (None, None) if holds_fault else self._judge(subject, step, answer)
+        if fault and has_inside:  # The fault may lie in an iteration that was skipped.
+            holds_fault = yield from self._bodies(subject, step, top, _ITERATIONS_OF_A_SUSPECT)
+        if holds_fault or not result:
+            result, fault = _result(step, "unchecked", reason="a node inside it is faulty"), None
+        yield Checked(result, inside)
+        if fault:
+            yield fault
+        if fault or holds_fault:
+            survey.faulty[name] = fault.narrowing if fault else None
+            survey.errors[name] = fault.culprit.error if fault else math.inf
+        return bool(fault or holds_fault)
+
+    def _bodies(
+        self, subject: Subject, step: Step, top: str, iterations: int
+    ) -> Generator[Finding, None, bool]:
+        is_faulty, crashed = False, set[str]()
+        for body, steps in subject.bodies(step, iterations):
+            for window in windows(steps):
+                for inner, answer in replay(body, window, crashed, self._seconds):
+                    is_faulty |= yield from self.node(body, inner, answer, top)
+        return is_faulty
+
+    def _take_note(self, step: Step) -> None:
+        survey = self.survey
+        survey.sources[step.node.name] = step.source
+        halves = [x for x in step.outputs if is_half(x)]
+        survey.has_halves |= bool(halves)
+        survey.has_infinite_halves |= not all(np.isfinite(x).all() for x in halves)
+        survey.has_open_values |= step.undefined is not None
+        if not survey.has_open_values:
+            survey.has_open_values = any(has_nan(x) for x in _varying(step))
+        if step.doubt:
+            survey.unjudged.add(step.node.name)
+
+    def _judge(
+        self, subject: Subject, step: Step, answer: Answer
+    ) -> tuple[NodeResult, Fault | None]:
+        if isinstance(answer, BackendCrashError):
+            fault = _fault(subject, step, "op", str(answer))
+            return _result(step, "faulty", error=math.inf, reason=str(answer)), fault
+        if isinstance(answer, BackendError):
+            self._note_refusal(subject, step, answer)
+        if step.doubt or not isinstance(answer, list):
+            return _result(step, "unchecked", reason=step.doubt or str(answer)), None
+        judged = [(self._judge_run(subject, step, got), got) for got in answer]
+        judgement, got = max(judged, key=lambda pair: pair[0].excess)
+        deviation = judgement.deviation
+        if judgement.is_right:
+            if judgement.plea:
+                self.survey.loose.add(step.node.name)
+            if judgement.plea == "floor":
+                text = "it loses small values that the model goes on to use"
+                self.survey.floored[step.node.name] = _fault(None, step, "op", text)
+            if reason := _why_vacuous(step):
+                return _result(step, "unchecked", reason=reason), None
+            return _result(step, "ok", error=deviation.error, score=judgement.excess), None
+        if not step.has_bodies and differs_only_through_nan(step, got):
+            reason = "its inputs hold NaN, and the results differ only where that reaches"
+            return _result(step, "unchecked", reason=reason), None
+        text = deviation.describe()
+        text = f"varies from run to run, and once {text}" if len(answer) > 1 else text
+        fault = _fault(subject, step, "op", text, deviation.error, got)
+        if not (deviation.mismatch or step.has_bodies):
+            narrowing = find_narrowing(step, got)
+            advice = subject.advice(plain_name(narrowing.proven)) if narrowing.proven else None
+            fault = replace(fault, narrowing=narrowing, advice=advice)
+        fields = {"error": deviation.error, "score": judgement.excess, "reason": text}
+        return _result(step, "faulty", **fields), fault
+
+    def _judge_run(self, subject: Subject, step: Step, got: Results) -> Judgement:
+        """Rounding builds up inside a control-flow node, so it is judged as a graph is."""
+        if not step.has_bodies:
+            return judge(step, got)
+        named = dict(zip(step.node.outputs, got, strict=True))
+        leeway = replace(self.survey.leeway, has_open_values=True)
+        outcomes = judge_outputs(subject.alone(step), named, step.written, leeway).values()
+        wrong = [x.deviation for x in outcomes if x.status == "differs"]
+        deviation: Deviation = worst_of(wrong or [x.deviation for x in outcomes])
+        return Judgement(deviation, math.inf if wrong else min(deviation.score, 1))
+
+    def _note_refusal(self, subject: Subject, step: Step, error: BackendError) -> None:
+        self.survey.unrunnable.add(step.node.name)
+        if isinstance(error, UnsupportedError):
+            return
+        if step.results is None:
+            cause = str(step.doubt if step.operator else error)
+            text = f"it cannot run on these inputs: {cause}"
+            self.survey.refusals.append(_fault(subject, step, "model", text))
+        elif objection := subject.objection(step):
+            self.survey.refusals.append(_fault(subject, step, "model", f"invalid: {objection}"))
+        else:
+            self.survey.refusals.append(
+                _fault(subject, step, "op", f"refused, though valid: {error}")
+            )
+
+
+def _varying(step: Step) -> Iterator[Any]:
+    """The operands, but for large weights, which are not worth reading again."""
+    return (x for n, x in step.values.items() if n not in step.constants or np.size(x) < 2**16)
+
+
+def _why_vacuous(step: Step) -> str | None:
+    """Why agreeing with the reference shows nothing of this node."""
+    results, data = (
+        step.written.values(),
+        [x for n, x in step.values.items() if n not in step.constants],
+    )
+    if all(map(is_empty, results)) and any(map(is_empty, data)):
+        return "its tensors are empty"
+    if all(map(is_all_nan, results)) and any(map(has_nan, data)):
+        return "its inputs hold NaN, which reaches every result"
+    return None
+
+
+def is_empty(value: Any) -> bool:
+    """An empty vector of integers is a scalar's shape, and no lack of data."""
+    return isinstance(value, np.ndarray) and not value.size and (value.ndim > 1 or is_float(value))
+
+
+def is_all_nan(value: Any) -> bool:
+    return is_float(value) and has_nan(value.flat[:1]) and bool(np.isnan(value).all())
+
+
+def _result(step: Step, status: str, **fields: Any) -> NodeResult:
+    return NodeResult(
+        name=step.node.name,
+        op_type=step.node.op_type,
+        status=status,
+        shapes=step.shapes,
+        reference_source=step.source,
+        **fields,
+    )
+
+
+def _fault(
+    subject: Subject | None,
+    step: Step,
+    kind: str,
+    message: str,
+    error: float = math.inf,
+    got: Results | None = None,
+) -> Fault:
+    """Without a subject it keeps no evidence, and so no tensors."""
+    named = got and {n: x for n, x in zip(step.node.outputs, got, strict=True) if n}
+    fields = {"error": error, "message": message, "reference_source": step.source}
+    evidence = subject.alone(step).evidence(step.written, named or None) if subject else None
+    return Fault(culprit_of([step.node], kind, shapes=step.shapes, **fields), evidence)

@@ -1,0 +1,152 @@
+"""Run the untouched model, as its users do, and say how its outputs came out."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from leantensor.auditor.checks.nodes import Survey, is_all_nan, is_empty
+from leantensor.auditor.findings import Fault, Finding, Remark
+from leantensor.auditor.minimise import minimise
+from leantensor.auditor.numerics.deviation import (
+    Allowance,
+    furthest,
+    is_float,
+    measure,
+    output_error,
+    tensor_pairs,
+)
+from leantensor.auditor.numerics.envelope import QUICK, THOROUGH, Outcome, Witness, judge_outputs
+from leantensor.auditor.numerics.limits import LARGE_ERROR, plain_limits
+from leantensor.auditor.numerics.perturbing import has_nan
+from leantensor.auditor.report.data import OutputResult
+from leantensor.auditor.subjects.interface import Rule, Subject, Values
+from leantensor.auditor.subjects.walking import Walk, downstream, outputs_of
+from leantensor.graph.errors import BackendError
+from leantensor.graph.structure import Value
+
+REPEAT_SECONDS = 0.25  # a race may show in one run of ten, or of a hundred
+_WORSE = ("matches", "rounding", "unchecked", "differs")
+
+
+class Trial(NamedTuple):
+    got: Values | None
+    failure: str | None
+    outcomes: dict[str, Outcome]  # for the outputs that the reference vouches for
+    varies: bool = False
+
+    @property
+    def wrong(self) -> set[str]:
+        return {name for name, x in self.outcomes.items() if x.status == "differs"}
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.got is None or bool(self.wrong)
+
+    @property
+    def far_off(self) -> dict[str, Outcome]:
+        """The outputs with a large error that rounding could explain."""
+        rounded = {name: x for name, x in self.outcomes.items() if x.status == "rounding"}
+        return {name: x for name, x in rounded.items() if x.deviation.error > LARGE_ERROR}
+
+
+def run_whole(subject: Subject, survey: Survey) -> Trial:
+    """Each output's outcome is its worst over as many runs as are cheap."""
+    expected = {name: x for name, x in survey.expected.items() if name not in survey.doubtful}
+    unaffected = expected.keys() - downstream(subject.nodes, survey.faulty)
+    try:
+        runs = subject.run(unaffected, REPEAT_SECONDS)
+    except BackendError as error:
+        return Trial(None, str(error), {})
+    most_runs = THOROUGH if unaffected else QUICK
+    worst = max(runs, key=lambda got: output_error(got, expected))
+    judged = [
+        judge_outputs(subject, got, expected, survey.leeway, most_runs)
+        for got in ([runs[0]] if worst is runs[0] else [runs[0], worst])
+    ]
+    outcomes = {
+        name: max((each[name] for each in judged), key=lambda x: _WORSE.index(x.status))
+        for name in expected
+    }
+    return Trial(worst, None, outcomes, varies=len(runs) > 1)
+
+
+def describe_outputs(subject: Subject, survey: Survey, trial: Trial) -> Iterator[Finding]:
+    has_empty_input = any(is_empty(x) or getattr(x, "size", 1) == 0 for x in _fed(subject))
+    vacuous = 0
+    for name in subject.outputs:
+        value, outcome = survey.expected.get(name), trial.outcomes.get(name)
+        if outcome is None:
+            why = trial.failure or f"it depends on {survey.doubtful[name]!r}, which is unchecked"
+            yield OutputResult(name=name, status="unchecked", reason=why)
+            continue
+        status, reason = outcome.status, outcome.reason
+        if status == "differs":
+            reason = outcome.deviation.describe()
+        elif is_all_nan(value) or (has_empty_input and getattr(value, "size", 1) == 0):
+            status, vacuous = "unchecked", vacuous + 1
+            reason = "it is all NaN" if is_all_nan(value) else "it is empty, as an input is"
+        yield OutputResult(name=name, status=status, error=outcome.deviation.error, reason=reason)
+    if vacuous == len(subject.outputs):
+        yield Remark("On these inputs the outputs hold no numbers to check.", "vacuous")
+    if any(map(has_nan, survey.expected.values())) and not any(map(has_nan, _fed(subject))):
+        first = next((x for x in Walk(subject) if any(map(has_nan, x.outputs))), None)
+        where = f"; it starts at {first.node.name!r}" if first else ""
+        yield Remark(f"On these inputs the model itself gives NaN{where}.")
+
+
+def _fed(subject: Subject) -> Iterator[object]:
+    return (x for name, x in subject.given.items() if name not in subject.constants)
+
+
+def blame_floors(subject: Subject, survey: Survey, trial: Trial) -> Iterator[Fault]:
+    """An error that is tiny beside 1 is a fault after all if the model makes it large."""
+    expected = {name: survey.expected[name] for name in trial.far_off.keys() | trial.wrong}
+
+    def harm(names: Sequence[str]) -> float:
+        got = outputs_of(subject, Witness(subject, names))
+        pairs = (x for n in expected if n in got for x in tensor_pairs(got[n], expected[n]))
+        errors = [furthest(a, b).error for a, b in pairs if not _is_within_floor(a, b)]
+        return max([x for x in errors if x > LARGE_ERROR], default=0.0)
+
+    suspects = list(survey.floored)
+    while expected and suspects and harm(suspects):
+        guilty = minimise(suspects, harm)
+        for step in (x for x in Walk(subject) if x.node.name in guilty):
+            piece, fault = subject.alone(step), survey.floored[step.node.name]
+            (got,) = piece.run()
+            culprit = replace(fault.culprit, error=harm(guilty))
+            yield Fault(culprit, piece.evidence(step.written, got))
+        suspects = [name for name in suspects if name not in guilty]
+
+
+def _is_within_floor(got: Value, expected: Value) -> bool:
+    eps, worst, _ = plain_limits(expected.dtype) if is_float(expected) else (0, 0, 0)
+    return measure(got, expected, Allowance(absolute=2 * worst * eps)).score <= 1
+
+
+def describe_sensitivity(subject: Subject, trial: Trial) -> Iterator[Remark]:
+    """A large error is never just "rounding"."""
+    if not trial.far_off:
+        return
+    name, outcome = max(trial.far_off.items(), key=lambda pair: pair[1].deviation.error)
+    assert outcome.account
+    yield Remark(
+        f"The model is sensitive to rounding: output {name!r} is off by "
+        f"{outcome.deviation.error:.2g}, and rounding alone moves it by {outcome.reach:.2g}. "
+        f"The error grows most at {where_error_grows(subject, outcome.account())!r}."
+    )
+
+
+def where_error_grows(subject: Subject, rule: Rule) -> str:
+    """The node whose results are most times further off than its inputs, in a run by `rule`."""
+    errors: dict[str, float] = {}
+    steepest, name = 0.0, subject.nodes[-1].name
+    for exact, other in zip(Walk(subject), Walk(subject, rule), strict=True):
+        before = max((errors.get(x, 0.0) for x in exact.node.reads), default=0.0)
+        after = 0.0 if exact.doubt else min(output_error(other.written, exact.written), 1e3)
+        errors.update(dict.fromkeys(exact.node.writes, 0.0 if math.isnan(after) else after))
+        # Among errors that are still tiny, growth means little.
+        if (growth := after / (before + 1e-5)) > steepest:
+            steepest, name = growth, exact.node.name
+    return name

@@ -1,0 +1,165 @@
+"""From findings to a verdict. Nothing here runs a model, and no finding silences another."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from leantensor.auditor.findings import Checked, Fault, Figure, Finding, Matched, Remark
+from leantensor.auditor.numerics.precision import common_format
+from leantensor.auditor.report.audit_report import AuditReport
+from leantensor.auditor.report.data import ConversionResult, Loss, NodeResult, OutputResult, Verdict
+from leantensor.backends.runner import count_bytes
+from leantensor.graph.structure import Node
+
+Item = TypeVar("Item")
+Figures = dict[tuple[str, str], float]
+
+_WORSE = ("ok", "matches", "rounding", "unchecked", "faulty", "differs")
+_MOST_EVIDENCE_BYTES = 512 * 2**20
+
+
+def decide(findings: Sequence[Finding], graph: Sequence[Node], **settings: Any) -> AuditReport:
+    """Of all that was found on any set of inputs, the worst counts."""
+
+    def all_of(kind: type[Item]) -> list[Item]:
+        return [x for x in findings if isinstance(x, kind)]
+
+    measured = [x for x in all_of(Figure) if not math.isnan(x.value)]
+    figures: Figures = {(x.field, x.name): x.value for x in sorted(measured, key=lambda x: x.value)}
+    faults = _merge_faults(all_of(Fault), figures, len(settings["input_sets"]) > 1)
+    nodes = _merge_nodes(all_of(Checked), graph, faults, figures)
+    outputs = [
+        replace(x, error_to_original=figures.get(("error_to_original", x.name)))
+        for x in _worst(all_of(OutputResult), lambda x: x.name, _badness)
+    ]
+    remarks = all_of(Remark)
+    allowed = {x.allows for x in remarks}
+    verdict: Verdict = "clean"
+    if faults or "unexplained" in allowed:
+        verdict = "faulty" if faults else "unexplained"
+    elif allowed - {"clean"} or "unchecked" in [x.status for x in nodes] + [
+        x.status for x in outputs
+    ]:
+        verdict = "incomplete"
+    return AuditReport(
+        verdict=verdict,
+        culprits=[x.culprit for x in faults],
+        nodes=nodes,
+        outputs=outputs,
+        notes=list(dict.fromkeys(x.text for x in remarks if faults or x.allows != "unexplained")),
+        conversion=_conversion(all_of(Matched), all_of(Loss), len(graph)),
+        _evidence=[x.evidence for x in faults],
+        _is_vacuous=sum(x.allows == "vacuous" for x in remarks) >= len(settings["input_sets"]),
+        **settings,
+    )
+
+
+def collect(findings: Iterable[Finding], into: list[Finding]) -> None:
+    """Keep them as they come, but only as much evidence as fits, of the worst faults first."""
+    held = 0
+    for finding in findings:
+        into.append(finding)
+        held += _evidence_bytes(finding)
+        if held > _MOST_EVIDENCE_BYTES:
+            faults = [(at, x) for at, x in enumerate(into) if isinstance(x, Fault)]
+            held = 0
+            for at, fault in sorted(faults, key=lambda pair: -pair[1].culprit.error):
+                if held and held + _evidence_bytes(fault) > _MOST_EVIDENCE_BYTES:
+                    into[at] = replace(fault, evidence=None)
+                held += _evidence_bytes(into[at])
+
+
+def _evidence_bytes(finding: Finding) -> int:
+    evidence = finding.evidence if isinstance(finding, Fault) else None
+    return (
+        count_bytes([*evidence.feeds.values(), *evidence.expected.values()]) * 2 if evidence else 0
+    )
+
+
+def _worst(
+    items: Iterable[Item], name: Callable[[Item], Hashable], badness: Callable[[Item], Any]
+) -> list[Item]:
+    """One for each name, in the order in which the names came."""
+    worst: dict[Hashable, Item] = {}
+    for item in items:
+        worst[name(item)] = max(worst.get(name(item), item), item, key=badness)
+    return list(worst.values())
+
+
+def _badness(result: NodeResult | OutputResult) -> tuple[float, ...]:
+    return _WORSE.index(result.status), getattr(result, "score", 0) or 0, result.error or 0
+
+
+def _merge_faults(faults: list[Fault], figures: Figures, names_sets: bool) -> list[Fault]:
+    """Worst first, with all nodes that were computed in a narrower type as one finding."""
+    merged = []
+    for fault in _worst(
+        faults, lambda x: (x.culprit.kind, *x.culprit.nodes), lambda x: x.culprit.error
+    ):
+        culprit = fault.culprit
+        impact = figures.get(("impact", culprit.nodes[0])) if fault.narrowing else culprit.impact
+        message = culprit.message + f" (on {fault.input_set})" * names_sets
+        merged.append(replace(fault, culprit=replace(culprit, impact=impact, message=message)))
+    merged = _ranked(merged)
+    proofs, flags = common_format([x.narrowing for x in merged])
+    narrowed = [x for x, flag in zip(merged, flags, strict=True) if flag]
+    if not narrowed:
+        return merged
+    # A scalar such as √2 rounds alike in several formats, so name only the commonest.
+    ((name, _),) = proofs.most_common(1)
+    advice = next(x.advice for x in narrowed if x.narrowing and x.narrowing.proven == name)
+    how = f"computed {'mostly ' * (len(proofs) > 1)}in {name}; " + f"{advice}; " * bool(advice)
+    culprit = replace(
+        narrowed[0].culprit,
+        kind="precision",
+        nodes=[x.culprit.nodes[0] for x in narrowed],
+        op_types=[x.culprit.op_types[0] for x in narrowed],
+        message=f"{how}the worst node {narrowed[0].culprit.message}",
+    )
+    others = [x for x, flag in zip(merged, flags, strict=True) if not flag]
+    return _ranked([*others, replace(narrowed[0], culprit=culprit)])
+
+
+def _ranked(faults: list[Fault]) -> list[Fault]:
+    """By error; those whose impact is known then share out their places by that."""
+    faults = sorted(faults, key=lambda x: -x.culprit.error)
+    measured = [x for x in faults if x.culprit.impact is not None]
+    by_impact = iter(sorted(measured, key=lambda x: -(x.culprit.impact or 0)))
+    return [x if x.culprit.impact is None else next(by_impact) for x in faults]
+
+
+def _merge_nodes(
+    checked: list[Checked], graph: Sequence[Node], faults: list[Fault], figures: Figures
+) -> list[NodeResult]:
+    positions = {node.name: position for position, node in enumerate(graph)}
+    writers = {name: node.name for node in graph for name in node.writes}
+    sources = {x.name: [writers[name] for name in x.reads if name in writers] for x in graph}
+    blamed = {name: x.culprit for x in reversed(faults) for name in x.culprit.nodes}
+    checked = _worst(checked, lambda x: x.result.name, lambda x: _badness(x.result))
+    checked.sort(key=lambda x: (positions[x.inside or x.result.name], x.inside is not None))
+    nodes = []
+    for result, _ in checked:
+        if result.name in blamed and result.status != "faulty":
+            result = replace(result, status="faulty", reason=blamed[result.name].message)
+        nodes.append(
+            replace(
+                result,
+                sources=list(dict.fromkeys(sources.get(result.name, ()))),
+                accumulated_error=figures.get(("accumulated_error", result.name)),
+                impact=figures.get(("impact", result.name)),
+            )
+        )
+    return nodes
+
+
+def _conversion(matched: list[Matched], losses: list[Loss], total: int) -> ConversionResult | None:
+    if not matched:
+        return None
+    ranked = sorted((x for x in losses if x.impact is not None), key=lambda x: x.impact or 0)
+    impacts = {tuple(x.nodes): x.impact for x in ranked}
+    worst = _worst(losses, lambda x: tuple(x.nodes), lambda x: x.error)
+    worst = [replace(x, impact=impacts.get(tuple(x.nodes))) for x in worst]
+    worst.sort(key=lambda x: (x.impact is None, -(x.impact or 0), -x.error))
+    count = len(frozenset[str]().union(*(x.names for x in matched)))
+    return ConversionResult(matched=count, total=total, losses=worst)
