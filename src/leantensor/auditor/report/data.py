@@ -26,6 +26,9 @@ class Culprit:
             is exact, or that remains when it is the only break, if that is more. At most 1, and
             None if it was not measured.
         span: For an overflow or a conversion, all nodes of the stretch that is affected.
+        module: The PyTorch module of the first node, such as "encoder.layers.0", if the export
+            recorded it.
+        source: The line that made the first node, as "file:line", if the export recorded it.
     """
 
     nodes: list[str]
@@ -38,6 +41,8 @@ class Culprit:
     reference_source: str | None = None
     impact: float | None = None
     span: list[str] = field(default_factory=list)
+    module: str | None = None
+    source: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
