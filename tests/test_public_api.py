@@ -16,6 +16,7 @@ from leantensor.cli.main import app
 
 MODULES = [
     "leantensor",
+    "leantensor.backends",
     "leantensor.masked",
     "leantensor.ops",
     "leantensor.optim",
@@ -46,7 +47,7 @@ def own_members(value):
 
 def describe():
     for name, value in public_objects():
-        if not callable(value):
+        if not callable(value) or (isinstance(value, type) and issubclass(value, Exception)):
             yield name
         elif dataclasses.is_dataclass(value):
             yield from (

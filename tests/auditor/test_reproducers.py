@@ -16,7 +16,7 @@ from leantensor.auditor.report import reproducers
 from leantensor.auditor.report.data import Culprit
 from leantensor.auditor.report.evidence import Evidence
 from leantensor.auditor.report.reproducers import write_reproducers
-from leantensor.backends import is_installed
+from leantensor.backends.resolving import is_installed
 from leantensor.graph.loading import load_graph
 from leantensor.graph.pieces import cut
 from tests.graph.building import dense_layer, model, node, tensor

@@ -6,16 +6,18 @@ from tests.graph.building import model, node, tensor
 
 STUB = """
 import ctypes, os, signal, sys
-if "leantensor.backends.worker_main" in sys.orig_argv:
-    from leantensor.backends.onnx_runtime import OnnxRuntimeBackend as Backend
-    def compile(self, graph, purpose, real=Backend.compile):
+if any(x.endswith(":OnnxRuntime") for x in sys.orig_argv):
+    from leantensor.backends.runtimes.onnx_runtime import OnnxRuntime as Backend
+    from leantensor.graph.loading import load_graph
+    def load(self, model, real=Backend.load):
+        graph = load_graph(model.path)
         if {condition}:
             with open({log!r}, "a") as log:
                 print(os.getpid(), file=log)
             print("noise", file=sys.stderr)
             {action}
-        return real(self, graph, purpose)
-    Backend.compile = compile
+        return real(self, model)
+    Backend.load = load
 """
 HANG = "ctypes.PyDLL(None).sleep(100)"  # holds the interpreter's lock, as a runtime may
 HOLDS_SIN = "any(b'Sin' in x.proto.SerializeToString() for x in graph.nodes)"

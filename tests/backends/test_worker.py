@@ -68,7 +68,7 @@ def test_the_next_audit_reuses_the_worker(sabotage):
     assert len(set(runs.read_text().split())) == 1
 
 
-def test_an_ignored_option_comes_back_from_the_worker(sabotage):
-    sabotage("self.ignored['threads'] = '1'")
+def test_a_note_comes_back_from_the_worker(sabotage):
+    sabotage("self.notes.append('Mind the gap.')")
     report = lt.audit(chain(), backend="onnxruntime:threads=2")
-    assert report.notes == ["threads=2 was not tested: on this device onnxruntime uses 1."]
+    assert report.notes == ["Mind the gap."]

@@ -11,6 +11,9 @@ def test_version_lists_backends_and_devices(command):
         "numpy",
         "onnxruntime",
         "openvino",
+        "opencv",
+        "tract",
+        "onnxruntime-web",
         "cpu",
         "gpu",
     ]

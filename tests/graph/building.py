@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from leantensor.backends import is_installed
+from leantensor.backends.resolving import is_installed
 
 node = helper.make_node
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from leantensor.backends import BackendError, MissingBackendError, resolve_backend
+from leantensor.backends.resolving import resolve_backend
+from leantensor.graph.errors import BackendError, MissingBackendError
 from leantensor.graph.loading import load_graph
 from leantensor.inference.model import GraphModel
 from tests.graph import building
@@ -183,7 +184,7 @@ def test_options(spec):
     "spec", [needs("onnxruntime:provider=Nope"), needs("openvino:device=Nope")]
 )
 def test_absent_hardware_is_an_error(spec):
-    with pytest.raises(BackendError, match=r"'Nope' here; it has .*CPU"):
+    with pytest.raises(BackendError, match=r"'Nope\w*' here; it has .*CPU"):
         resolve_backend(spec)
 
 

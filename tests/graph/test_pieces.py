@@ -2,8 +2,8 @@ import numpy as np
 import onnx
 import pytest
 
-from leantensor.backends import resolve_backend
-from leantensor.graph import serializing
+from leantensor.backends.resolving import resolve_backend
+from leantensor.graph import wire
 from leantensor.graph.errors import ModelError
 from leantensor.graph.loading import load_graph
 from leantensor.graph.pieces import cut, rename_node, to_proto
@@ -53,13 +53,13 @@ def test_to_proto_keeps_the_model_or_the_part_asked_for():
 
 
 def test_a_graph_past_the_protobuf_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(serializing, "MAXIMUM_PROTOBUF", 100)
+    monkeypatch.setattr(wire, "LARGEST_MESSAGE", 100)
     with pytest.raises(ModelError, match="ends at 2 GiB"):
         to_proto(load_graph(dense_layer()))
 
 
 @pytest.mark.parametrize("backend", [needs("onnxruntime")])
 def test_onnxruntime_takes_large_weights_from_memory(backend, monkeypatch):
-    monkeypatch.setattr(serializing, "MAXIMUM_PROTOBUF", 10_000)
+    monkeypatch.setattr(wire, "LARGEST_MESSAGE", 10_000)
     session = resolve_backend(backend).prepare(load_graph(dense_layer(200)))
     assert session.run({"x": np.ones((1, 200), np.float32)})["y"].any()

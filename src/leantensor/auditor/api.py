@@ -15,7 +15,7 @@ from leantensor.auditor.subjects.interface import Values
 from leantensor.auditor.subjects.onnx_model import OnnxSubject
 from leantensor.auditor.subjects.reference import Reference
 from leantensor.auditor.verdict import collect, decide
-from leantensor.backends import is_installed
+from leantensor.backends.resolving import is_installed
 from leantensor.backends.runner import BackendFunction, Runner
 from leantensor.graph.loading import ModelSource, load_graph
 from leantensor.graph.structure import Graph, describe_value

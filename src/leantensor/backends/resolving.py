@@ -1,69 +1,71 @@
-"""From a spec such as `openvino:precision=f32` to a backend."""
+"""From a spec such as `openvino:precision=f32` to an engine."""
 
 import importlib.util
+from importlib.metadata import entry_points
 
-from leantensor.backends.builtin import BuiltinBackend
-from leantensor.backends.interface import Backend
-from leantensor.backends.onnx_runtime import OnnxRuntimeBackend
-from leantensor.backends.open_vino import OpenVinoBackend
+from leantensor.backends.builtin import BuiltinEngine
+from leantensor.backends.engine import Engine
+from leantensor.backends.hosted import Choice, LocalEngine
+from leantensor.backends.remote import RemoteEngine
+from leantensor.backends.specs import name_in, parse_options
+from leantensor.backends.targets import load_target
 from leantensor.graph.errors import did_you_mean, list_names
 
-_BACKENDS: dict[str, type[Backend]] = {
-    "numpy": BuiltinBackend,
-    "exact": BuiltinBackend,
-    "onnxruntime": OnnxRuntimeBackend,
-    "openvino": OpenVinoBackend,
+BUILT_IN = ("numpy", "exact")
+_GROUP = "leantensor.backends"
+# Each with its class in `runtimes`, and the package that it needs.
+_OURS = {
+    "onnxruntime": ("onnx_runtime:OnnxRuntime", "onnxruntime"),
+    "openvino": ("open_vino:OpenVino", "openvino"),
+    "opencv": ("open_cv:OpenCv", "cv2"),
+    "tract": ("tract:Tract", "tract"),
+    "onnxruntime-web": ("web:OnnxRuntimeWeb", None),
+    "command": ("command:Command", None),
 }
-_LARGEST_COUNT = 4096
 
 
-def resolve_backend(spec: str) -> Backend:
-    """Parse `name[:key=value,...]`.
+def resolve_backend(spec: str, *, isolated: bool = False) -> Engine:
+    """The engine for a spec: in a worker process if `isolated`, or if it names another Python.
 
-    Raises ValueError for a bad spec, MissingBackendError if the runtime is not installed, and
-    BackendError if it lacks the provider or device.
+    Raises ValueError for a bad spec. Then, or when a worker starts, MissingBackendError if the
+    runtime is not installed, and BackendError if it lacks the provider or device.
     """
-    if not isinstance(spec, str):
-        raise TypeError(f"a backend is a string such as 'onnxruntime', not {type(spec).__name__}")
-    name, _, settings = (part.strip() for part in spec.partition(":"))
-    backend = _look_up(name)
-    options: dict[str, str] = {}
-    for setting in settings.split(",") if settings else ():
-        key, _, value = (part.strip() for part in setting.partition("="))
-        _check_option(name, key, value)
-        if key in options:
-            raise ValueError(f"backend option {key!r} is given twice")
-        options[key] = value
-    return backend(name, options)
+    name = name_in(spec)
+    if name in BUILT_IN:
+        parse_options(spec, {})
+        return BuiltinEngine(name)
+    choice = choose(spec)
+    return RemoteEngine(choice) if isolated or choice.python else LocalEngine(choice)
+
+
+def choose(spec: str) -> Choice:
+    """Find a runtime's class and check its options. The runtime itself is not imported."""
+    name = name_in(spec)
+    target = _target_of(name)
+    backend = load_target(target)
+    options = parse_options(spec, {**backend.option_values, "python": str})
+    return Choice(name, backend, options, target)
+
+
+def registered_names() -> list[str]:
+    """Ours, then those of installed packages."""
+    return list(dict.fromkeys([*BUILT_IN, *_OURS, *sorted(entry_points(group=_GROUP).names)]))
 
 
 def is_installed(name: str) -> bool:
-    """Whether the backend's package is there. It is not imported."""
-    return _look_up(name) is BuiltinBackend or importlib.util.find_spec(name) is not None
+    """Whether the backend's Python package is there, if it needs one. It is not imported."""
+    if name not in BUILT_IN:
+        _target_of(name)
+    package = _OURS[name][1] if name in _OURS else None
+    return package is None or importlib.util.find_spec(package) is not None
 
 
-def _look_up(name: str) -> type[Backend]:
-    if name not in _BACKENDS:
-        raise ValueError(
-            f"unknown backend {name!r}{did_you_mean(name, _BACKENDS)}; "
-            f"choose from {list_names(_BACKENDS)}"
-        )
-    return _BACKENDS[name]
-
-
-def _check_option(name: str, key: str, value: str) -> None:
-    known = _BACKENDS[name].option_values
-    if key not in known:
-        raise ValueError(
-            f"backend {name!r} has no option {key!r}{did_you_mean(key, known)}; "
-            f"it takes {list_names(known)}"
-        )
-    allowed = known[key]
-    if not value:
-        raise ValueError(f"backend option {key!r} needs a value, as in {name}:{key}=VALUE")
-    if allowed is int and not (value.isdecimal() and 1 <= int(value) <= _LARGEST_COUNT):
-        raise ValueError(f"backend option {key!r} must be 1 to {_LARGEST_COUNT}, not {value!r}")
-    if isinstance(allowed, tuple) and value not in allowed:
-        raise ValueError(
-            f"backend option {key!r} must be one of {list_names(allowed)}, not {value!r}"
-        )
+def _target_of(name: str) -> str:
+    if name in _OURS:
+        return f"{__package__}.runtimes.{_OURS[name][0]}"
+    for entry in entry_points(group=_GROUP, name=name):
+        return f"{entry.module}:{entry.attr}"
+    known = registered_names()
+    raise ValueError(
+        f"unknown backend {name!r}{did_you_mean(name, known)}; choose from {list_names(known)}"
+    )

@@ -1,73 +1,110 @@
 """The audit's only door to a backend."""
 
-import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Self
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from onnx import helper
 
 from leantensor.backends.deadline import Deadline
-from leantensor.backends.function import BackendFunction, FunctionBackend
-from leantensor.backends.onnx_runtime import OnnxRuntimeBackend
-from leantensor.backends.open_vino import OpenVinoBackend
-from leantensor.backends.repeating import run_distinct
-from leantensor.backends.resolving import resolve_backend
-from leantensor.backends.worker import BackendHangError, Worker, hire, release
-from leantensor.graph.errors import BackendCrashError
-from leantensor.graph.structure import Graph, Value
+from leantensor.backends.engine import Engine
+from leantensor.backends.hosted import Choice, LocalEngine
+from leantensor.backends.remote import RemoteEngine, count_bytes
+from leantensor.backends.resolving import registered_names, resolve_backend
+from leantensor.backends.runtimes.function import backend_of
+from leantensor.backends.specs import format_spec
+from leantensor.backends.worker.process import BackendHangError
+from leantensor.graph.errors import BackendCrashError, BackendError, list_names
+from leantensor.graph.structure import Graph, Node, TensorSpec, Value
 
 __all__ = ["BackendCrashError", "BackendFunction", "Runner", "count_bytes"]
 
-# Not their subclasses, which a worker could not build from a spec.
-_NATIVE = (OnnxRuntimeBackend, OpenVinoBackend)
+BackendFunction: TypeAlias = Callable[[Path, dict[str, Any]], Mapping[str, Any]]
 
 
 class Runner:
-    """Runs native runtimes in a worker process, and all other backends in this one."""
+    """Runs a registered backend in a worker process; a function, or our executor, in this one.
+
+    Entering it raises MissingBackendError or BackendError if the backend cannot be used at all.
+    """
 
     def __init__(self, backend: str | BackendFunction) -> None:
-        self._backend = FunctionBackend(backend) if callable(backend) else resolve_backend(backend)
-        self.name, self.spec = self._backend.name, self._backend.spec
-        self.version = self._backend.version
-        self.kernels = self._backend.kernels
-        """Equal for two runners that run a single node with the very same code."""
+        self._function = backend if callable(backend) else None
+        self._engine = _engine_for(backend)
+        self._remote = self._engine if isinstance(self._engine, RemoteEngine) else None
+        self.name, self.spec = self._engine.name, self._engine.spec
         self.deadline = Deadline()
-        self._is_isolated = type(self._backend) in _NATIVE and os.name == "posix"
-        self._worker: Worker | None = None
+        self._has_worked = False
+        self._nodes: dict[str, str] = {}  # A runtime names a node by itself or by an output.
 
     def __enter__(self) -> Self:
-        if self._is_isolated:
-            self._live_worker()
+        if self._remote:
+            self._remote.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._release_worker()
+        if self._remote:
+            self._remote.close()
+
+    @property
+    def version(self) -> str:
+        return self._engine.version
+
+    @property
+    def kernels(self) -> Hashable:
+        """Equal for two runners that run a single node with the very same code."""
+        return self._engine.kernels if self._function is None else id(self._function)
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether each run is so slow that as few as possible should be made."""
+        return self._remote is not None and self._remote.choice.backend.is_costly
+
+    @property
+    def fallen_back(self) -> list[str]:
+        """The nodes that have run on the CPU in place of the chosen device."""
+        names = self._remote.fallen_back if self._remote else {}
+        return list(dict.fromkeys(self._nodes[name] for name in names if name in self._nodes))
 
     def notes(self) -> list[str]:
         """What a reader must know about the runs so far."""
-        return [
-            f"{option}={self._backend.options[option]} was not tested: "
-            f"on this device {self.name} uses {used}."
-            for option, used in self._backend.ignored.items()
-        ]
+        if self._remote is None:
+            return []
+        notes = list(self._remote.notes)
+        if nodes := self.fallen_back:
+            count = f"{len(nodes)} node{'s' * (len(nodes) > 1)}"
+            notes.append(
+                f"{count} fell back to the CPU, and did not test the device: {list_names(nodes)}."
+            )
+        if self.is_costly:
+            calls = self._remote.runs
+            notes.append(f"The {self.name} was called {calls} time{'s' * (calls != 1)}.")
+        return notes
 
     def advice(self, format_name: str) -> str | None:
         """How to stop the backend from computing in a format, such as "tensorfloat32"."""
-        return self._backend.advice(format_name)
+        return self._remote.choice.backend.advice(format_name) if self._remote else None
 
     def levels(self) -> Iterator[tuple[str, "Runner"]]:
         """The optimisation levels in rising order. Each runner ends when the next is asked for."""
-        levels = self._backend.option_values.get("optimize")
+        if self._remote is None:
+            return
+        choice = self._remote.choice
+        levels = choice.backend.option_values.get("optimize")
         for level in levels if isinstance(levels, tuple) else ():
-            self._release_worker()  # for the other runner to take, and to give back
-            options = {**self._backend.options, "optimize": level}
-            with Runner(type(self._backend)(self.name, options).spec) as other:
-                other.deadline = self.deadline
+            self._remote.close()  # for the other runner to take, and to give back
+            with Runner(format_spec(self.name, {**choice.options, "optimize": level})) as other:
+                other.deadline, other._has_worked = self.deadline, self._has_worked
                 yield level, other
 
     def run(
         self, graph: Graph, feeds: Mapping[str, Value], outputs: Sequence[str] | None = None
     ) -> dict[str, Value]:
         """Compile and run a graph once. Raises BackendError if the backend cannot."""
-        return self._run(graph, feeds, outputs, (), 0.0)[0]
+        return self._guarded(
+            graph, lambda: [self._engine.prepare(graph, outputs, purpose="once").run(feeds)]
+        )[0]
 
     def run_repeatedly(
         self, graph: Graph, feeds: Mapping[str, Value], watched: Collection[str], seconds: float
@@ -77,64 +114,65 @@ class Runner:
         Returns the first result, and up to 7 more whose `watched` outputs differ in their bytes.
         Unless the spec fixes the threads, a runtime may use more than usual, to provoke a race.
         """
-        return self._run(graph, feeds, None, tuple(watched), seconds)
+        if self.is_costly or not seconds:
+            return [self.run(graph, feeds)]
+        session = self._engine.prepare(graph, purpose="racing")
+        return self._guarded(graph, lambda: session.run_repeatedly(feeds, watched, seconds))
 
-    def _run(
-        self,
-        graph: Graph,
-        feeds: Mapping[str, Value],
-        outputs: Sequence[str] | None,
-        watched: tuple[str, ...],
-        seconds: float,
+    def _guarded(
+        self, graph: Graph, run: Callable[[], list[dict[str, Value]]]
     ) -> list[dict[str, Value]]:
-        if not self._is_isolated:
-            return run_distinct(self._backend, graph, feeds, outputs, watched, seconds)
-        was_used = self._live_worker().answers > 0
+        if self._remote is None:
+            return run()
+        self._remote.deadline = self.deadline
+        self._nodes.update(
+            (x, node.name) for node in graph.nodes for x in (*node.writes, node.name)
+        )
+        was_fresh = self._remote.is_fresh
         try:
-            return self._run_in_worker(graph, feeds, outputs, watched, seconds)
+            results = run()
         except BackendHangError:
             self.deadline.has_passed = True
             raise
         except BackendCrashError:
-            if not was_used or len(graph.nodes) > 1:
+            if was_fresh or self.is_costly or len(graph.nodes) > 1:
                 raise
-        # An earlier graph may have damaged the heap, so only a fresh process convicts a node.
-        return self._run(graph, feeds, outputs, watched, seconds)
+            # An earlier graph may have damaged the heap, so only a fresh process convicts a node.
+            self._remote.discard_worker()
+            return self._guarded(graph, run)
+        except BackendError as error:
+            if type(error) is BackendError and not self._has_worked:
+                self._require_working()
+            raise
+        self._has_worked = True
+        return results
 
-    def _run_in_worker(
-        self,
-        graph: Graph,
-        feeds: Mapping[str, Value],
-        outputs: Sequence[str] | None,
-        watched: tuple[str, ...],
-        seconds: float,
-    ) -> list[dict[str, Value]]:
-        names = (spec.name for spec in graph.inputs + graph.optional_inputs)
-        feeds = {name: feeds[name] for name in names if name in feeds}
-        size = count_bytes([*feeds.values(), *graph.weights.values()])
-        source = graph if graph.path is None else graph.path.absolute()
-        request = (self._backend.spec, source, feeds, outputs, watched, seconds)
-        outcome, ignored = self._live_worker().ask(
-            request, self.deadline.seconds(graph, size) + seconds
-        )
-        self._backend.ignored.update(ignored)
-        if isinstance(outcome, Exception):
-            raise outcome
-        return list(outcome)
-
-    def _live_worker(self) -> Worker:
-        if self._worker is None or not self._worker.is_alive:
-            self._release_worker()
-            self._worker = hire(self._backend.name)
-        return self._worker
-
-    def _release_worker(self) -> None:
-        if self._worker:
-            release(self._worker)
-        self._worker = None
+    def _require_working(self) -> None:
+        """A backend that can run nothing says nothing about the model, so the audit ends."""
+        try:
+            self._engine.prepare(_SIMPLEST, purpose="once").run({"x": np.ones((1, 2), np.float32)})
+        except BackendError as error:
+            if type(error) is BackendError:
+                problem = str(error).partition(" the graph: ")[2]
+                raise ChildProcessError(f"{self.spec} cannot run even a Relu: {problem}") from None
+        self._has_worked = True
 
 
-def count_bytes(value: Value) -> int:
-    if isinstance(value, list):
-        return sum(map(count_bytes, value))
-    return int(getattr(value, "nbytes", 0))
+def _engine_for(backend: str | BackendFunction) -> Engine:
+    if not callable(backend):
+        return resolve_backend(backend, isolated=True)
+    name = getattr(backend, "__name__", type(backend).__name__)
+    # A report must not pass a function off as the backend of that name.
+    return LocalEngine(
+        Choice(f"{name}()" if name in registered_names() else name, backend_of(backend))
+    )
+
+
+_SIMPLEST = Graph(
+    nodes=(Node.from_proto(helper.make_node("Relu", ["x"], ["y"]), "relu"),),
+    inputs=(TensorSpec("x", np.dtype(np.float32), (1, 2)),),
+    outputs=(TensorSpec("y", np.dtype(np.float32), (1, 2)),),
+    weights={},
+    opsets={"": 13},
+    ir_version=7,
+)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from leantensor.backends import resolve_backend
+from leantensor.backends.resolving import resolve_backend
 from leantensor.cli.terminal import Piece, count_of, say, shorten
 from leantensor.files.dump_format import writing_dump
 from leantensor.files.input_paths import files_of_inputs

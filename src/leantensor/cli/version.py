@@ -3,12 +3,14 @@
 import importlib
 import importlib.util
 from collections.abc import Callable
+from functools import partial
 
 import leantensor
-from leantensor.backends import is_installed
-from leantensor.backends.interface import import_runtime
+from leantensor.backends.protocol import import_runtime
+from leantensor.backends.resolving import BUILT_IN, is_installed, registered_names
+from leantensor.backends.runner import Runner
 from leantensor.cli.terminal import count_of, say
-from leantensor.graph.errors import one_line
+from leantensor.graph.errors import MissingBackendError, one_line
 from leantensor.kernels.cpu.base.host import host
 
 
@@ -18,6 +20,10 @@ def show_version() -> None:
         "numpy": lambda: f"{importlib.import_module('numpy').__version__}, built in",
         "onnxruntime": _onnx_runtime,
         "openvino": _open_vino,
+    }
+    others = [name for name in registered_names() if name not in (*probes, *BUILT_IN, "command")]
+    probes |= {name: partial(_version_of, name) for name in others}
+    probes |= {
         "cpu": lambda: f"{host().cpu}, {count_of(leantensor.get_num_threads(), 'thread')}",
         "gpu": _gpus,
     }
@@ -27,7 +33,7 @@ def show_version() -> None:
             found = probe() if kind == "device" or is_installed(name) else "not installed"
         except Exception as error:  # a broken install is just what this is asked to show
             found = f"broken: {one_line(error)}"
-        say((f"{kind:<8}", "dim"), f"{name:<12} {found}")
+        say((f"{kind:<8}", "dim"), f"{name:<15} {found}")
 
 
 def _onnx_runtime() -> str:
@@ -38,6 +44,14 @@ def _onnx_runtime() -> str:
 def _open_vino() -> str:
     runtime = import_runtime("openvino")
     return f"{runtime.__version__.partition('-')[0]}: {', '.join(runtime.Core().available_devices)}"
+
+
+def _version_of(name: str) -> str:
+    try:
+        with Runner(name) as runner:
+            return runner.version or "installed"
+    except MissingBackendError as error:
+        return "not installed" if "is not installed" in str(error) else one_line(error)
 
 
 def _gpus() -> str:

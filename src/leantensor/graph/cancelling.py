@@ -1,5 +1,7 @@
 """Stop a run from another thread."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar

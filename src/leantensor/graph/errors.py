@@ -1,5 +1,7 @@
 """What can go wrong with a model or a backend. Every message is one line."""
 
+from __future__ import annotations
+
 import difflib
 import traceback
 from collections.abc import Iterable

@@ -96,7 +96,12 @@ def _read_model(model: ModelProto, path: Path | None) -> Graph:
     opsets = {canonical_domain(opset.domain): opset.version for opset in skeleton.opset_import}
     graph = _assemble(skeleton.graph, weights, opsets, model.ir_version)
     _check_nodes(graph)
-    return replace(graph, path=path)
+    if path is None or not reader.external_files:
+        return replace(graph, path=path)
+    beside = all(x.is_relative_to(path.parent.resolve()) for x in reader.external_files)
+    return replace(
+        graph, path=path, external_data="files" if beside and not path.is_symlink() else "links"
+    )
 
 
 def _read_weights(proto: GraphProto, reader: WeightReader) -> dict[str, Array]:

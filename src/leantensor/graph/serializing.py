@@ -1,20 +1,19 @@
 """From a `Graph` back to ONNX, for runtimes."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from onnx import (
-    GraphProto,
     ModelProto,
     TensorProto,
     ValueInfoProto,
     helper,
     numpy_helper,
 )
-from onnx.checker import MAXIMUM_PROTOBUF
 
 from leantensor.arrays.dtypes import Array
-from leantensor.graph.encoding import onnx_type_of, to_raw
+from leantensor.graph import wire
+from leantensor.graph.encoding import onnx_type_of
 from leantensor.graph.errors import ModelError
 from leantensor.graph.structure import Graph, TensorSpec
 
@@ -49,24 +48,27 @@ def to_proto(graph: Graph, outputs: Sequence[str] | None = None) -> ModelProto:
     return model
 
 
-def to_bytes(graph: Graph, *, detached: Container[str] = ()) -> bytes:
-    """The serialised model, made with a single copy of each weight.
-
-    Weights in `detached` are written as external data, which the caller hands to the runtime.
-    """
-    # Protobuf merges concatenated messages. So weights can follow the rest as views of their
-    # arrays, where filling in a proto and serialising it would copy each three times.
+def to_bytes(graph: Graph) -> bytes:
+    """The serialised model, made with a single copy of each weight."""
     chunks: list[bytes | memoryview] = [model_without_weights(graph).SerializeToString()]
     for name, array in graph.weights.items():
-        tensor = _tensor_chunks(name, array, name in detached)
-        initializer = _field(GraphProto.INITIALIZER_FIELD_NUMBER, tensor)
-        chunks += _field(ModelProto.GRAPH_FIELD_NUMBER, initializer)
+        if onnx_type_of(array.dtype) == TensorProto.STRING:
+            strings = numpy_helper.from_array(array.astype(object), name)
+            chunks += wire.weight([strings.SerializeToString()])
+        else:
+            chunks += wire.inline_weight(weight_header(name, array), array)
     size = sum(map(len, chunks))
-    if size > MAXIMUM_PROTOBUF:
+    if size > wire.LARGEST_MESSAGE:
         raise ModelError(
             f"this graph takes {size / 2**30:.1f} GiB, but an ONNX model in memory ends at 2 GiB"
         )
     return b"".join(chunks)
+
+
+def weight_header(name: str, array: Array) -> bytes:
+    """A TensorProto with all but the data."""
+    header = TensorProto(name=name, data_type=onnx_type_of(array.dtype), dims=array.shape)
+    return bytes(header.SerializeToString())
 
 
 def model_without_weights(graph: Graph) -> ModelProto:
@@ -102,29 +104,3 @@ def _value_info(spec: TensorSpec) -> ValueInfoProto:
     if spec.is_optional:
         value_type = helper.make_optional_type_proto(value_type)
     return ValueInfoProto(name=spec.name, type=value_type)
-
-
-def _tensor_chunks(name: str, array: Array, detached: bool) -> list[bytes | memoryview]:
-    onnx_type = onnx_type_of(array.dtype)
-    if onnx_type == TensorProto.STRING:
-        return [numpy_helper.from_array(array.astype(object), name).SerializeToString()]
-    header = TensorProto(name=name, data_type=onnx_type, dims=array.shape)
-    if detached:
-        header.data_location = TensorProto.EXTERNAL
-        header.external_data.add(key="location", value="detached")
-        return [header.SerializeToString()]
-    raw_data = _field(TensorProto.RAW_DATA_FIELD_NUMBER, [to_raw(array).data])
-    return [header.SerializeToString(), *raw_data]
-
-
-def _field(number: int, content: list[bytes | memoryview]) -> list[bytes | memoryview]:
-    """A length-delimited protobuf field."""
-    return [_varint(number << 3 | 2) + _varint(sum(map(len, content))), *content]
-
-
-def _varint(number: int) -> bytes:
-    encoded = bytearray()
-    while number >= 0x80:
-        encoded.append(number & 0x7F | 0x80)
-        number >>= 7
-    return bytes([*encoded, number])

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TypeProto, helper
@@ -98,6 +98,8 @@ class Graph:
     optional_inputs: tuple[TensorSpec, ...] = field(default=(), repr=False)
     value_types: Mapping[str, TensorSpec] = field(default_factory=dict, repr=False)
     path: Path | None = None
+    # What that file reads beside it: "links" if they lead out of its folder.
+    external_data: Literal["none", "files", "links"] = "none"
 
     @property
     def output_names(self) -> tuple[str, ...]:

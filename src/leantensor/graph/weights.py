@@ -7,8 +7,8 @@ from onnx import SparseTensorProto, TensorProto
 
 from leantensor.arrays.dtypes import Array
 from leantensor.files.onnx_tensors import Extent, as_text, decode, densify
-from leantensor.graph.encoding import to_raw
 from leantensor.graph.errors import ModelError, one_line
+from leantensor.graph.wire import to_raw
 
 
 class WeightReader:
@@ -17,6 +17,10 @@ class WeightReader:
     def __init__(self, model_path: Path | None = None) -> None:
         self._model_path = model_path
         self._mapped: dict[Path, Array] = {}
+
+    @property
+    def external_files(self) -> list[Path]:
+        return list(self._mapped)
 
     def read(self, tensor: TensorProto) -> Array:
         try:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from leantensor.arrays.dtypes import Array
-from leantensor.backends import resolve_backend
+from leantensor.backends.resolving import resolve_backend
 from leantensor.graph.cancelling import CANCELLATION, Cancellation
 from leantensor.graph.dumps import PendingDumps, start_dumps
 from leantensor.graph.errors import release_frames
@@ -21,7 +21,8 @@ class GraphModel:
     path_or_proto
         An ONNX file, or an `onnx.ModelProto`, which is left unchanged.
     backend
-        `name[:key=value,...]`, where the name is "numpy", "exact", "onnxruntime" or "openvino".
+        `name[:key=value,...]`, where the name is "numpy", "exact", "onnxruntime", "openvino",
+        or another that `leantensor --version` lists.
 
     Raises
     ------

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from leantensor.backends import Backend, Session
+from leantensor.backends.engine import Engine, Session
 from leantensor.graph.inferring import computed_types
 from leantensor.graph.inputs import check_values, input_specs, require_mapping, require_present
 from leantensor.graph.pieces import between
@@ -37,7 +37,7 @@ class _Prepared(NamedTuple):
 class Runner:
     """A graph on a backend. Several threads may run it at once."""
 
-    def __init__(self, graph: Graph, backend: Backend) -> None:
+    def __init__(self, graph: Graph, backend: Engine) -> None:
         self.graph = graph
         self.backend = backend
         self._input_specs = input_specs(graph)

@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from itertools import count
 from pathlib import Path
@@ -18,6 +18,7 @@ from onnx import (
     TensorProto,
     TensorShapeProto,
     TypeProto,
+    ValueInfoProto,
     helper,
     numpy_helper,
     shape_inference,
@@ -26,6 +27,10 @@ from onnx import (
 from leantensor.auditor.numerics.deviation import distance, is_float, roundoff, tensor_pairs
 from leantensor.auditor.report.data import Culprit, ReportData
 from leantensor.auditor.report.evidence import Evidence
+from leantensor.backends.hosted import Choice
+from leantensor.backends.resolving import BUILT_IN, choose, registered_names
+from leantensor.backends.specs import name_in
+from leantensor.backends.worker.environments import find_python
 from leantensor.graph.encoding import is_numpy_number, onnx_type_of
 from leantensor.graph.errors import ModelError
 from leantensor.graph.serializing import to_proto
@@ -36,12 +41,27 @@ _NARROW_ROUNDINGS = 16
 
 # Nothing from the model enters the script, so no name can become code.
 _SCRIPT = resources.files(__package__).joinpath("reproduce.py.jinja").read_text("utf-8")
-_LEVELS = {
-    "off": "ORT_DISABLE_ALL",
-    "basic": "ORT_ENABLE_BASIC",
-    "extended": "ORT_ENABLE_EXTENDED",
-    "all": "ORT_ENABLE_ALL",
-}
+_ONNX_REFERENCE = """\
+from onnx.reference import ReferenceEvaluator
+
+REPEATS = 1
+
+
+def load(path, inputs, outputs):
+    def run(feeds):
+        try:
+            with np.errstate(all="ignore"):  # Unlike a CPU runtime, it keeps float16 in float16.
+                return ReferenceEvaluator(path).run(outputs, feeds)
+        except Exception as error:
+            print(f"onnx.reference cannot run it ({error!r:.80}), so ONNX Runtime does")
+        import onnxruntime as ort
+
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return ort.InferenceSession(path, options).run(outputs, feeds)
+
+    return run
+"""
 _README = """\
 {kind} fault: {message}
 
@@ -50,7 +70,8 @@ Shapes:   {shapes}
 Backend:  {backend}
 Expected: from {source}
 
-Run `python reproduce.py`. It exits with 1 while the fault shows, and with 0 once it is gone.
+Run `python reproduce.py`. It exits with 1 while the fault shows, with 0 once it is gone, and
+with 2 if it cannot tell.
 
 input_N.pb, expected_N.pb and actual_N.pb belong to the Nth input or output of model.onnx, and
 are in the format of ONNX's own test data. There is no actual_N.pb if the backend gave no result.
@@ -106,11 +127,7 @@ def _publish(parent: Path, name: str, files: Iterator[tuple[str, bytes]]) -> Pat
 def _files(report: ReportData, culprit: Culprit, evidence: Evidence) -> Iterator[tuple[str, bytes]]:
     model = _typed_model(evidence)
     yield "model.onnx", model.SerializeToString()
-    for role, declared, values in (
-        ("input", model.graph.input, evidence.feeds),
-        ("expected", model.graph.output, evidence.expected),
-        ("actual", model.graph.output, evidence.got or {}),
-    ):
+    for role, declared, values in _roles(evidence, model):
         for n, info in enumerate(declared):
             if info.name in values:
                 yield f"{role}_{n}.pb", _serialize(info.name, values[info.name], info.type)
@@ -132,7 +149,11 @@ def _typed_model(evidence: Evidence) -> ModelProto:
     """ONNX's checker wants each output's type and rank. Sizes stay open."""
     model = to_proto(evidence.piece)
     inferred = shape_inference.infer_shapes(model).graph.output
-    for output, guess in zip(model.graph.output, inferred, strict=True):
+    for spec, output, guess in zip(
+        evidence.piece.outputs, model.graph.output, inferred, strict=True
+    ):
+        if spec.dtype is not None and spec.shape is not None:
+            continue  # The fault may lie in what the model declares.
         value = evidence.expected.get(output.name)
         declared = _type_of(value)
         if output.name not in evidence.expected or value is None or _is_empty_list(value):
@@ -181,22 +202,68 @@ def _plain(value: Value) -> Value:
 
 
 def _script(culprit: Culprit, evidence: Evidence, model: ModelProto) -> str:
-    runtime, _, settings = evidence.backend.partition(":")
+    choice = _choice_of(evidence.backend)
+    lines = choice.backend.reproducer(choice.own_options) if choice else None
+    python = find_python(choice.python) if choice and lines else None
+    got = evidence.got or {}
     values = [*evidence.feeds.values(), *evidence.expected.values()]
-    dtypes = {x.dtype for x in values if isinstance(x, np.ndarray)}
-    declared = (*model.graph.input, *model.graph.output)
-    is_runtime = runtime in ("onnxruntime", "openvino")
+    dtypes = {x.dtype for x in values if isinstance(x, np.ndarray | np.generic)}
+    kinds = {
+        role: {
+            n: str(info.type.WhichOneof("value")).removesuffix("_type")
+            for n, info in enumerate(declared)
+            if info.name in saved
+        }
+        for role, declared, saved in _roles(evidence, model)
+    }
+    has_containers = any(kind != "tensor" for each in kinds.values() for kind in each.values())
+    is_plain = not has_containers and all(map(is_numpy_number, dtypes))
+    blames_backend = culprit.kind not in ("conversion", "model")
+    keeps_types = choice is not None and choice.backend.needs_output_types
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     return environment.from_string(_SCRIPT).render(
-        runtime=runtime,
-        options=dict(x.partition("=")[::2] for x in settings.split(",") if x),
-        levels=_LEVELS,
+        runtime=lines or _ONNX_REFERENCE,
+        python=python and ascii(python),
+        # Another environment need not have it.
+        uses_onnx=not (python and is_plain and len(kinds["expected"]) == len(model.graph.output)),
+        undeclared=[
+            n for n, x in enumerate(evidence.piece.outputs) if x.dtype is None and not keeps_types
+        ],
+        kinds=kinds,
         tolerance=_tolerance(evidence),
-        has_containers=not all(x.type.HasField("tensor_type") for x in declared),
-        has_raw_types=any(x.kind not in "OUST" and not is_numpy_number(x) for x in dtypes),
-        second_opinion=not is_runtime and culprit.kind != "conversion" and bool(evidence.got),
-        may_crash=evidence.got is None,
+        has_containers=has_containers,
+        has_narrow_types=any(x.kind not in "OUST" and not is_numpy_number(x) for x in dtypes),
+        checks_types=blames_backend
+        and any(
+            _dtype(got[x]) != _dtype(value) for x, value in evidence.expected.items() if x in got
+        ),
+        second_opinion=not lines and blames_backend and bool(got),
+        may_crash=evidence.got is None and (bool(lines) or not blames_backend),
+        cannot_run=evidence.got is None
+        and not lines
+        and blames_backend
+        and evidence.backend not in BUILT_IN,
     )
+
+
+def _choice_of(spec: str) -> Choice | None:
+    """None for our own executor, and for a function."""
+    name = name_in(spec)
+    return choose(spec) if name not in BUILT_IN and name in registered_names() else None
+
+
+def _dtype(value: Value) -> object:
+    return getattr(value, "dtype", None)
+
+
+def _roles(
+    evidence: Evidence, model: ModelProto
+) -> list[tuple[str, Sequence[ValueInfoProto], Mapping[str, Value]]]:
+    return [
+        ("input", model.graph.input, evidence.feeds),
+        ("expected", model.graph.output, evidence.expected),
+        ("actual", model.graph.output, evidence.got or {}),
+    ]
 
 
 def _tolerance(evidence: Evidence) -> float:

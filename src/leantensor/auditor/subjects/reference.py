@@ -6,9 +6,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from leantensor.auditor.subjects.interface import Results, Step
-from leantensor.backends import MissingBackendError, is_installed
+from leantensor.backends.resolving import is_installed
 from leantensor.backends.runner import Runner
-from leantensor.graph.errors import BackendCrashError, BackendError, LimitError, one_line
+from leantensor.graph.errors import (
+    BackendCrashError,
+    BackendError,
+    LimitError,
+    MissingBackendError,
+    one_line,
+)
 from leantensor.graph.executor import bind_node
 from leantensor.graph.loading import load_subgraph
 from leantensor.graph.operators import Operator, UnsupportedOperatorError
