@@ -23,6 +23,7 @@ from leantensor.auditor.numerics.precision import (
 from leantensor.auditor.report.data import NodeResult
 from leantensor.auditor.subjects.interface import Results, Step, Subject, Values
 from leantensor.auditor.subjects.walking import Walk
+from leantensor.backends.runner import count_bytes
 from leantensor.graph.errors import BackendCrashError, BackendError, UnsupportedError
 
 _ITERATIONS, _NESTED_ITERATIONS = 8, 2
@@ -46,6 +47,7 @@ class Survey:
     # Both are faults only if the untouched model goes wrong. The second is by tensor.
     refusals: list[Fault] = field(default_factory=list)
     contradictions: dict[str, Fault] = field(default_factory=dict)
+    result_bytes: int = 0  # of all nodes together
     has_halves: bool = False
     has_infinite_halves: bool = False
     has_open_values: bool = False
@@ -124,6 +126,7 @@ class _NodeCheck:
     def _take_note(self, step: Step) -> None:
         survey = self.survey
         survey.sources[step.node.name] = step.source
+        survey.result_bytes += count_bytes(step.outputs)
         halves = [x for x in step.outputs if is_half(x)]
         survey.has_halves |= bool(halves)
         survey.has_infinite_halves |= not all(np.isfinite(x).all() for x in halves)

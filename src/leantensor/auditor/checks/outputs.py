@@ -26,6 +26,7 @@ from leantensor.graph.errors import BackendError
 from leantensor.graph.structure import Value
 
 REPEAT_SECONDS = 0.25  # a race may show in one run of ten, or of a hundred
+_MOST_REPEATED_BYTES = 128 * 2**20  # a model that computes more is too slow to repeat
 _WORSE = ("matches", "rounding", "unchecked", "differs")
 
 
@@ -55,10 +56,13 @@ def run_whole(subject: Subject, survey: Survey) -> Trial:
     expected = {name: x for name, x in survey.expected.items() if name not in survey.doubtful}
     unaffected = expected.keys() - downstream(subject.nodes, survey.faulty)
     try:
-        runs = subject.run(unaffected, REPEAT_SECONDS)
+        runs = subject.run()
+        is_cheap = unaffected and survey.result_bytes <= _MOST_REPEATED_BYTES
+        repeats = subject.run(unaffected, REPEAT_SECONDS) if is_cheap else []
     except BackendError as error:
         return Trial(None, str(error), {})
     most_runs = THOROUGH if unaffected else QUICK
+    runs += [x for x in repeats if output_error(x, {n: runs[0][n] for n in unaffected})]
     worst = max(runs, key=lambda got: output_error(got, expected))
     judged = [
         judge_outputs(subject, got, expected, survey.leeway, most_runs)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from leantensor.arrays.dtypes import FLOAT64, DType
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, DType
 from leantensor.graph.operators.dtypes import dtype_of, round_to, widen
 from leantensor.graph.operators.error_models import Arithmetic, Attributes, ErrorModel
 
@@ -68,6 +68,8 @@ class Operator(abc.ABC):
 
     def run_exact(self, inputs: Sequence[Any]) -> list[Any]:
         """Compute in float64 and round once to the declared types."""
+        if self.error_model.correctly_rounded and all(x.dtype == FLOAT32 for x in inputs):
+            return self.run(inputs)
         with np.errstate(all="ignore"):
             return round_results(*self.run_wide(inputs))
 

@@ -48,6 +48,7 @@ class ErrorModel:
         sums: It adds up terms through `manner`, so that a plain loop can be imitated.
         pointwise: An element depends on one element of each input, so its neighbours' sizes
             excuse nothing.
+        correctly_rounded: NumPy gives the nearest value of its type, so float64 adds nothing.
         near_one: The usual formulas pass through 1, so even a tiny result has the rounding of 1.
         float32_constants: It is defined with them, and so is no finer in float64.
         settings: The float inputs in which the result is not continuous. They are never perturbed.
@@ -69,6 +70,7 @@ class ErrorModel:
     growth: Count | None = None
     sums: bool = False
     pointwise: bool = False
+    correctly_rounded: bool = False
     near_one: bool = False
     float32_constants: bool = False
     settings: tuple[int, ...] = ()

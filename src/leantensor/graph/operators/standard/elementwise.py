@@ -21,9 +21,10 @@ from leantensor.graph.operators.error_models import (
 )
 from leantensor.graph.operators.registry import operator
 
+_BASIC = ARITHMETIC.but(correctly_rounded=True)
 _UFUNCS: dict[ErrorModel, dict[str, np.ufunc]] = {
     MOVES: {"Abs": np.abs, "Neg": np.negative},
-    ARITHMETIC: {
+    _BASIC: {
         "Add": np.add,
         "Mul": np.multiply,
         "Reciprocal": np.reciprocal,
@@ -90,7 +91,7 @@ def _has_no_quotient(call: Call) -> Array | None:
     return np.asarray((b == 0) | ((a == value_range(a.dtype)[0]) & (b < 0) & (b + 1 == 0)))
 
 
-@operator("Div", ARITHMETIC.but(undefined=_has_no_quotient))
+@operator("Div", _BASIC.but(undefined=_has_no_quotient))
 def divide(a: Array, b: Array) -> Any:
     if is_float(a.dtype):
         return a / b
