@@ -84,32 +84,37 @@ def _search(
     # A narrower type only widens what a group may be off by, unless a node overflows it.
     tolerable = {name for name in survey.narrowed()[1] if survey.errors[name] < math.inf}
     left_out = survey.unjudged | (survey.unrunnable if has_failed else set())
+
+    def is_usable(name: str) -> bool:
+        return name not in left_out and (name not in blamed or name in tolerable)
+
+    def noting(findings: Iterable[Finding]) -> Iterator[Finding]:
+        for finding in _noting(blamed, findings):
+            tolerable.difference_update(finding.culprit.nodes if isinstance(finding, Fault) else ())
+            yield finding
+
     is_rest_right = True
     for is_declared in (False, True) if trial.is_wrong else (False,):
-        variant = subject.as_declared() if is_declared else subject
-        if variant is None:
+        if (variant := subject.as_declared() if is_declared else subject) is None:
             continue
-
-        def begin(variant: Subject = variant) -> GroupSearch:
-            excluded = left_out | (blamed - tolerable)
-            return GroupSearch(
-                variant, survey, excluded, progress, failing_counts=has_failed, seconds=seconds
-            )
-
-        is_right = not (trial.varies and trial.wrong) and begin().the_rest_is_right()
-        if not is_right and (is_declared or trial.varies):
-            yield from _noting(blamed, _look_again(variant, blamed, is_declared, seconds, progress))
-            is_right = begin().the_rest_is_right()
-        if not is_right or (trial.far_off and not is_declared):
-            yield from _noting(blamed, begin().groups())
-            is_rest_right &= is_right or begin().the_rest_is_right()
+        search = GroupSearch(
+            variant, survey, is_usable, progress, failing_counts=has_failed, seconds=seconds
+        )
+        is_racing = trial.varies and bool(trial.wrong) and not is_declared
+        if is_racing or (is_declared and not search.the_rest_is_right()):
+            yield from noting(_look_again(variant, blamed, is_declared, seconds, progress))
+        # Over a whole model, rounding may explain what it does not over a few nodes.
+        if (trial.far_off and not is_declared) or not search.the_rest_is_right():
+            yield from noting(search.groups())
+            is_rest_right &= (
+                bool(trial.far_off) and not trial.is_wrong
+            ) or search.the_rest_is_right()
 
     behind_faults = downstream(subject.nodes, blamed)
     is_excused = bool(blamed or survey.unrunnable) if has_failed else behind_faults >= trial.wrong
     if not (is_rest_right and is_excused):
         yield Remark(_UNEXPLAINED, "unexplained")
-    if behind_faults.isdisjoint(trial.far_off):
-        yield from outputs.describe_sensitivity(subject, trial)
+    yield from outputs.describe_far_off(subject, trial, behind_faults)
 
 
 def _look_again(

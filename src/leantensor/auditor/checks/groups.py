@@ -6,7 +6,7 @@ outputs are only the tensors that the rest of the model reads.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,14 +16,14 @@ from leantensor.auditor.minimise import minimise
 from leantensor.auditor.numerics.deviation import Deviation, worst_of
 from leantensor.auditor.numerics.envelope import QUICK, THOROUGH, judge_outputs
 from leantensor.auditor.subjects.interface import Subject, Values, describe_shapes
-from leantensor.auditor.subjects.walking import Recall, Walk
+from leantensor.auditor.subjects.walking import Recall, Walk, downstream, upstream
 from leantensor.graph.errors import BackendError
 from leantensor.graph.structure import Node
 
 Nodes = Sequence[Node]
 
-_FIRST_WINDOW = 48  # nodes; each later round's are four times as long
-_MOST_GROUPS = 12
+_FIRST_WINDOW = 16  # nodes; each later round's are four times as long
+_MOST_GROUPS = 32
 
 
 class _Group(NamedTuple):
@@ -38,37 +38,45 @@ class GroupSearch:
         self,
         subject: Subject,
         survey: Survey,
-        left_out: Collection[str],
+        is_usable: Callable[[str], bool],
         progress: Progress,
         *,
         failing_counts: bool,
         seconds: float,
     ) -> None:
-        """Nodes `left_out` are in no group. With `failing_counts`, not running at all is wrong."""
+        """With `failing_counts`, not running at all is wrong.
+
+        `is_usable` is asked of each node's name, and must turn down those of the groups found.
+        """
         self._subject, self._survey, self._recall = subject, survey, Recall(subject)
         self._failing_counts, self._seconds = failing_counts, seconds
         self._leeway = replace(survey.leeway, computed_in=survey.narrowed()[0])
-        self._left_out = {*left_out, *(x.name for x in subject.nodes if not x.reads)}
+        self._is_usable = is_usable
+        self._verdicts: dict[tuple[Node, ...], bool] = {}
+        # Runtimes fold constants, but for quantised weights: those go with whatever reads them.
+        folded = [x for x in subject.nodes if survey.constants.issuperset(x.writes)]
+        self._weights = downstream(folded, {x.name for x in folded if subject.model_of(x).levels})
         self._progress, self._position = progress, 0
         self._readers: dict[str, list[Node]] = defaultdict(list)
         for node in subject.nodes:
             for name in node.reads:
                 self._readers[name].append(node)
-        self.blamed: set[str] = set()
 
     def the_rest_is_right(self) -> bool:
         """Whether the model is right but for the nodes left out and the groups found."""
-        return self._try(self._usable(self._subject.nodes), THOROUGH) is None
+        rest = tuple(self._usable(self._subject.nodes))
+        if rest not in self._verdicts:
+            self._verdicts[rest] = self._try(rest, THOROUGH) is None
+        return self._verdicts[rest]
 
     def groups(self) -> Iterator[Finding]:
-        nodes, size, found = self._subject.nodes, _FIRST_WINDOW, 0
+        nodes, size, found = self._usable(self._subject.nodes), _FIRST_WINDOW, 0
         while True:
             found_before = found
             for self._position in range(0, max(1, len(nodes) - size // 2), size // 2):
                 window = nodes[self._position : self._position + size]
                 while group := self._search(self._usable(window)):
                     yield self._fault(group)
-                    self.blamed.update(node.name for node in group.piece.nodes)
                     found += 1
                     if found == _MOST_GROUPS:
                         yield Remark(f"The search for fused groups stopped at {_MOST_GROUPS}.")
@@ -78,7 +86,8 @@ class GroupSearch:
             size *= 4
 
     def _usable(self, nodes: Nodes) -> Nodes:
-        return [x for x in nodes if x.name not in self._left_out and x.name not in self.blamed]
+        varying = (x for x in nodes if x.reads and self._weights.isdisjoint(x.writes))
+        return [x for x in varying if self._is_usable(x.name)]
 
     def _search(self, nodes: Nodes) -> _Group | None:
         # A quick look can take a near-tie for the fault, so its result is checked in full.
@@ -100,7 +109,7 @@ class GroupSearch:
         when = "when run together" if is_fused else "as the model wires it"
         when += "" if level is None else f", from optimize={level} on"
         culprit = culprit_of(
-            piece.nodes,
+            sorted(piece.nodes, key=lambda x: not piece.model_of(x).multiplies),
             "fusion" if is_fused else "op",
             shapes=describe_shapes(fed, expected),
             error=group.deviation.error,
@@ -113,9 +122,13 @@ class GroupSearch:
     def _try(self, nodes: Nodes, most_runs: int) -> _Group | None:
         """These nodes as a group, if they go wrong on the reference's inputs."""
         self._progress("searching for fused groups", self._position, len(self._subject.nodes))
+        outputs = self._edge(nodes)
+        weights = self._weights.intersection(name for node in nodes for name in node.reads)
+        if weights:
+            makers = [x for x in self._subject.nodes if not self._weights.isdisjoint(x.writes)]
+            nodes = [*upstream(makers, weights), *nodes]
         written = {name for node in nodes for name in node.writes}
         needed = {name for node in nodes for name in node.reads} - written
-        outputs = self._edge(nodes)
         values = self._recall.get(needed) if outputs else {}
         if not outputs or len(values) < len(needed):
             return None

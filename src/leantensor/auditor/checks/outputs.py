@@ -129,11 +129,16 @@ def _is_within_floor(got: Value, expected: Value) -> bool:
     return measure(got, expected, Allowance(absolute=2 * worst * eps)).score <= 1
 
 
-def describe_sensitivity(subject: Subject, trial: Trial) -> Iterator[Remark]:
-    """A large error is never just "rounding"."""
-    if not trial.far_off:
+def describe_far_off(subject: Subject, trial: Trial, behind_faults: set[str]) -> Iterator[Finding]:
+    """A large error is never just "rounding": it is a culprit's, or the model is that sensitive."""
+    for name, (_, deviation, *_) in trial.far_off.items():
+        if name in behind_faults:
+            reason = deviation.describe()
+            yield OutputResult(name=name, status="differs", error=deviation.error, reason=reason)
+    sensitive = [pair for pair in trial.far_off.items() if pair[0] not in behind_faults]
+    if not sensitive:
         return
-    name, outcome = max(trial.far_off.items(), key=lambda pair: pair[1].deviation.error)
+    name, outcome = max(sensitive, key=lambda pair: pair[1].deviation.error)
     assert outcome.account
     yield Remark(
         f"The model is sensitive to rounding: output {name!r} is off by "

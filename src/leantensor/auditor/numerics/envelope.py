@@ -6,7 +6,7 @@ from the reference's result, or from that of another run that is known to be rig
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
 from typing import Literal, NamedTuple
@@ -159,6 +159,10 @@ class _Spread:
         status, deviation = self.outcome[:2]
         if status == "differs" and deviation.mismatch and self._reshapes:
             return Outcome("unchecked", deviation, "rounding alone can change its shape")
+        if status in ("differs", "rounding") and not deviation.mismatch:
+            # The element that is furthest off says more than the first to pass its limit.
+            shown = worst_of(furthest(x.got, x.expected) for x in self._tensors)
+            return self.outcome._replace(deviation=replace(shown, score=deviation.score))
         return self.outcome
 
     def _beside(self, value: Value) -> list[tuple["_Tensor", Value]]:
