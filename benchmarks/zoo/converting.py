@@ -52,8 +52,12 @@ def four_bit(name: str, source: File, accuracy_level: int | None = None) -> File
     def convert(path: Path) -> onnx.ModelProto:
         from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
+        # The quantiser declares opset 21 without converting the nodes, which breaks older ones.
+        model = onnx.load(path)
+        if next(x.version for x in model.opset_import if not x.domain) < 21:
+            model = onnx.version_converter.convert_version(model, 21)
         quantiser = MatMulNBitsQuantizer(
-            onnx.load(path),
+            model,
             block_size=32,
             accuracy_level=accuracy_level,
             op_types_to_quantize=("MatMul", "Gather"),

@@ -3,8 +3,11 @@
 import numpy as np
 from hypothesis import strategies as st
 
+from leantensor.auditor.numerics.judging import judge
+from leantensor.auditor.subjects.interface import Step
 from leantensor.graph.operators import Call
-from tests.graph.operators.nodes import MICROSOFT, bound, normal, ours, runtime
+from leantensor.graph.structure import Node
+from tests.graph.operators.nodes import MICROSOFT, bound, make_node, normal, ours, runtime
 
 SIZES = st.integers(1, 4)
 FLAGS = st.integers(0, 1)
@@ -53,6 +56,15 @@ def check(op_type, inputs, unfused, *, on_runtime=True, within=1e-11, **attribut
         theirs = runtime(op_type, inputs, **attributes)
         assert [x.dtype for x in theirs] == [x.dtype for x in operator.run(inputs)]
         assert_allowed(operator, inputs, exact, theirs, 3e-5)
+        assert judged(operator, inputs, theirs).is_right
+
+
+def judged(operator, inputs, got):
+    """What an audit makes of these results."""
+    node = Node.from_proto(make_node(operator.op_type, inputs, len(got)), "node")
+    step = Step(node, operator, list(inputs), frozenset())
+    step.settle(operator.run_exact(inputs))
+    return judge(step, list(got))
 
 
 def assert_allowed(operator, inputs, exact, got, within):

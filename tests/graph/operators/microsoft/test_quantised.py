@@ -16,8 +16,10 @@ from tests.graph.operators.microsoft.checking import (
     BYTES,
     FLAGS,
     SIZES,
+    assert_allowed,
     check,
     fused,
+    judged,
     levels,
     maybe,
     noise,
@@ -175,10 +177,13 @@ def test_quantised_lstm(data, direction, dtype, per_gate):
     options = {"direction": direction, "hidden_size": 3, "outputs": 3}
     expected = ours("LSTM", [wide(x), *weights, *map(wide, rest)], **options)
     inputs = [x, *stored, *rest, *grids]
-    check("DynamicQuantizeLSTM", inputs, expected, on_runtime=False, **options)
+    operator = fused("DynamicQuantizeLSTM", inputs, **options)
+    for got, unquantised in zip(operator.run_exact(inputs), expected, strict=True):
+        np.testing.assert_allclose(got, unquantised, atol=0.05)
     theirs = runtime("DynamicQuantizeLSTM", inputs, domain=MICROSOFT, **options)
-    for got, wanted in zip(theirs, expected, strict=True):
-        np.testing.assert_allclose(got, wanted, atol=0.05)  # it quantises the input and the state
+    assert judged(operator, inputs, theirs).is_right
+    if rest[1] is None:  # The runtime's scales also see what it keeps for a finished sequence.
+        assert_allowed(operator, inputs, operator.run_exact(inputs), theirs, 3e-5)
 
 
 @given(st.data(), BITS, st.sampled_from([16, 32]), st.integers(1, 100), SIZES, st.integers(0, 2))

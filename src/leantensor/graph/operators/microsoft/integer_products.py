@@ -11,7 +11,11 @@ from leantensor.graph.operators.error_models import ARITHMETIC, QUANTIZES
 from leantensor.graph.operators.manner import to_steps
 from leantensor.graph.operators.microsoft.activations import biased
 from leantensor.graph.operators.microsoft.domain import microsoft
-from leantensor.graph.operators.standard.quantization import dynamic_quantize_linear, matmul_integer
+from leantensor.graph.operators.standard.quantization import (
+    dequantize_linear,
+    dynamic_quantize_linear,
+    matmul_integer,
+)
 from leantensor.graph.operators.standard.recurrent import RECURRENT, lstm
 
 
@@ -34,7 +38,11 @@ def matmul_integer_to_float(
     return biased(result, bias)
 
 
-@microsoft("DynamicQuantizeMatMul", QUANTIZES.but(pointwise=False, levels=(1,), multiplies=True))
+# This is the graph that it replaces. Some kernels give each row a scale instead, or none.
+@microsoft(
+    "DynamicQuantizeMatMul",
+    QUANTIZES.but(pointwise=False, levels=(1,), multiplies=True, quantises=(0,)),
+)
 def dynamic_quantize_matmul(
     a: Array, b: Array, b_scale: Array, b_zero: Array | None = None, bias: Array | None = None
 ) -> Array:
@@ -75,7 +83,11 @@ def _recurrent_weights(levels: Array, scale: Array, zero: Array, work: DType) ->
     return np.asarray((levels.astype(work) - zero) * scale).mT
 
 
-# How finely a runtime quantises the input and the hidden state is its own choice.
+def _through_8_bits(x: Array) -> Array:
+    return dequantize_linear(*dynamic_quantize_linear(x), work=x.dtype)
+
+
+# Both of its products are DynamicQuantizeMatMul's, and leave a kernel the same choice.
 @microsoft("DynamicQuantizeLSTM", RECURRENT.but(levels=(1, 2), quantises=(0,)))
 def dynamic_quantize_lstm(
     x: Array,
@@ -100,7 +112,7 @@ def dynamic_quantize_lstm(
     input_forget: int = 0,
 ) -> Any:
     return lstm(
-        x,
+        _through_8_bits(x),
         _recurrent_weights(weights, weight_scale, weight_zero, x.dtype),
         _recurrent_weights(recurrence, recurrence_scale, recurrence_zero, x.dtype),
         bias,
@@ -113,6 +125,7 @@ def dynamic_quantize_lstm(
         activations=activations,
         clip=clip,
         direction=direction,
+        fed_back=_through_8_bits,
         hidden_size=hidden_size,
         input_forget=input_forget,
     )

@@ -203,11 +203,12 @@ def lstm(
     clip: float | None = None,
     hidden_size: int | None = None,
     layout: int = 0,
+    fed_back: Activation = np.asarray,  # what becomes of the hidden state before its product
 ) -> tuple[Array, ...]:
     activate = _activations(activations, activation_alpha, activation_beta)
 
     def step(index: int, projected: Array, states: States) -> States:
-        hidden, cell = states
+        hidden, cell = fed_back(states[0]), states[1]
         f, g, h = activate[3 * index : 3 * index + 3]
         *gates, candidate = np.split(projected + product(hidden, recurrence[index].T), 4, axis=1)
 
