@@ -26,6 +26,7 @@ from leantensor.auditor.numerics.deviation import (
     tensor_pairs,
     typical_size,
     underflow,
+    worst_of,
 )
 from leantensor.auditor.numerics.headroom import Headroom
 from leantensor.auditor.numerics.judging import judge
