@@ -14,7 +14,8 @@ class Culprit:
 
     Attributes:
         nodes: The names of the nodes at fault, worst first.
-        kind: "op", "precision", "fusion", "conversion" or "model".
+        kind: "op", "precision", "fusion", "conversion" or "model"; from PyTorch also "export"
+            or "compile".
         op_types: Each node's operator.
         shapes: The first node's inputs and outputs.
         error: Its relative L2 error; infinite for a wrong shape or a stray NaN.

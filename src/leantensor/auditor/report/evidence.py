@@ -1,7 +1,8 @@
 """What it takes to show a fault again."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from leantensor.graph.structure import Graph, Value
 
@@ -13,3 +14,7 @@ class Evidence:
     expected: Mapping[str, Value]
     got: Mapping[str, Value] | None  # None if the backend failed, crashed or hung
     backend: str  # the spec on which the piece gives `got`
+
+    def own_files(self, culprit: Any) -> Iterator[tuple[str, bytes]] | None:
+        """The names and contents of a reproducer's files, if it is not an ONNX model's."""
+        return None

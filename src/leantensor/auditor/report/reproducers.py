@@ -104,7 +104,7 @@ def write_reproducers(report: ReportData, path: str | os.PathLike[str]) -> Writt
             continue
         name = re.sub(r"[^A-Za-z0-9_]+", "-", culprit.nodes[0])[-48:].strip("-") or "node"
         try:
-            files = _files(report, culprit, evidence)
+            files = evidence.own_files(culprit) or _files(report, culprit, evidence)
             written.folders.append(_publish(Path(path), f"{rank:02}-{culprit.kind}-{name}", files))
         except ModelError as error:
             written.skipped.append(f"culprit {rank}: {error}")
@@ -230,7 +230,7 @@ def _script(culprit: Culprit, evidence: Evidence, model: ModelProto) -> str:
             n for n, x in enumerate(evidence.piece.outputs) if x.dtype is None and not keeps_types
         ],
         kinds=kinds,
-        tolerance=_tolerance(evidence),
+        tolerance=tolerance_for(evidence),
         has_containers=has_containers,
         has_narrow_types=any(x.kind not in "OUST" and not is_numpy_number(x) for x in dtypes),
         checks_types=blames_backend
@@ -266,7 +266,7 @@ def _roles(
     ]
 
 
-def _tolerance(evidence: Evidence) -> float:
+def tolerance_for(evidence: Evidence) -> float:
     """Above rounding, but below the error that was seen, in the script's own measure."""
     loosest, seen = _LOOSEST_TOLERANCE, 0.0
     for name, value in evidence.expected.items():

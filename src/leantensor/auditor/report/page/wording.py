@@ -20,6 +20,10 @@ KIND_ADVICE = {
     "runtime: --reproducers DIR writes the files.",
     "model": "The model itself is at fault here, on any runtime. Mend it, or export it again.",
     "conversion": "Check its weights, scales and attributes, or leave it out of the conversion.",
+    "export": "The graph computes something else than the module. Rewrite that line, or try the "
+    "other exporter.",
+    "compile": "Rewrite that line or keep it out with torch.compiler.disable, and report it to "
+    "PyTorch.",
 }
 
 
