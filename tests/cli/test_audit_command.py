@@ -1,18 +1,22 @@
 import json
 import shlex
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from tests.auditor.test_gate import FEEDS, coarse_and_original
 from tests.graph.building import dense_layer, model, node, save, save_with_external_data, tensor
 
 
 def test_the_demo_audits_and_prints_a_command_that_does_the_same(command):
     status, out, _ = command("demo")
     assert status == 0
-    assert "layer1/attention/softmax (Softmax)" in out[1]
+    assert "layer1/attention/softmax (Softmax)" in out[2]
     status, again, _ = command(*shlex.split(out[-1])[1:])
     assert (status, again) == (1, out[: len(again)])
 
@@ -37,9 +41,52 @@ def test_many_culprits_fit_one_screen_and_names_stay_text(command):
         ]
         save(model(nodes, [tensor("t0", [4])], ["t50"]), Path(name))
     status, out, _ = command("audit", "a.onnx", "--original", "b.onnx")
-    assert (status, out[0]) == (1, "FAULTY: 50 culprits")
+    assert (status, out[0]) == (1, "FAULTY: 50 culprits; output t50 is 91% off the original")
     assert len(out) <= 24
-    assert r"[/b]\x1b[2J\n" in out[1]
+    assert r"[/b]\x1b[2J\n" in out[2]
+
+
+def test_the_report_leads_with_the_distance_and_the_flags_set_the_status(command):
+    for name, each in zip(("q.onnx", "m.onnx"), coarse_and_original(), strict=True):
+        save(each, Path(name))
+    np.savez("x.npz", **FEEDS)
+    audit = ("audit", "q.onnx", "--inputs", "x.npz", "--backend", "numpy")
+    status, out, err = command(*audit, "--original", "m.onnx")
+    assert (status, err) == (0, [])
+    assert out[0].startswith("CLEAN: output y is 3")
+    assert not any("every node is right" in x or "matches" in x for x in out)
+    assert any("0% of the loss from weights, 100% from activations" in x for x in out)
+    status, out, _ = command(*audit, "--original", "m.onnx", "--max-error", 0.1)
+    assert (status, out[0][:7]) == (1, "FAILED:")
+    command("run", "m.onnx", "--inputs", "x.npz", "--output", "y.npz")
+    assert command(*audit, "--expected", "y.npz")[0] == 1
+    assert command(*audit, "--expected", "y.npz", "--max-error", 0.5, "--strict")[0] == 0
+    nodes = [node("Neg", ["x"], ["a"]), node("RandomUniformLike", ["a"], ["y"])]
+    save(model(nodes, [tensor("x", [64])], ["y"]), Path("q.onnx"))
+    assert [command(*audit, *flags)[0] for flags in ((), ("--strict",))] == [0, 1]
+
+
+@pytest.mark.parametrize(("flags", "status"), [((), 130), (("--time-limit", "2"), 2)])
+def test_a_long_call_is_logged_and_can_be_cut_short(tmp_path, flags, status):
+    script = (
+        "import signal; from leantensor.cli import main, terminal\n"
+        "from leantensor.backends.runner import Runner\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "terminal._FIRST_LOG_SECONDS = 0.1\n"
+        "Runner.run = lambda *_: __import__('time').sleep(600)\n"
+        "main.main()"
+    )
+    save(dense_layer(), tmp_path / "m.onnx")
+    arguments = ["audit", "m.onnx", "--backend", "numpy", "--json", "r.json", "--html", "r.html"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": tmp_path}
+    with subprocess.Popen([sys.executable, "-c", script, *arguments, *flags], **pipes) as process:
+        assert "replaying nodes: 0 of" in process.stderr.readline()
+        if not flags:
+            process.send_signal(signal.SIGINT)
+        out, _ = process.communicate(timeout=60)
+    assert (process.returncode, out.split(":")[0]) == (status, "INCOMPLETE, PARTIAL")
+    assert json.loads((tmp_path / "r.json").read_text())["partial"]
+    assert "partial" in (tmp_path / "r.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -57,6 +104,11 @@ def test_many_culprits_fit_one_screen_and_names_stay_text(command):
         ("m.onnx --shape x", "input_ids=2x128"),
         ("m.onnx --shape x=2x5", "[2, 5]"),
         ("m.onnx --backend onxruntime", "did you mean 'onnxruntime'"),
+        ("m.onnx --max-error -1", "max_error is -1"),
+        ("m.onnx --time-limit soon", "--time-limit"),
+        ("m.onnx --expected absent.npz", "absent.npz"),
+        ("m.onnx --expected wrong.npz", "'X'"),
+        ("m.onnx --expected flat.npz --json flat.npz", "--expected"),
         ("m.onnx --seed many", "--seed"),
         ("m.onnx --json nowhere/r.json", "folder does not exist"),
     ],

@@ -20,7 +20,7 @@ def test_several_inputs_a_page_and_reproducers(command, faulty_negation):
     )
     assert (status, out[-1]) == (1, "Wrote 1 reproducer to new/folder")
     assert len(json.loads(Path("r.json").read_text())["input_sets"]) == 3
-    assert "1 culprit among 3 nodes" in Path("r.html").read_text(encoding="utf-8")
+    assert "1 culprit; output" in Path("r.html").read_text(encoding="utf-8")
     assert Path("new/folder/01-conversion-relu/reproduce.py").is_file()
 
 

@@ -1,16 +1,24 @@
 """`audit`: from a model and its inputs to a report."""
 
+import math
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import takewhile
+from typing import Any
 
 from leantensor.auditor.checks.backend import check_backend
 from leantensor.auditor.checks.conversion.check import check_conversion
 from leantensor.auditor.checks.conversion.pairing import feeds_for, pair_inputs, with_wider_inputs
-from leantensor.auditor.findings import Fault, Finding, Progress, Remark
+from leantensor.auditor.expected import saved_outputs
+from leantensor.auditor.findings import Checked, Compared, Fault, Finding, Progress, Remark, Stopped
+from leantensor.auditor.gate import NO_GATE, Gate, compare_saved
 from leantensor.auditor.inputs import Inputs, batches
 from leantensor.auditor.report.audit_report import AuditReport
+from leantensor.auditor.report.data import NodeResult, OutputResult
+from leantensor.auditor.stopping import finishes_by
 from leantensor.auditor.subjects.interface import Values
 from leantensor.auditor.subjects.onnx_model import OnnxSubject
 from leantensor.auditor.subjects.reference import Reference
@@ -34,6 +42,10 @@ def audit(
     original: ModelSource | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     seed: int = 0,
+    expected: Inputs | None = None,
+    max_error: float | None = None,
+    strict: bool = False,
+    time_limit: float | None = None,
 ) -> AuditReport:
     """Name the nodes of an ONNX model that a backend or a conversion gets wrong.
 
@@ -50,8 +62,19 @@ def audit(
         original: The model that this one was made from, to find what the conversion changed.
         shapes: Shapes for generated inputs whose size the model leaves open.
         seed: The seed of generated inputs.
+        expected: Saved outputs to hold the backend's to, in any form that `inputs` takes.
+        max_error: The report is not `ok` if an output's relative L2 error is above this, against
+            the reference, the original or `expected`, or if it could not be measured.
+        strict: The report is not `ok` if it is "incomplete".
+        time_limit: After this many seconds, return the findings so far, marked as `partial`.
+
+    Raises:
+        KeyboardInterrupt: On Ctrl-C. Once the checks have begun, its `report` is a partial one.
     """
-    return run_audit(model, inputs, backend, reference, original, shapes, seed, lambda *_: None)
+    gate = Gate(max_error, strict, time_limit)
+    return run_audit(
+        model, inputs, backend, reference, original, shapes, seed, lambda *_: None, expected, gate
+    )
 
 
 def run_audit(
@@ -63,8 +86,12 @@ def run_audit(
     shapes: Mapping[str, Sequence[int]] | None,
     seed: int,
     progress: Progress,
+    expected: Inputs | None = None,
+    gate: Gate = NO_GATE,
 ) -> AuditReport:
+    deadline = None if gate.time_limit is None else time.monotonic() + gate.time_limit
     findings: list[Finding] = []
+    own_faults: list[Fault] = []
     if backend is None:
         backend = "onnxruntime" if is_installed("onnxruntime") else "numpy"
         findings += [Remark(NO_RUNTIME)] * (backend == "numpy")
@@ -80,42 +107,103 @@ def run_audit(
         accepting = graph if source is None or inputs is None else with_wider_inputs(graph, source)
         sets = batches(accepting, inputs, shapes, seed)
         described = {name: describe_value(value) for name, value in sets[0][1]().items()}
-        judge = Reference(oracle, runner)
-        for label, load in sets:
-            feeds = load()
-            subject = OnnxSubject(graph, feeds_for(graph, feeds), judge, runner)
-            found = _check(subject, source, feeds, progress)
-            labelled = (replace(x, input_set=label) if isinstance(x, Fault) else x for x in found)
-            collect(labelled, findings)
-        findings += map(Remark, runner.notes())
-    return decide(
-        findings,
-        graph.nodes,
-        model=_label(model),
-        original=None if original is None else _label(original),
-        backend=runner.spec,
-        backend_version=runner.version,
-        reference=reference,
-        inputs=described,
-        generated_inputs=inputs is None,
-        seed=int(seed),
-        input_sets=[label for label, _ in sets],
-    )
+        saved = (
+            [dict] * len(sets) if expected is None else saved_outputs(graph, expected, len(sets))
+        )
+        # Outputs that a set has not yet been held to. Loading them all also checks them.
+        waiting = [list(load()) for load in saved]
+        judge, version = Reference(oracle, runner), runner.version
+        runners = stack.pop_all()
+
+    def check_all() -> None:
+        with runners:  # on the thread that uses them, which may outlast the time limit
+            for at, (label, load) in enumerate(sets):
+                progress("replaying nodes", 0, len(graph.nodes))
+                feeds = load()
+                subject = OnnxSubject(graph, feeds_for(graph, feeds), judge, runner)
+                found = _check(subject, source, feeds, saved[at], waiting[at], own_faults, progress)
+                collect((_completed(x, subject, label) for x in found), findings)
+
+    def cancel() -> None:
+        runner.cancel()
+        oracle.cancel()
+
+    def report(stop: str | None) -> AuditReport:
+        found = [*findings, *map(Remark, runner.notes())]
+        found += [Compared(name, math.nan) for names in waiting for name in names]
+        found += _unfinished(graph, found, own_faults, stop) if stop else ()
+        return decide(
+            found,
+            graph.nodes,
+            gate=gate,
+            original_graph=source.nodes if source else (),
+            model=_label(model),
+            original=None if original is None else _label(original),
+            backend=runner.spec,
+            backend_version=version,
+            reference=reference,
+            inputs=described,
+            generated_inputs=inputs is None,
+            seed=int(seed),
+            input_sets=[label for label, _ in sets],
+        )
+
+    try:
+        has_finished = finishes_by(deadline, check_all, cancel)
+    except KeyboardInterrupt as interrupt:
+        interrupt.report = report("it was interrupted")  # type: ignore[attr-defined]
+        raise
+    return report(None if has_finished else f"its {gate.time_limit:g} s ran out")
 
 
 def _check(
-    subject: OnnxSubject, source: Graph | None, feeds: Values, progress: Progress
+    subject: OnnxSubject,
+    source: Graph | None,
+    feeds: Values,
+    saved: Callable[[], Values],
+    waiting: list[str],
+    own_faults: list[Fault],
+    progress: Progress,
 ) -> Iterator[Finding]:
-    if source is None:
-        yield from check_backend(subject, progress)
-        return
-    names = pair_inputs(subject.graph, source)
-    theirs = feeds_for(source, {names[name]: x for name, x in feeds.items() if name in names})
-    original = OnnxSubject(source, theirs, subject.reference, subject.runner)
+    names = pair_inputs(subject.graph, source) if source else {}
+    theirs = {names[name]: x for name, x in feeds.items() if name in names}
+    original = source and replace(subject, graph=source, feeds=feeds_for(source, theirs))
+    found = check_backend(subject, progress)
     # Only the comparison can tell whether the model's own faults came with the conversion.
-    own_faults: list[Fault] = []
-    got = yield from _setting_aside(check_backend(subject, progress), own_faults)
-    yield from check_conversion(subject, original, names, got, own_faults, progress)
+    got = yield from (_setting_aside(found, own_faults) if original else found)
+    for compared in compare_saved(got or {}, saved()):
+        yield compared
+        waiting.remove(compared.name)
+    if original:
+        yield from check_conversion(subject, original, names, got, own_faults, progress)
+        own_faults.clear()
+
+
+def _completed(finding: Finding, subject: OnnxSubject, input_set: str) -> Finding:
+    if not isinstance(finding, Fault):
+        return finding
+    culprit = finding.culprit
+    if lowest := culprit.optimization_level:
+        below = [None, *takewhile(lowest.__ne__, (level for level, _ in subject.levels()))]
+        culprit = replace(culprit, safe_optimization_level=below[-1])
+    return replace(finding, culprit=culprit, input_set=input_set)
+
+
+def _unfinished(
+    graph: Graph, found: Sequence[Finding], set_aside: Sequence[Fault], why: str
+) -> list[Finding]:
+    """What the checks had not reached, or not yet reported, when they were stopped."""
+    checked = {x.result.name for x in found if isinstance(x, Checked)}
+    described = {x.name for x in found if isinstance(x, OutputResult)}
+    blamed = {x.culprit.nodes[0] for x in found if isinstance(x, Fault)}
+    missed: dict[str, Any] = {"status": "unchecked", "reason": "the audit stopped before it"}
+    nodes = (x for x in graph.nodes if x.name not in checked)
+    return [
+        Stopped(why),
+        *(x for x in set_aside if x.culprit.nodes[0] not in blamed),
+        *(Checked(NodeResult(name=x.name, op_type=x.op_type, **missed)) for x in nodes),
+        *(OutputResult(name=x, **missed) for x in graph.output_names if x not in described),
+    ]
 
 
 def _setting_aside(

@@ -1,7 +1,8 @@
 """What a check can find. Checks yield these, and `verdict` alone puts them together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from leantensor.auditor.numerics.precision import Narrowing
@@ -49,9 +50,27 @@ class Matched(NamedTuple):
     """The nodes that lie in a region that was compared with the original."""
 
     names: frozenset[str]
+    originals: Mapping[str, list[str]] = MappingProxyType({})  # the nodes that each stands for
 
 
-Finding: TypeAlias = Fault | Checked | OutputResult | Figure | Remark | Loss | Matched
+class Compared(NamedTuple):
+    """An output beside the one that was saved. The error is NaN if the output never came."""
+
+    name: str
+    error: float
+    usual_limit: float = 0.0
+    mismatch: str | None = None
+
+
+class Stopped(NamedTuple):
+    """The checks ended early."""
+
+    why: str
+
+
+Finding: TypeAlias = (
+    Fault | Checked | OutputResult | Figure | Remark | Loss | Matched | Compared | Stopped
+)
 
 
 def culprit_of(nodes: Sequence[Node], kind: str, **fields: Any) -> Culprit:

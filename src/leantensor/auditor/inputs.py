@@ -1,7 +1,7 @@
 """The sets of inputs that an audit runs on."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -26,12 +26,12 @@ def batches(
         return [("generated", lambda: feeds)]
     if shapes:
         raise ValueError("shapes are for generated inputs; they cannot be given with inputs")
-    given = [inputs] if isinstance(inputs, Mapping | str | os.PathLike) else list(inputs)
+    given = sources_in("inputs", inputs)
     if not given:
         raise ValueError("inputs is empty; leave it out to have inputs generated")
     sets: list[tuple[str, Callable[[], Feeds]]] = []
     # Paths that follow each other may hold one value each, and make a set together.
-    for is_mapping, run in groupby(map(_check_source, given), lambda x: isinstance(x, Mapping)):
+    for is_mapping, run in groupby(given, lambda x: isinstance(x, Mapping)):
         if is_mapping:
             for mapping in run:
                 sets.append((f"inputs[{len(sets)}]", partial(check_inputs, graph, mapping)))
@@ -43,10 +43,13 @@ def batches(
     return sets
 
 
-def _check_source(source: object) -> Any:
-    if not isinstance(source, Mapping | str | os.PathLike):
-        raise TypeError(f"inputs holds a {type(source).__name__}; allowed are mappings and paths")
-    return source
+def sources_in(argument: str, given: object) -> list[Any]:
+    kinds = Mapping, str, os.PathLike
+    is_many = isinstance(given, Iterable) and not isinstance(given, kinds)
+    sources = list(given) if is_many else [given]  # type: ignore[call-overload]
+    for kind in (type(x).__name__ for x in sources if not isinstance(x, kinds)):
+        raise TypeError(f"{argument} holds a {kind}; allowed are mappings and paths")
+    return sources
 
 
 def _load(graph: Graph, source: InputSet) -> Feeds:

@@ -5,21 +5,48 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from leantensor.auditor.findings import Checked, Fault, Figure, Finding, Matched, Remark
+from leantensor.auditor.findings import (
+    Checked,
+    Compared,
+    Fault,
+    Figure,
+    Finding,
+    Matched,
+    Remark,
+    Stopped,
+)
+from leantensor.auditor.gate import NO_GATE, Gate
 from leantensor.auditor.numerics.precision import common_format
+from leantensor.auditor.origins import Origins
+from leantensor.auditor.report.advice import for_culprit
 from leantensor.auditor.report.audit_report import AuditReport
-from leantensor.auditor.report.data import ConversionResult, Loss, NodeResult, OutputResult, Verdict
+from leantensor.auditor.report.data import (
+    ConversionResult,
+    Culprit,
+    Loss,
+    NodeResult,
+    OutputResult,
+    Verdict,
+)
 from leantensor.backends.runner import count_bytes
 from leantensor.graph.structure import Node
 
 Item = TypeVar("Item")
 Figures = dict[tuple[str, str], float]
+Originals = dict[str, list[str]]
 
 _WORSE = ("ok", "matches", "rounding", "unchecked", "faulty", "differs")
 _MOST_EVIDENCE_BYTES = 512 * 2**20
 
 
-def decide(findings: Sequence[Finding], graph: Sequence[Node], **settings: Any) -> AuditReport:
+def decide(
+    findings: Sequence[Finding],
+    graph: Sequence[Node],
+    *,
+    gate: Gate = NO_GATE,
+    original_graph: Sequence[Node] = (),
+    **settings: Any,
+) -> AuditReport:
     """Of all that was found on any set of inputs, the worst counts."""
 
     def all_of(kind: type[Item]) -> list[Item]:
@@ -28,12 +55,16 @@ def decide(findings: Sequence[Finding], graph: Sequence[Node], **settings: Any) 
     measured = [x for x in all_of(Figure) if not math.isnan(x.value)]
     figures: Figures = {(x.field, x.name): x.value for x in sorted(measured, key=lambda x: x.value)}
     faults = _merge_faults(all_of(Fault), figures, len(settings["input_sets"]) > 1)
-    nodes = _merge_nodes(all_of(Checked), graph, faults, figures)
-    outputs = [
-        replace(x, error_to_original=figures.get(("error_to_original", x.name)))
-        for x in _worst(all_of(OutputResult), lambda x: x.name, _badness)
+    originals = {name: x for each in all_of(Matched) for name, x in each.originals.items()}
+    nodes = [
+        replace(x, original_nodes=originals.get(x.name, []))
+        for x in _merge_nodes(all_of(Checked), graph, faults, figures)
     ]
-    remarks = all_of(Remark)
+    outputs = _merge_outputs(all_of(OutputResult), all_of(Compared), figures)
+    stops = [Remark(f"The audit is partial: {x.why}.", "incomplete") for x in all_of(Stopped)]
+    remarks = stops + all_of(Remark)
+    if stops and not faults and any(x.status == "differs" for x in outputs):
+        remarks.append(Remark("", "unexplained"))
     allowed = {x.allows for x in remarks}
     verdict: Verdict = "clean"
     if faults or "unexplained" in allowed:
@@ -42,17 +73,23 @@ def decide(findings: Sequence[Finding], graph: Sequence[Node], **settings: Any) 
         x.status for x in outputs
     ]:
         verdict = "incomplete"
-    return AuditReport(
+    origins = Origins(original_graph), Origins(graph)
+    report = AuditReport(
         verdict=verdict,
-        culprits=[x.culprit for x in faults],
+        culprits=[_explained(x.culprit, originals, *origins) for x in faults],
         nodes=nodes,
         outputs=outputs,
         notes=list(dict.fromkeys(x.text for x in remarks if faults or x.allows != "unexplained")),
-        conversion=_conversion(all_of(Matched), all_of(Loss), len(graph)),
+        conversion=_conversion(all_of(Matched), all_of(Loss), originals, len(graph)),
+        max_error=gate.max_error,
+        strict=bool(gate.strict),
+        partial=bool(stops),
         _evidence=[x.evidence for x in faults],
         _is_vacuous=sum(x.allows == "vacuous" for x in remarks) >= len(settings["input_sets"]),
         **settings,
     )
+    compared = _worst(all_of(Compared), lambda x: x.name, lambda x: (math.isnan(x.error), x.error))
+    return replace(report, failures=list(gate.failures(report, compared)))
 
 
 def collect(findings: Iterable[Finding], into: list[Finding]) -> None:
@@ -98,7 +135,9 @@ def _merge_faults(faults: list[Fault], figures: Figures, names_sets: bool) -> li
         faults, lambda x: (x.culprit.kind, *x.culprit.nodes), lambda x: x.culprit.error
     ):
         culprit = fault.culprit
-        impact = figures.get(("impact", culprit.nodes[0])) if fault.narrowing else culprit.impact
+        impact = culprit.impact
+        if fault.narrowing or (impact is None and culprit.kind == "conversion"):
+            impact = figures.get(("impact", culprit.nodes[0]))
         message = culprit.message + f" (on {fault.input_set})" * names_sets
         merged.append(replace(fault, culprit=replace(culprit, impact=impact, message=message)))
     merged = _ranked(merged)
@@ -129,6 +168,41 @@ def _ranked(faults: list[Fault]) -> list[Fault]:
     return [x if x.culprit.impact is None else next(by_impact) for x in faults]
 
 
+def _explained(culprit: Culprit, originals: Originals, theirs: Origins, ours: Origins) -> Culprit:
+    """A converter drops what the exporter recorded, so the original is asked first."""
+    names = list(dict.fromkeys(x for name in culprit.nodes for x in originals.get(name, ())))
+    first = culprit.nodes[0]
+    found = theirs.of(originals.get(first, [first])[0]), ours.of(first)
+    return replace(
+        culprit,
+        original_nodes=names,
+        module=culprit.module or found[0][0] or found[1][0],
+        source=culprit.source or found[0][1] or found[1][1],
+        advice=culprit.advice or for_culprit(culprit),
+    )
+
+
+def _merge_outputs(
+    results: list[OutputResult], compared: list[Compared], figures: Figures
+) -> list[OutputResult]:
+    """The worst status and the largest error may come from different sets."""
+
+    def largest(found: Sequence[OutputResult | Compared]) -> dict[str, float]:
+        known = ((x.error, x.name) for x in found if x.error is not None and x.error >= 0)
+        return {name: error for error, name in sorted(known)}
+
+    errors, to_expected = largest(results), largest(compared)
+    return [
+        replace(
+            x,
+            error=None if x.error is None else errors.get(x.name),
+            error_to_original=figures.get(("error_to_original", x.name)),
+            error_to_expected=to_expected.get(x.name),
+        )
+        for x in _worst(results, lambda x: x.name, _badness)
+    ]
+
+
 def _merge_nodes(
     checked: list[Checked], graph: Sequence[Node], faults: list[Fault], figures: Figures
 ) -> list[NodeResult]:
@@ -153,13 +227,20 @@ def _merge_nodes(
     return nodes
 
 
-def _conversion(matched: list[Matched], losses: list[Loss], total: int) -> ConversionResult | None:
+def _conversion(
+    matched: list[Matched], losses: list[Loss], originals: Originals, total: int
+) -> ConversionResult | None:
     if not matched:
         return None
     ranked = sorted((x for x in losses if x.impact is not None), key=lambda x: x.impact or 0)
     impacts = {tuple(x.nodes): x.impact for x in ranked}
-    worst = _worst(losses, lambda x: tuple(x.nodes), lambda x: x.error)
-    worst = [replace(x, impact=impacts.get(tuple(x.nodes))) for x in worst]
+    worst = _worst(
+        losses, lambda x: tuple(x.nodes), lambda x: (x.error, x.weight_error is not None)
+    )
+    worst = [
+        replace(x, impact=impacts.get(tuple(x.nodes)), original_nodes=originals.get(x.nodes[0], []))
+        for x in worst
+    ]
     worst.sort(key=lambda x: (x.impact is None, -(x.impact or 0), -x.error))
     count = len(frozenset[str]().union(*(x.names for x in matched)))
     return ConversionResult(matched=count, total=total, losses=worst)

@@ -67,6 +67,11 @@ class Runner:
         names = self._remote.fallen_back if self._remote else {}
         return list(dict.fromkeys(self._nodes[name] for name in names if name in self._nodes))
 
+    def cancel(self) -> None:
+        """End the worker, so that a run on another thread waits no longer."""
+        if self._remote:
+            self._remote.discard_worker()
+
     def notes(self) -> list[str]:
         """What a reader must know about the runs so far."""
         if self._remote is None:

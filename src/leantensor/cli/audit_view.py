@@ -1,68 +1,100 @@
 """An audit's report on one screen."""
 
 from collections import Counter
+from collections.abc import Sequence
 
-from leantensor.auditor.report.data import ConversionResult, Culprit, Loss, ReportData
-from leantensor.cli.terminal import count_of, number, say, shorten
+from leantensor.auditor.report import wording
+from leantensor.auditor.report.data import ConversionResult, Culprit, Loss, OutputResult, ReportData
+from leantensor.cli.terminal import count_of, say, shorten
 
 _MOST_CULPRITS = 4
 _MOST_LISTED = 2
+_MOST_OUTPUTS = 4
 _MOST_LOSSES = 5
-_COLOURS = {"clean": "green", "incomplete": "yellow", "faulty": "red", "unexplained": "red"}
 _OUTPUT_WORDS = {
-    "matches": "matches",
-    "rounding": "is off by no more than rounding explains",
-    "differs": "differs",
-    "unchecked": "is unchecked",
+    "rounding": " (rounding)",
+    "differs": " (beyond rounding)",
 }
 
 
 def show_report(report: ReportData) -> None:
+    status = wording.status(report).upper(), f"bold {wording.tone(report)}"
+    say(status, f": {wording.headline(report)}")
+    outputs = wording.worst_first(report.outputs)
+    for output in outputs[:_MOST_OUTPUTS]:
+        _row("output", _describe_output(output))
+    if rest := outputs[_MOST_OUTPUTS:]:
+        _row("", f"and {count_of(len(rest), 'more output')}, none worse")
+    for failure in report.failures[:_MOST_OUTPUTS]:
+        _row("failed", shorten(failure, 240), "red")
+    if others := report.failures[_MOST_OUTPUTS:]:
+        _row("", f"and {len(others)} more; --json lists them all")
     for note in report.notes:
-        say((note, "yellow"))
-    say((report.verdict.upper(), f"bold {_COLOURS[report.verdict]}"), f": {_headline(report)}")
+        _row("note", note, "yellow")
+    advised = set[str]()
     for rank, culprit in enumerate(report.culprits[:_MOST_CULPRITS], start=1):
-        _show_culprit(rank, culprit)
+        _show_culprit(rank, culprit, report)
+        if culprit.advice not in advised:
+            say((f"    {culprit.advice}", "cyan"))
+        advised.add(culprit.advice)
     if hidden := report.culprits[_MOST_CULPRITS:]:
         say(f"    and {len(hidden)} more; --json lists them all")
     say()
     _show_summary(report)
 
 
-def _headline(report: ReportData) -> str:
-    if report.verdict == "faulty":
-        return count_of(len(report.culprits), "culprit")
-    if report.verdict == "unexplained":
-        return "the whole model goes wrong, though each node is right on its own"
-    if report.verdict == "clean":
-        return "every node is right to within rounding"
-    if not report.ok:
-        return "nothing could be checked"
-    return "no culprit, but not everything could be checked"
+def _describe_output(output: OutputResult) -> str:
+    errors = wording.distances(output)
+    text = ", ".join(f"{wording.number(x)} against {source}" for source, x in errors.items())
+    text = f"error {text}{_OUTPUT_WORDS.get(output.status, '')}" if errors else ""
+    if output.status == "unchecked":
+        text += "; unchecked" if text else "unchecked"
+    reason = f": {shorten(output.reason, 160)}" if output.reason else ""
+    return f"{shorten(output.name, 40)}: {text}{reason}"
 
 
-def _show_culprit(rank: int, culprit: Culprit) -> None:
-    name, operators = shorten(culprit.nodes[0], 56), culprit.op_types[0]
-    if len(culprit.nodes) > 1:
-        name += f" and {len(culprit.nodes) - 1} more"
-        common = Counter(culprit.op_types).most_common(4)
-        operators = ", ".join(op if count == 1 else f"{count} {op}" for op, count in common)
+def _show_culprit(rank: int, culprit: Culprit, report: ReportData) -> None:
+    common = Counter(culprit.op_types).most_common(4)
+    operators = ", ".join(op if count == 1 else f"{count} {op}" for op, count in common)
+    name = _first_of(culprit.nodes)
     say(f"{rank:>2}. ", (name, "bold"), f" ({shorten(operators, 60)})  ", (culprit.kind, "red"))
+    places = [
+        culprit.module and f"module {shorten(culprit.module, 70)}",
+        culprit.source and f"at {culprit.source}",
+        _in_the_original(culprit),
+    ]
+    if any(places):
+        say("    " + ", ".join(filter(None, places)))
     say(("    " + shorten(culprit.shapes, 110), "dim"))
-    say(f"    {_error_and_impact(culprit)}: {shorten(culprit.message, 220)}")
+    figures = _figures(wording.error_name(culprit, report), culprit)
+    say(f"    {figures}: {shorten(culprit.message, 220)}")
     if culprit.reference_source == "onnx.reference":
         say(("    the expected value is onnx.reference's, which can be the one in error", "yellow"))
 
 
-def _error_and_impact(found: Culprit | Loss) -> str:
-    impact = "" if found.impact is None else f", impact {round(100 * found.impact)}%"
-    return f"error {number(found.error)}{impact}"
+def _first_of(names: Sequence[str]) -> str:
+    return shorten(names[0], 60) + f" and {len(names) - 1} more" * (len(names) > 1)
+
+
+def _in_the_original(found: Culprit | Loss) -> str:
+    names = wording.other_names(found)
+    return f"in the original {_first_of(names)}" if names else ""
+
+
+def _figures(name: str, found: Culprit | Loss) -> str:
+    impact = "" if found.impact is None else f", impact {wording.share(found.impact)}"
+    return f"{name} {wording.number(found.error)}{impact}"
 
 
 def _show_conversion(conversion: ConversionResult, most_losses: int) -> None:
     _row("matched", f"{conversion.matched:,} of {conversion.total:,} nodes with the original")
     for loss in conversion.losses[:most_losses]:
-        _row("loss", f"{shorten(loss.nodes[0], 60)}: {_error_and_impact(loss)}")
+        _row("region", ", ".join(filter(None, (_first_of(loss.nodes[:1]), _in_the_original(loss)))))
+        text = _figures("conversion loss", loss)
+        if (share := wording.weight_share(loss)) is not None:
+            text += f"; {wording.share(share)} of the loss from weights"
+            text += f", {wording.share(1 - share)} from activations"
+        _row("", f"  {text}")
 
 
 def _show_summary(report: ReportData) -> None:
@@ -87,18 +119,7 @@ def _show_summary(report: ReportData) -> None:
             "unchecked",
             f"{shorten(node.name, 40)} ({node.op_type}){others}: {shorten(str(reason), 160)}",
         )
-    order = ("differs", "unchecked", "rounding", "matches")
-    outputs = sorted(report.outputs, key=lambda x: (order.index(x.status), -(x.error or 0)))
-    for output in outputs[:_MOST_LISTED]:
-        text = f"{shorten(output.name, 40)} {_OUTPUT_WORDS[output.status]}"
-        if output.error is not None:
-            text += f" (error {number(output.error)})"
-        if output.error_to_original is not None:
-            text += f"; error against the original {number(output.error_to_original)}"
-        _row("output", text + (f": {shorten(output.reason, 160)}" if output.reason else ""))
-    if rest := outputs[_MOST_LISTED:]:
-        _row("", f"and {count_of(len(rest), 'more output')}, none worse")
 
 
-def _row(label: str, text: str) -> None:
-    say((f"{label:<10}", "dim"), text)
+def _row(label: str, text: str, style: str = "") -> None:
+    say((f"{label:<10}", "dim"), (text, style))

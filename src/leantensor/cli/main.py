@@ -13,7 +13,7 @@ import typer
 from leantensor.cli.pipes import ignoring_closed_pipes
 from leantensor.cli.terminal import count_of, progress_bar, say
 
-NOTHING_FOUND, FOUND, TROUBLE = 0, 1, 2
+NOTHING_FOUND, FOUND, TROUBLE, INTERRUPTED = 0, 1, 2, 130
 
 app = typer.Typer(
     help="Tensor work without the temporaries, and proof that it is right.",
@@ -78,9 +78,22 @@ def audit(
         Path | None,
         typer.Option(metavar="DIR", help="Write a model and a script that show each fault."),
     ] = None,
+    expected: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="F", help="Fail unless the outputs are these. Formats as --inputs."),
+    ] = None,
+    max_error: Annotated[
+        float | None,
+        typer.Option(metavar="E", help="Fail if an output's relative L2 error is above this."),
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail an incomplete audit.")] = False,
+    time_limit: Annotated[
+        float | None, typer.Option(metavar="S", help="Stop after S seconds, with what was found.")
+    ] = None,
 ) -> int:
     """Name the nodes that a backend or a conversion gets wrong."""
     from leantensor.auditor.api import run_audit
+    from leantensor.auditor.gate import Gate
     from leantensor.auditor.report.page import render_page
     from leantensor.auditor.report.reproducers import check_folder, write_reproducers
     from leantensor.cli.audit_view import show_report
@@ -90,12 +103,14 @@ def audit(
     from leantensor.files.writing import check_destinations, write_text
 
     shapes = dict(map(_parse_shape, shape or ()))
+    gate = Gate(max_error, strict, time_limit)
     check_destinations(
         {"--json": json, "--html": html},
         {
             "MODEL": lambda: files_of_model(model),
             "--original": lambda: files_of_model(original) if original else (),
             "--inputs": lambda: files_of_inputs(inputs or ()),
+            "--expected": lambda: files_of_inputs(expected or (), "output"),
         },
     )
     if reproducers:
@@ -103,9 +118,17 @@ def audit(
         for file in filter(None, (json, html)):
             if reproducers.resolve().is_relative_to(file.resolve()):
                 raise ValueError(f"cannot write {str(file)!r}: --reproducers makes it a folder")
-    with progress_bar() as progress:
-        given = inputs or None
-        report = run_audit(model, given, backend, reference, original, shapes, seed, progress)
+    was_interrupted = False
+    with progress_bar(logs=True) as progress:
+        given, saved = inputs or None, expected or None
+        try:
+            report = run_audit(
+                model, given, backend, reference, original, shapes, seed, progress, saved, gate
+            )
+        except KeyboardInterrupt as interrupt:
+            if not hasattr(interrupt, "report"):
+                raise
+            report, was_interrupted = interrupt.report, True
     try:  # Files come first, and a failure to write them does not lose the result either.
         if json:
             report.to_json(json)
@@ -119,7 +142,9 @@ def audit(
         say(f"Wrote {count_of(len(written.folders), 'reproducer')} to {reproducers}")
         for reason in written.skipped:
             say((f"No reproducer for {reason}", "yellow"))
-    return NOTHING_FOUND if report.ok else TROUBLE if report.verdict == "incomplete" else FOUND
+    if was_interrupted or report.ok:
+        return INTERRUPTED if was_interrupted else NOTHING_FOUND
+    return TROUBLE if report.verdict == "incomplete" and not report.failures else FOUND
 
 
 @app.command()
@@ -201,7 +226,7 @@ def demo() -> int:
     say("That was a small transformer, and a copy in which one Softmax has the wrong axis:")
     command = ["leantensor", "audit", str(converted), "--original", str(original)]
     say(("  " + shlex.join(command), "bold"))
-    return TROUBLE if status == TROUBLE else NOTHING_FOUND
+    return NOTHING_FOUND if status == FOUND else status
 
 
 def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -221,7 +246,7 @@ def _run_explaining(arguments: list[str] | None) -> int:
     try:
         return int(app(arguments, prog_name="leantensor", standalone_mode=False) or 0)
     except (typer.Abort, KeyboardInterrupt):
-        return 130
+        return INTERRUPTED
     except Exception as error:
         if type(error).__name__ == "NoArgsIsHelpError":
             print(error.format_message(), file=sys.stderr)  # type: ignore[attr-defined]

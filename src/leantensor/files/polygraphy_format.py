@@ -31,6 +31,17 @@ def read_json_sets(path: Path) -> list[dict[str, Any]]:
     return sets
 
 
+def read_run_results(path: Path) -> list[dict[str, Any]]:
+    """Each iteration of the first runner in a file from `--save-outputs`; none for other files."""
+    if not re.match(r'\s*\{\s*"lst"\s*:', decode_text(peek(path))):
+        return []
+    try:
+        _, iterations = read_json(path)["lst"][0]
+        return [{name: x["values"] for name, x in run["outputs"].items()} for run in iterations]
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError("does not hold outputs as Polygraphy saves them") from error
+
+
 def decode_value(name: str, value: Any) -> Any:
     try:
         match value:

@@ -18,7 +18,7 @@ class AuditReport(ReportData):
         """The whole report as strict JSON, also written to `path` if one is given."""
         public = {k: x for k, x in asdict(replace(self, _evidence=[])).items() if k[0] != "_"}
         unchecked = [asdict(node) for node in self.unchecked]
-        text = to_strict_json({"format": FORMAT, **public, "unchecked": unchecked})
+        text = to_strict_json({"format": FORMAT, **public, "unchecked": unchecked, "ok": self.ok})
         if path is not None:
             write_text(path, text)
         return text
@@ -39,6 +39,7 @@ class AuditReport(ReportData):
         if self.ok:
             return
         lines = [f"the audit of {self.model} on {self.backend} has the verdict {self.verdict!r}"]
+        lines += self.failures[:_MOST_RAISED] + self.notes[: self.partial]
         for culprit in self.culprits[:_MOST_RAISED]:
             others = f" and {len(culprit.nodes) - 1} more" if len(culprit.nodes) > 1 else ""
             where = f"{culprit.nodes[0]} ({culprit.op_types[0]}){others}"

@@ -30,6 +30,9 @@ class Culprit:
         module: The PyTorch module of the first node, such as "encoder.layers.0", if the export
             recorded it.
         source: The line that made the first node, as "file:line", if the export recorded it.
+        original_nodes: The original model's nodes that these stand for, the main one first.
+        safe_optimization_level: The highest level below `optimization_level`, if there is one.
+        advice: What to do about it.
     """
 
     nodes: list[str]
@@ -44,6 +47,9 @@ class Culprit:
     span: list[str] = field(default_factory=list)
     module: str | None = None
     source: str | None = None
+    original_nodes: list[str] = field(default_factory=list)
+    safe_optimization_level: str | None = None
+    advice: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +64,7 @@ class NodeResult:
         accumulated_error: The relative L2 error when the backend runs on its own results.
         sources: The nodes whose results it reads.
         impact: As for a culprit; measured for the leading suspects only.
+        original_nodes: The original model's nodes that it stands for, the main one first.
     """
 
     name: str
@@ -71,6 +78,7 @@ class NodeResult:
     reference_source: str | None = None
     sources: list[str] = field(default_factory=list)
     impact: float | None = None
+    original_nodes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +89,7 @@ class OutputResult:
         status: "matches", "rounding" (off, but rounding explains it), "differs" or "unchecked".
         error: The relative L2 error against the reference.
         error_to_original: The same against the original model, if one was given.
+        error_to_expected: The same against the saved output, if one was given.
     """
 
     name: str
@@ -88,6 +97,7 @@ class OutputResult:
     error: float | None = None
     error_to_original: float | None = None
     reason: str | None = None
+    error_to_expected: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,11 +108,17 @@ class Loss:
         nodes: The region's nodes, the one that does its main work first.
         error: Its relative L2 error on the original's values.
         impact: As for a culprit; measured for the leading suspects only.
+        original_nodes: The original model's nodes that it stands for, the main one first.
+        weight_error: For a leading quantised region, its error when no activation is rounded.
+        activation_error: How far rounding and clipping its activations then moves its result.
     """
 
     nodes: list[str]
     error: float
     impact: float | None = None
+    original_nodes: list[str] = field(default_factory=list)
+    weight_error: float | None = None
+    activation_error: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +149,8 @@ class ReportData:
         notes: What to know before trusting the verdict.
         input_sets: Where each set of inputs came from. `inputs` describes the first.
         conversion: The comparison with the original, if one was given.
+        failures: Why the audit fails `max_error`, `expected` or `strict`, whatever its verdict.
+        partial: Whether the time limit or Ctrl-C cut the audit short. It is then never "clean".
     """
 
     verdict: Verdict
@@ -152,6 +170,10 @@ class ReportData:
     # One for each culprit, or None where too much would have had to be kept.
     _evidence: list[Evidence | None] = field(repr=False, compare=False)
     conversion: ConversionResult | None = field(default=None, repr=False)
+    max_error: float | None = field(default=None, repr=False)
+    strict: bool = field(default=False, repr=False)
+    failures: list[str] = field(default_factory=list)
+    partial: bool = False
     _is_vacuous: bool = field(default=False, repr=False)
 
     @property
@@ -161,7 +183,10 @@ class ReportData:
 
     @property
     def ok(self) -> bool:
-        """Whether something was checked and nothing was found."""
-        if self.verdict == "incomplete":
-            return len(self.unchecked) < len(self.nodes) and not self._is_vacuous
-        return self.verdict == "clean"
+        """Whether something was checked and nothing was found, and the gate was passed."""
+        is_enough = self.verdict == "incomplete" and not self._is_empty
+        return (self.verdict == "clean" or is_enough) and not self.failures
+
+    @property
+    def _is_empty(self) -> bool:
+        return len(self.unchecked) == len(self.nodes) or self._is_vacuous

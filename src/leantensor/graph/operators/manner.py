@@ -24,6 +24,7 @@ class Manner(NamedTuple):
     lean: float = 0.0  # push values towards a neighbouring step, by this share of a step
     factors: Callable[[Array], Array] | None = None  # what becomes of those of each product
     clipped: list[float] | None = None  # is given the share of the values that each scale clips
+    unrounded: bool = False  # levels stay floats, neither rounded nor saturated
 
 
 _MANNER: ContextVar[Manner] = ContextVar("manner", default=Manner())  # noqa: B039  immutable
@@ -85,6 +86,8 @@ def leaning(steps: Array, zero_point: Any = 0, divided_in: DType = FLOAT32) -> A
 def to_steps(steps: Array, zero_point: Array, dtype: DType, divided_in: DType = FLOAT32) -> Array:
     """Round a quotient by a scale to even, shift it and saturate. May overwrite `steps`."""
     offset = zero_point.astype(steps.dtype)
+    if _MANNER.get().unrounded:
+        return np.asarray(steps + offset)
     steps = leaning(steps, offset, divided_in)
     np.rint(steps, out=steps)
     steps += offset

@@ -9,6 +9,7 @@ from leantensor.auditor.checks.conversion.localising import localise
 from leantensor.auditor.checks.conversion.matching import Matches
 from leantensor.auditor.checks.conversion.original import Original
 from leantensor.auditor.checks.conversion.pairing import Names, pair_outputs
+from leantensor.auditor.checks.conversion.splitting import split_loss
 from leantensor.auditor.checks.conversion.twin_walk import Repair, Suspect, TwinWalk
 from leantensor.auditor.checks.impact import recovery
 from leantensor.auditor.findings import (
@@ -46,7 +47,7 @@ def check_conversion(
     roomy = outputs_of(copy, Headroom(copy))
     outputs = pair_outputs(copy.outputs, roomy, original)
     walk = _settled_walk(copy, original, inputs, outputs, progress)
-    yield Matched(frozenset(walk.matched))
+    yield Matched(frozenset(walk.matched), walk.originals)
     yield from _dropped_outputs(original, outputs.values())
     yield from _inherited_or_not(copy, original, walk, own_faults)
 
@@ -66,15 +67,19 @@ def check_conversion(
         elif written.get(name) not in (None, *walk.matched) and not (walk.breaks or own_faults):
             yield Remark(f"Output {name!r} could not be compared with the original.", "incomplete")
 
+    # These come before their impacts, so that an audit that stops early has them.
+    yield from (found.fault for found in walk.breaks.values() if found.fault)
+    yield from (Loss(nodes=loss.nodes, error=loss.error) for loss in walk.losses)
     before = output_error(roomy, expected)
     impacts = dict(_impacts(copy, original, walk, expected, before, progress)) if expected else {}
-    for name, found in walk.breaks.items():
-        assert found.fault
-        yield replace(found.fault, culprit=replace(found.fault.culprit, impact=impacts.get(name)))
     yield from (Figure("impact", name, impact) for name, impact in impacts.items())
-    for loss in walk.losses:
-        impact = None if loss.nodes[0] in walk.breaks else impacts.get(loss.nodes[0])
-        yield Loss(nodes=loss.nodes, error=loss.error, impact=impact)
+    leading = [x for x in walk.losses if x.nodes[0] in impacts.keys() - walk.breaks]
+    for done, loss in enumerate(leading):
+        progress("splitting losses", done, len(leading))
+        parts = loss.quantised and split_loss(loss.quantised, *loss.repairs[0], original)
+        weights, activations = parts or (None, None)
+        found = Loss(nodes=loss.nodes, error=loss.error, impact=impacts[loss.nodes[0]])
+        yield replace(found, weight_error=weights, activation_error=activations)
     if before > LARGE_ERROR and not walk.breaks:
         worst = max(walk.losses, key=lambda x: (impacts.get(x.nodes[0], 0), x.error), default=None)
         where = f" The largest part comes from {worst.nodes[0]!r}." if worst else ""

@@ -1,7 +1,7 @@
 """The original model, as something to look tensors up in: by name, or by their values."""
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 import numpy as np
 
@@ -20,6 +20,7 @@ class Original:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.writers = {name: node for node in subject.nodes for name in node.writes}
+        self._positions = {node: at for at, node in enumerate(subject.nodes)}
         self.readers: dict[str, list[Node]] = defaultdict(list)
         self._draws: dict[str, Results | None] = {}
         self._sketches: dict[object, dict[str, Array]] = defaultdict(dict)
@@ -69,6 +70,19 @@ class Original:
                 starts.update(x for x in varying if x in claimed)
                 pending += [x for x in varying if x not in claimed]
         return nodes, starts
+
+    def main_first(self, nodes: Iterable[Node]) -> list[str]:
+        """Their names in running order, but with those that multiply by a weight in front."""
+
+        def place(node: Node) -> tuple[bool, bool, int]:
+            multiplies = self.subject.model_of(node).multiplies
+            return (
+                not multiplies,
+                self.constants.isdisjoint(node.reads) and multiplies,
+                self._positions[node],
+            )
+
+        return [node.name for node in sorted(nodes, key=place)]
 
     def _compute(self, step: Step) -> None:
         """A random node draws once, so that every walk has the same values."""

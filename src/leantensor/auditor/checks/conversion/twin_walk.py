@@ -15,6 +15,7 @@ from leantensor.auditor.checks.conversion import regions
 from leantensor.auditor.checks.conversion.matching import Matches
 from leantensor.auditor.checks.conversion.original import Original
 from leantensor.auditor.checks.conversion.regions import Cause, Region, find_cause
+from leantensor.auditor.checks.conversion.splitting import emptied
 from leantensor.auditor.checks.overflow import first_not_finite
 from leantensor.auditor.findings import Fault, Progress, culprit_of
 from leantensor.auditor.numerics.deviation import (
@@ -53,6 +54,7 @@ class Suspect:
     repairs: list[Repair] = field(default_factory=list)
     fault: Fault | None = None
     entries: Mapping[str, str] = field(default_factory=dict)  # as in `Repair.sources`
+    quantised: Region | None = None  # a loss's region, without its entries' values
 
 
 class _Pair(NamedTuple):
@@ -72,6 +74,7 @@ class TwinWalk:
         # Tensors with values out of range, and whom to blame for harm; nobody, for a mask.
         self._strained: dict[str, Suspect | None] = {}
         self.matched: set[str] = set()
+        self.originals: dict[str, list[str]] = {}  # the original's nodes for each of the copy's
         self.overflowing: set[str] = set()  # nodes, on the original's values
         self.losses: list[Suspect] = []
         self.breaks: dict[str, Suspect] = {}
@@ -127,8 +130,8 @@ class TwinWalk:
             is_unchanged = theirs == bound and self._has_same_wiring(step, region, theirs)
             stored = regions.UNCHANGED if is_unchanged else regions.REWRITTEN
             cause = find_cause(region, name, pair.got, pair.expected, pair.deviation, stored)
-            if is_unchanged and not cause:
-                cause, pair = self._changed_weight(step, pair)
+            if is_unchanged and not (cause and cause.text):
+                cause, pair = self._changed_weight(step, pair, cause)
             is_known = theirs == bound or self.matches.is_named(name, theirs)
             if not cause or (cause.kind == "outliers" and is_known):
                 verdict = pair, None
@@ -152,18 +155,22 @@ class TwinWalk:
             return False
         return (twin.op_type, twin.inputs) == (node.op_type, node.inputs)
 
-    def _changed_weight(self, step: Step, pair: _Pair) -> tuple[Cause | None, _Pair]:
-        """A change that these inputs do not reach: an embedding row, a dead channel's weights."""
+    def _changed_weight(
+        self, step: Step, pair: _Pair, cause: Cause | None
+    ) -> tuple[Cause | None, _Pair]:
+        """Even one that these inputs do not reach: an embedding row, a dead channel's weights."""
         for name in sorted(step.constants & self._original.subject.constants):
             ours, theirs = step.values[name], self._original.value(name)
             if is_float(ours) and ours is not theirs:
                 allowed = Allowance(_WEIGHT_ROUNDINGS * roundoff(ours.dtype), underflow(ours.dtype))
                 deviation = measure(ours, theirs, allowed)
                 if deviation.score > 1 and not deviation.mismatch:
+                    if cause:
+                        return Cause("change", f"its weight {name!r} is not the original's"), pair
                     text = f"its weight {name!r} {deviation.describe()}, unseen on these inputs"
                     unseen = pair._replace(deviation=replace(deviation, score=0))
                     return Cause("change", text), unseen
-        return None, pair
+        return cause, pair
 
     def _close(self, step: Step, at: int, region: Region, pair: _Pair, cause: Cause | None) -> None:
         origin = next(filter(None, map(self._strained.get, region.values)), None)
@@ -173,7 +180,8 @@ class TwinWalk:
             self.failed += [region] * (len(region.working) > 1 and not origin)
         elif region.is_narrow and pair.deviation.error and not region.is_random:
             names = dict.fromkeys(x.name for x in (region.working[0], *region.nodes))
-            self.losses.append(Suspect(list(names), pair.deviation.error, [repair]))
+            kept = emptied(region, repair.sources) if region.is_quantised else None
+            self.losses.append(Suspect(list(names), pair.deviation.error, [repair], quantised=kept))
         if pair.beyond is not None:
             origin = origin or self._cut_short(region, pair)
             self._strained[pair.name] = origin
@@ -181,9 +189,17 @@ class TwinWalk:
                 self._blame(origin, repair)
         if not region.is_random:
             self.matched.update(node.name for node in region.nodes)
+        self._name_originals(region, pair.theirs)
         self.matches.add(pair.name, pair.theirs, is_exact=not pair.deviation.error)
         like = self._headroom.declared(pair.name, pair.got)
         step.outputs[at] = self._headroom.store(pair.name, pair.expected, like)
+
+    def _name_originals(self, region: Region, theirs: str) -> None:
+        nodes = self._original.behind(theirs, self.matches.claimed)[0]
+        names = self._original.main_first(nodes)
+        for name in (x.name for x in region.nodes) if names else ():
+            is_kept = name in names and len(region.nodes) >= len(names)
+            self.originals.setdefault(name, [name] if is_kept else names)
 
     def _cut_short(self, region: Region, pair: _Pair) -> Suspect | None:
         """The break to blame if the values that are out of range do harm. A mask has none."""

@@ -11,8 +11,8 @@ from typing import Any
 
 from markupsafe import Markup
 
+from leantensor.auditor.report import advice, wording
 from leantensor.auditor.report.data import ReportData
-from leantensor.auditor.report.page import wording
 from leantensor.auditor.report.page.histogram import histogram_of
 from leantensor.auditor.report.page.neighbourhood import Wiring
 
@@ -33,6 +33,7 @@ def render_page(report: ReportData) -> str:
     page: str = _template().render(
         report=report,
         wording=wording,
+        advice=advice,
         model_name=PurePath(report.model).name,
         statuses=Counter(node.status for node in report.nodes),
         positions=wiring.positions,
@@ -48,7 +49,7 @@ def render_page(report: ReportData) -> str:
 
 def render_notebook(report: ReportData) -> str:
     headline, page = wording.headline(report), render_page(report)
-    return str(_NOTEBOOK.format(verdict=report.verdict, headline=headline, page=page))
+    return str(_NOTEBOOK.format(verdict=wording.status(report), headline=headline, page=page))
 
 
 def _rows(report: ReportData) -> list[list[Any]]:

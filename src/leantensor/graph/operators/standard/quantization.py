@@ -175,7 +175,7 @@ def conv_integer(
 ) -> Array:
     work = _exact_type(weights[:1].size)
     sums = conv(
-        _centred(x, x_zero, np.dtype(np.int16)),
+        _centred(x, x_zero, work if is_float(x.dtype) else np.dtype(np.int16)),
         _centred(weights, None if weight_zero is None else _aligned(weight_zero, weights, 0), work),
         auto_pad=auto_pad,
         dilations=dilations,
