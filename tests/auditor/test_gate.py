@@ -155,18 +155,16 @@ def test_the_limit_holds_inside_a_native_call_and_keeps_the_culprits():
 
 
 def test_a_partial_audit_is_never_clean_and_its_work_ends():
-    def spin():
-        while True:
-            time.sleep(0.01)
-
-    before = set(threading.enumerate())
-    stuck = stalling(None, spin, lambda _: True)
+    before, released, calls = set(threading.enumerate()), threading.Event(), []
+    stuck = stalling(editing(lambda _: calls.append(1)), released.wait, lambda _: True)
     report = audit(backend=stuck, time_limit=0.2, expected={"y": X})
     assert (report.verdict, len(report.unchecked), report.ok) == ("incomplete", 3, False)
     assert report.failures == ["output 'y' could not be compared with the expected one"]
+    released.set()
     for thread in set(threading.enumerate()) - before:
         thread.join(30)
         assert not thread.is_alive()
+    assert len(calls) <= 1
     report = audit(time_limit=600)
     assert (report.verdict, report.partial) == ("clean", False)
 

@@ -18,7 +18,7 @@ from leantensor.auditor.gate import NO_GATE, Gate, compare_saved
 from leantensor.auditor.inputs import Inputs, batches
 from leantensor.auditor.report.audit_report import AuditReport
 from leantensor.auditor.report.data import NodeResult, OutputResult
-from leantensor.auditor.stopping import finishes_by
+from leantensor.auditor.stopping import end_if_abandoned, finishes_by
 from leantensor.auditor.subjects.interface import Values
 from leantensor.auditor.subjects.onnx_model import OnnxSubject
 from leantensor.auditor.subjects.reference import Reference
@@ -180,6 +180,7 @@ def _check(
 
 
 def _completed(finding: Finding, subject: OnnxSubject, input_set: str) -> Finding:
+    end_if_abandoned()  # or a worker that was cancelled could pass for one that crashed
     if not isinstance(finding, Fault):
         return finding
     culprit = finding.culprit

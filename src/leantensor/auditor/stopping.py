@@ -1,16 +1,22 @@
 """Stop waiting for work at a deadline, even in the middle of one long call."""
 
 import contextvars
-import ctypes
 import threading
 import time
 from collections.abc import Callable
 
-_UNWINDING_SECONDS = 0.5
+_UNWINDING_SECONDS = 1.0
+_ABANDONED = contextvars.ContextVar[threading.Event | None]("abandoned", default=None)
 
 
-class _Stop(BaseException):
+class _Abandoned(BaseException):
     pass
+
+
+def end_if_abandoned() -> None:
+    """Work calls this often, and unwinds from here once nobody waits for it."""
+    if (abandoned := _ABANDONED.get()) and abandoned.is_set():
+        raise _Abandoned
 
 
 def finishes_by(
@@ -19,36 +25,34 @@ def finishes_by(
     """Run `work` until `time.monotonic()` passes the deadline, or until Ctrl-C, which is raised.
 
     With a deadline it runs on a thread, since nothing can interrupt a call into native code.
-    That thread is told to unwind as soon as it runs Python again, and `cancel` hastens that.
+    `cancel` ends whatever that thread may be waiting for.
     """
     if deadline is None:
         work()
         return True
-    ended, failures = threading.Event(), list[BaseException]()
+    ended, abandoned, failures = threading.Event(), threading.Event(), list[BaseException]()
 
     def run() -> None:
+        _ABANDONED.set(abandoned)
         try:
             work()
         except BaseException as error:
             failures.append(error)
-        finally:
-            ended.set()
+        ended.set()
 
-    def stop() -> None:
-        while not ended.is_set():  # once is not enough: a destructor or a callback may swallow it
-            target = ctypes.c_ulong(thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(target, ctypes.py_object(_Stop))
+    def keep_cancelling() -> None:
+        cancel()
+        while not ended.wait(_UNWINDING_SECONDS):  # it may have begun another call
             cancel()
-            ended.wait(2 * _UNWINDING_SECONDS)
 
-    thread = threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True)
-    thread.start()
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
     try:
         ended.wait(min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
     finally:
-        if not (has_ended := ended.is_set()):
-            threading.Thread(target=stop, daemon=True).start()
+        if not ended.is_set():
+            abandoned.set()
+            threading.Thread(target=keep_cancelling, daemon=True).start()
             ended.wait(_UNWINDING_SECONDS)
-    if has_ended and failures:
+    if failures and not abandoned.is_set():
         raise failures.pop()
-    return has_ended
+    return not abandoned.is_set()

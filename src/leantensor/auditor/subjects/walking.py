@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 
+from leantensor.auditor.stopping import end_if_abandoned
 from leantensor.auditor.subjects.interface import Rule, Step, Subject
 from leantensor.backends.runner import count_bytes
 from leantensor.graph.interpreter import Interpreter
@@ -33,6 +34,7 @@ class Walk:
         return {n: self._live[n] for n in names if self._live.get(n, _UNKNOWN) is not _UNKNOWN}
 
     def _take(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        end_if_abandoned()
         missing = [n for n, x in zip(node.operands, operands, strict=True) if x is _UNKNOWN]
         constants = frozenset(self.constants.intersection(node.reads))
         step = self._subject.start(node, [] if missing else operands, constants)
