@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shutil
 from dataclasses import replace
 
@@ -10,12 +11,16 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
+from selenium.webdriver.support.wait import WebDriverWait
 
 import leantensor as lt
+from leantensor.auditor.report import wording
 from leantensor.auditor.report.data import Loss, NodeResult
 from leantensor.auditor.report.evidence import Evidence
 from leantensor.auditor.report.page import render_notebook, render_page
 from leantensor.auditor.report.page.histogram import histogram_of
+from tests.auditor.test_advice import CASES
+from tests.auditor.test_gate import FEEDS, coarse_and_original
 from tests.graph.building import dense_layer, model, node, tensor
 
 HOSTILE = "</script><script>document.title='ran'</script>\"'><img src=x><!--{{ 7*7 }}"
@@ -138,11 +143,130 @@ def test_reports_without_a_culprit(show, verdict, count):
 
 
 def test_a_conversion_shows_its_losses_and_their_impact(show, report):
-    losses = [Loss(nodes=["last", HOSTILE], error=0.002, impact=0.75)]
+    parts = {"weight_error": 1e-3, "activation_error": 3e-3, "original_nodes": [HOSTILE]}
+    losses = [Loss(nodes=["last", HOSTILE], error=0.002, impact=0.75, **parts)]
     find = show(render_page(replace(report, conversion=replace(report.conversion, losses=losses))))
-    assert [cell.text for cell in find("#conversion td.number")] == ["0.002", "75%"]
+    assert [cell.text for cell in find("#conversion td.number")] == ["0.002", "75%", "10%", "90%"]
+    assert find("#conversion small code")[0].text == HOSTILE
     find("#conversion .link")[0].click()
-    assert "2.0e-3" in find(".chosen")[0].text
+    assert "0.002" in find(".chosen")[0].text
+
+
+@pytest.fixture(scope="module")
+def int8(report):
+    """900 nodes with long names, 180 losses, and some errors that are next to nothing."""
+    rng = np.random.default_rng(0)
+    nodes = [
+        NodeResult(
+            name=f"/encoder/block.0/layer.0/SelfAttention/relative_attention_bias/n{i}",
+            op_type="MatMul",
+            status="ok" if i % 400 else "unchecked",
+            error=float(rng.choice([0, 1e-40, 3e-8])) if i % 400 else None,
+            accumulated_error=1e-7,
+        )
+        for i in range(900)
+    ]
+    losses = [
+        Loss(nodes=[x.name for x in nodes[i : i + 4]], error=10 ** rng.uniform(-3, -1))
+        for i in range(1, 900, 5)
+    ]
+    conversion = replace(report.conversion, losses=losses)
+    fields = {"verdict": "incomplete", "culprits": [], "notes": [], "model": "int8.onnx"}
+    return replace(report, nodes=nodes, conversion=conversion, **fields)
+
+
+CLICK_EACH_DOT = """
+const plot = document.getElementById("plot");
+const dots = plot.querySelector(arguments[0]).getAttribute("d").matchAll(/M(\\S+) (\\S+?)h0/g);
+return [...dots].map(([, left, top]) => {
+  const box = plot.getBoundingClientRect();
+  const at = { clientX: Math.round(box.left + +left), clientY: Math.round(box.top + +top) };
+  plot.dispatchEvent(new PointerEvent("pointermove", at));
+  plot.dispatchEvent(new MouseEvent("click", at));
+  const texts = [".chosen td", "#readout .figures"].map((x) => document.querySelector(x));
+  return texts.map((x) => x.textContent);
+});
+"""
+
+
+def test_each_dot_opens_its_own_node_and_is_read_out(browser, show, int8):
+    find = show(render_page(int8))
+    opened = browser.execute_script(CLICK_EACH_DOT, ".loss")
+    assert [int(row) - 1 for row, _ in opened] == list(range(1, 900, 5))
+    for (_, readout), loss in zip(opened, int8.conversion.losses, strict=True):
+        assert readout.endswith(f"conversion loss {wording.number(loss.error)}")
+    opened = browser.execute_script(CLICK_EACH_DOT, ".unchecked")
+    assert [(row, text.split()[0]) for row, text in opened] == [
+        (row, "unchecked") for row in ("1", "401", "801")
+    ]
+    ticks = [x.text for x in find("#plot .tick")]
+    assert (ticks[:4], ticks[-1]) == (["inf", "0", "unchecked", "0.1"], "≤1e-9")
+
+
+def test_one_figure_has_one_name_and_one_form(browser, show, int8):
+    find = show(render_page(int8))
+    find("#plot")[0].send_keys(Keys.HOME, Keys.RIGHT)
+    for name in ("local error", "accumulated error", "conversion loss"):
+        assert name in find("#readout")[0].text
+        assert name in [x.text for x in find(".legend span")]
+        assert name.capitalize() in [x.text for x in find("#nodes th")]
+    assert find("#conversion th")[1].text == "Conversion loss"
+    values = [0, 1e-40, 2.34e-7, 9.96e-4, 0.002, 0.35, 1, 120.4, 996, 3.1e4]
+    written = browser.execute_script("return arguments[0].map(formatNumber)", values)
+    assert written == list(map(wording.number, values))
+
+
+def test_next_starts_at_the_top_and_back_applies_the_filter(browser, show, int8, tmp_path):
+    find = show(render_page(int8))
+    find("#next")[0].click()
+    top = "return document.querySelector('#nodes tbody tr').getBoundingClientRect().top"
+    assert 0 < browser.execute_script(top) < 300
+    find("#status option[value=unchecked]")[0].click()
+    browser.execute_script("addEventListener('unload', () => {})")  # so that it is loaded anew
+    (tmp_path / "other.html").write_text("<!doctype html>")
+    browser.get((tmp_path / "other.html").as_uri())
+    browser.back()
+    WebDriverWait(browser, 10, 0.05).until(lambda _: find("#range")[0].text == "1–3 of 3")
+    assert find("#status")[0].get_attribute("value") == "unchecked"
+
+
+def test_a_narrow_screen_keeps_the_figures(browser, show, int8):
+    size = {"width": 400, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+    try:
+        find = show(render_page(int8))
+        find("#plot")[0].send_keys(Keys.HOME, Keys.RIGHT)
+        assert "conversion loss" in find("#readout")[0].text
+        spare = "return arguments[0].clientWidth - arguments[0].scrollWidth"
+        for part in ("html", "#readout", "#outputs .scroll"):
+            assert browser.execute_script(spare, find(part)[0]) == 0, part
+    finally:
+        browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+
+def test_the_page_leads_with_the_distance_and_the_gate(show):
+    copy, original = coarse_and_original()
+    find = show(
+        render_page(lt.audit(copy, FEEDS, original=original, backend="numpy", max_error=0.1))
+    )
+    assert re.fullmatch(r"FAILED Output y is 3\d% off the original; .*", find("h1")[0].text)
+    assert "the limit is 0.1" in find(".failure")[0].text
+    assert find(".card")[0].get_attribute("id") == "outputs"
+    assert find("#outputs th")[1].text == "Error against the original"
+    assert find("#outputs .far")[0].text.startswith("0.3")
+
+
+def test_a_fusion_names_the_safe_level_and_explains_the_plot(show):
+    case = CASES / "ort_layernorm_keepdims0"
+    fused = lt.audit(case / "model.onnx", case / "inputs.npz")
+    (culprit,) = fused.culprits
+    safe = f"onnxruntime:optimize={culprit.safe_optimization_level}"
+    assert lt.audit(case / "model.onnx", case / "inputs.npz", backend=safe).ok
+    placed = replace(culprit, module=HOSTILE, source="net.py:12")
+    find = show(render_page(replace(fused, culprits=[placed])))
+    assert f"Run with optimize={culprit.safe_optimization_level}, " in find(".advice")[0].text
+    for text in ("accumulated error can miss this", HOSTILE, "net.py:12"):
+        assert text in find(".culprit")[0].text
 
 
 def test_the_notebook_form_keeps_to_its_frame(browser, show, report):

@@ -11,10 +11,6 @@ _MOST_CULPRITS = 4
 _MOST_LISTED = 2
 _MOST_OUTPUTS = 4
 _MOST_LOSSES = 5
-_OUTPUT_WORDS = {
-    "rounding": " (rounding)",
-    "differs": " (beyond rounding)",
-}
 
 
 def show_report(report: ReportData) -> None:
@@ -46,9 +42,11 @@ def show_report(report: ReportData) -> None:
 def _describe_output(output: OutputResult) -> str:
     errors = wording.distances(output)
     text = ", ".join(f"{wording.number(x)} against {source}" for source, x in errors.items())
-    text = f"error {text}{_OUTPUT_WORDS.get(output.status, '')}" if errors else ""
-    if output.status == "unchecked":
-        text += "; unchecked" if text else "unchecked"
+    words = wording.OUTPUT_STATUS.get(output.status)
+    if wording.REFERENCE in errors:
+        text = f"error {text}" + f" ({words})" * bool(words)
+    else:
+        text = f"error {text}; " * bool(errors) + "unchecked"
     reason = f": {shorten(output.reason, 160)}" if output.reason else ""
     return f"{shorten(output.name, 40)}: {text}{reason}"
 
@@ -78,7 +76,7 @@ def _first_of(names: Sequence[str]) -> str:
 
 def _in_the_original(found: Culprit | Loss) -> str:
     names = wording.other_names(found)
-    return f"in the original {_first_of(names)}" if names else ""
+    return f"in the original: {_first_of(names)}" if names else ""
 
 
 def _figures(name: str, found: Culprit | Loss) -> str:

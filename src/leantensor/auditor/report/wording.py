@@ -4,14 +4,16 @@ import math
 
 from leantensor.auditor.report.data import Culprit, Loss, OutputResult, ReportData
 
-EXPECTED, ORIGINAL, REFERENCE = "the expected outputs", "the original", "the reference"
-_WORTH_A_HEADLINE = 0.01
+REFERENCE = "the reference"
+SOURCES = "the expected outputs", "the original", REFERENCE
+OUTPUT_STATUS = {"rounding": "rounding", "differs": "beyond rounding", "unchecked": "unchecked"}
+FAR = 0.01  # an output's error from here on is in the headline
 
 
 def distances(output: OutputResult) -> dict[str, float]:
     """Its error against each thing that it was compared with."""
     errors = output.error_to_expected, output.error_to_original, output.error
-    named = zip((EXPECTED, ORIGINAL, REFERENCE), errors, strict=True)
+    named = zip(SOURCES, errors, strict=True)
     return {name: x for name, x in named if x is not None and not math.isnan(x)}
 
 
@@ -59,7 +61,7 @@ def _far_output(report: ReportData) -> str | None:
         (x, output.name, to) for output in report.outputs for to, x in distances(output).items()
     ]
     error, name, source = max(errors, key=lambda x: x[0], default=(0.0, "", ""))
-    if error < _WORTH_A_HEADLINE:
+    if error < FAR:
         return None
     far = f"{error:.0%} off" if error < 10 else "nowhere near"
     return f"output {tail(name, 40)} is {far} {source}"

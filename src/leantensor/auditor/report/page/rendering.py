@@ -30,9 +30,12 @@ def render_page(report: ReportData) -> str:
     style, script = _read("page.css"), _read("plot.js") + _read("table.js")
     wiring = Wiring(report.nodes)
     drawn = zip(report.culprits[:_MOST_DRAWN_CULPRITS], report._evidence, strict=False)
+    measured = {source for output in report.outputs for source in wording.distances(output)}
     page: str = _template().render(
         report=report,
         wording=wording,
+        headline=wording.headline(report),
+        sources=[x for x in wording.SOURCES if x in measured or x == wording.REFERENCE],
         advice=advice,
         model_name=PurePath(report.model).name,
         statuses=Counter(node.status for node in report.nodes),
@@ -61,21 +64,22 @@ def _rows(report: ReportData) -> list[list[Any]]:
     # A fusion's or a conversion's nodes are right on their own: the error is the group's.
     grouped = {name: x.error for x in report.culprits if x.kind != "precision" for name in x.nodes}
     losses = report.conversion.losses if report.conversion else []
-    lost = {name: loss.error for loss in losses for name in loss.nodes}
+    lost = {x.nodes[0]: x.error for x in sorted(losses, key=lambda x: x.error)}
     return [
         [
             *(x.name, x.op_type, x.status, x.shapes, x.reason or "", ranks.get(x.name, 0)),
-            *map(_compact, (x.error, x.accumulated_error, x.score, x.impact)),
-            *map(_compact, (lost.get(x.name), grouped.get(x.name, x.error))),
+            x.original_nodes[0] if x.original_nodes and x.original_nodes[0] != x.name else "",
+            *map(_as_json, (x.error, x.accumulated_error, x.score, x.impact)),
+            *map(_as_json, (lost.get(x.name), grouped.get(x.name, x.error))),
         ]
         for x in report.nodes
     ]
 
 
-def _compact(value: float | None) -> float | str | None:
+def _as_json(value: float | None) -> float | str | None:
     if value is None:
         return None
-    return float(f"{value:.4g}") if math.isfinite(value) else "Infinity"
+    return value if math.isfinite(value) else "Infinity"  # unrounded, to round as elsewhere
 
 
 def _hash(text: str) -> str:

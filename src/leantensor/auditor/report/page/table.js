@@ -3,23 +3,23 @@
 const PAGE_SIZE = 50;
 const STATUS_ORDER = { faulty: 0, unchecked: 1, ok: 2 };
 const collator = new Intl.Collator("en", { numeric: true });
+const figure = (key, hint) => {
+  const title = FIGURES[key][0].toUpperCase() + FIGURES[key].slice(1);
+  return { key, title, hint, format: (value) => formatFigure(key, value) };
+};
 const columns = [
   { key: "position", title: "#", format: (position) => position + 1 },
   { key: "name", title: "Node", compare: collator.compare },
   { key: "operator", title: "Operator", compare: collator.compare },
   { key: "status", title: "Status", compare: (a, b) => STATUS_ORDER[a] - STATUS_ORDER[b] },
-  { key: "local", title: "Local error", format: formatNumber },
-  { key: "accumulated", title: "Accumulated", format: formatNumber },
-  { key: "score", title: "Score", format: formatNumber, hint: "The error as a share of what rounding explains" },
-  { key: "loss", title: "Loss", optional: true, format: formatNumber, hint: "Its region's error against the original" },
-  { key: "impact", title: "Impact", optional: true, format: (x) => (x === null ? "–" : `${Math.round(100 * x)}%`) },
+  figure("local", "The node's own error, on right inputs"),
+  figure("accumulated", "The error when the backend runs on its own results"),
+  figure("score", "The error as a share of what rounding explains; above 1 is faulty"),
+  { ...figure("loss", "Its region's error against the original"), optional: true },
+  { ...figure("impact", "The share of the outputs' error that goes when it alone is exact"), optional: true },
 ].filter(({ key, optional }) => !optional || nodes.some((node) => node[key] !== null));
 const table = byId("nodes");
-const view = { column: columns[0], direction: 1, page: 0, rows: nodes, chosen: null };
-
-function append(parent, tag, text = "", className = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
-}
+const view = { column: columns[0], direction: 1, page: 0, rows: nodes, chosen: null, filter: null };
 
 function compareNodes(first, second) {
   const [a, b] = [first[view.column.key], second[view.column.key]];
@@ -27,8 +27,11 @@ function compareNodes(first, second) {
   return view.direction * (view.column.compare?.(a, b) ?? (a > b) - (a < b));
 }
 
+const filter = () => [byId("search").value.trim().toLowerCase(), byId("status").value];
+
 function selectRows() {
-  const [text, status] = [byId("search").value.trim().toLowerCase(), byId("status").value];
+  const [text, status] = filter();
+  view.filter = filter().join();
   view.rows = nodes.filter((node) => node.text.includes(text) && (!status || node.status === status));
   view.rows.sort(compareNodes);
   for (const column of columns) column.header.removeAttribute("aria-sort");
@@ -41,7 +44,7 @@ function addRow(node) {
     if (format) append(row, "td", format(node[key]), "number");
     else append(row, "td", key === "status" ? "" : node[key], key);
   }
-  for (const detail of [node.shapes, node.reason]) {
+  for (const detail of [node.original && `in the original: ${node.original}`, node.shapes, node.reason]) {
     if (detail) append(row.querySelector(".name"), "small", detail);
   }
   const status = row.querySelector(".status");
@@ -105,7 +108,13 @@ for (const link of document.querySelectorAll("[data-node]")) {
 }
 byId("search").addEventListener("input", refresh);
 byId("status").addEventListener("change", refresh);
-byId("previous").addEventListener("click", () => showPage(view.page - 1));
-byId("next").addEventListener("click", () => showPage(view.page + 1));
+for (const [id, step] of [["previous", -1], ["next", 1]]) {
+  byId(id).addEventListener("click", () => {
+    showPage(view.page + step);
+    byId("listing").scrollIntoView();
+  });
+}
+// Going back restores the controls after this script has run, and fires no event of theirs.
+addEventListener("pageshow", () => setTimeout(() => view.filter === filter().join() || refresh()));
 refresh();
 startPlot(openNode);
