@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any
 
 from leantensor.auditor.checks.backend import check_backend
 from leantensor.auditor.checks.conversion.check import check_conversion
 from leantensor.auditor.checks.conversion.pairing import feeds_for, pair_inputs, with_wider_inputs
+from leantensor.auditor.checks.levels import check_levels
 from leantensor.auditor.expected import saved_outputs
 from leantensor.auditor.findings import Checked, Compared, Fault, Finding, Progress, Remark, Stopped
 from leantensor.auditor.gate import NO_GATE, Gate, compare_saved
@@ -122,7 +122,10 @@ def run_audit(
                 feeds = load()
                 subject = OnnxSubject(graph, feeds_for(graph, feeds), judge, runner)
                 found = _check(subject, source, feeds, saved[at], waiting[at], own_faults, progress)
-                collect((_completed(x, subject, label) for x in found), findings)
+                collect((_labelled(x, label) for x in found), findings)
+                culprits = (x.culprit for x in findings if isinstance(x, Fault))
+                if levels := {x.optimization_level for x in culprits if x.optimization_level}:
+                    findings.extend(check_levels(subject, levels, progress))
 
     def cancel() -> None:
         runner.cancel()
@@ -179,15 +182,9 @@ def _check(
         own_faults.clear()
 
 
-def _completed(finding: Finding, subject: OnnxSubject, input_set: str) -> Finding:
+def _labelled(finding: Finding, input_set: str) -> Finding:
     end_if_abandoned()  # or a worker that was cancelled could pass for one that crashed
-    if not isinstance(finding, Fault):
-        return finding
-    culprit = finding.culprit
-    if lowest := culprit.optimization_level:
-        below = [None, *takewhile(lowest.__ne__, (level for level, _ in subject.levels()))]
-        culprit = replace(culprit, safe_optimization_level=below[-1])
-    return replace(finding, culprit=culprit, input_set=input_set)
+    return replace(finding, input_set=input_set) if isinstance(finding, Fault) else finding
 
 
 def _unfinished(

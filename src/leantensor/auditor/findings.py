@@ -62,6 +62,12 @@ class Compared(NamedTuple):
     mismatch: str | None = None
 
 
+class SafeLevels(NamedTuple):
+    """The backend's optimisation levels at which no fusion spoils the outputs, in rising order."""
+
+    levels: tuple[str, ...]
+
+
 class Stopped(NamedTuple):
     """The checks ended early."""
 
@@ -69,7 +75,16 @@ class Stopped(NamedTuple):
 
 
 Finding: TypeAlias = (
-    Fault | Checked | OutputResult | Figure | Remark | Loss | Matched | Compared | Stopped
+    Fault
+    | Checked
+    | OutputResult
+    | Figure
+    | Remark
+    | Loss
+    | Matched
+    | Compared
+    | SafeLevels
+    | Stopped
 )
 
 

@@ -13,6 +13,7 @@ from leantensor.auditor.findings import (
     Finding,
     Matched,
     Remark,
+    SafeLevels,
     Stopped,
 )
 from leantensor.auditor.gate import NO_GATE, Gate
@@ -74,9 +75,10 @@ def decide(
     ]:
         verdict = "incomplete"
     origins = Origins(original_graph), Origins(graph)
+    safe = min((x.levels for x in all_of(SafeLevels)), key=len, default=())
     report = AuditReport(
         verdict=verdict,
-        culprits=[_explained(x.culprit, originals, *origins) for x in faults],
+        culprits=[_explained(x.culprit, safe, originals, *origins) for x in faults],
         nodes=nodes,
         outputs=outputs,
         notes=list(dict.fromkeys(x.text for x in remarks if faults or x.allows != "unexplained")),
@@ -168,8 +170,12 @@ def _ranked(faults: list[Fault]) -> list[Fault]:
     return [x if x.culprit.impact is None else next(by_impact) for x in faults]
 
 
-def _explained(culprit: Culprit, originals: Originals, theirs: Origins, ours: Origins) -> Culprit:
+def _explained(
+    culprit: Culprit, safe: Sequence[str], originals: Originals, theirs: Origins, ours: Origins
+) -> Culprit:
     """A converter drops what the exporter recorded, so the original is asked first."""
+    if safe and culprit.optimization_level:
+        culprit = replace(culprit, safe_optimization_level=safe[-1])
     names = list(dict.fromkeys(x for name in culprit.nodes for x in originals.get(name, ())))
     first = culprit.nodes[0]
     found = theirs.of(originals.get(first, [first])[0]), ours.of(first)

@@ -57,7 +57,7 @@ _BY_SYMPTOM = [
     ),
     (
         "model conversion",
-        r"\bdeclare",
+        r"the model declares",
         "A declared shape or type is wrong. Correct it, or drop the model's value_info and infer "
         "shapes again.",
     ),
@@ -106,7 +106,7 @@ def for_culprit(culprit: Culprit) -> str:
     message = re.sub(r"(?<!\w)'[^']*'", "", culprit.message)  # a name may hold any word
     if culprit.safe_optimization_level and "varies" not in message:
         level = culprit.safe_optimization_level
-        return f"Run with optimize={level}, the highest level at which it is right, and {_REPORT}"
+        return f"Run with optimize={level}, the highest safe level, and {_REPORT}"
     for kinds, symptom, advice in _BY_SYMPTOM:
         if culprit.kind in kinds.split() and re.search(symptom, message):
             return advice

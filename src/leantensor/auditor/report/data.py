@@ -31,7 +31,7 @@ class Culprit:
             recorded it.
         source: The line that made the first node, as "file:line", if the export recorded it.
         original_nodes: The original model's nodes that these stand for, the main one first.
-        safe_optimization_level: The highest level below `optimization_level`, if there is one.
+        safe_optimization_level: The highest level at which no fusion spoils the whole model.
         advice: What to do about it.
     """
 

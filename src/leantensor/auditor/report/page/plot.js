@@ -87,11 +87,14 @@ function startPlot(openNode) {
       targets = targets.concat(dots);
     }
     const measured = (key) => nodes.filter((node) => node[key] !== null);
-    const line = measured("accumulated").map((node, n) => `${n ? "L" : "M"}${point(node, "accumulated")}h0`);
+    // Shapes and masks stay exact, and would drag the line to zero all along the graph.
+    const start = nodes.findIndex((node) => node.accumulated);
+    const course = measured("accumulated").filter((node) => node.accumulated || start < 0 || node.position < start);
+    const line = course.map((node, n) => `${n ? "L" : "M"}${point(node, "accumulated")}h0`);
     const blamed = nodes.filter((node) => node.rank);
     add("path", { class: "accumulated", d: line.join("") });
     const size = nodes.length > width / 2 ? 2.5 : 5;
-    targets = measured("accumulated").map((node) => ({ node, left: x(node), top: y(node.accumulated), reach: -1 }));
+    targets = course.map((node) => ({ node, left: x(node), top: y(node.accumulated), reach: -1 }));
     addDots("local", measured("local"), (node) => y(node.local), size, 0);
     addDots("unchecked", unchecked, () => UNCHECKED, 7, 2);
     addDots("loss", measured("loss"), (node) => y(node.loss), size + 2, 2);

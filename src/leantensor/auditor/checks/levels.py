@@ -1,0 +1,40 @@
+"""Find the optimisation levels at which a model with a faulty fusion can be run.
+
+The whole model has to show that: below a group's level, a larger pattern around it may still fuse.
+"""
+
+from collections.abc import Iterator
+
+from leantensor.auditor.findings import Progress, SafeLevels
+from leantensor.auditor.numerics.deviation import output_error
+from leantensor.auditor.numerics.envelope import QUICK, Leeway, judge_outputs
+from leantensor.auditor.subjects.interface import Subject
+from leantensor.auditor.subjects.walking import Walk
+from leantensor.graph.errors import BackendError
+
+_AS_WRONG = 1.01
+
+
+def check_levels(subject: Subject, faulty: set[str], progress: Progress) -> Iterator[SafeLevels]:
+    """`faulty` has the levels at which groups were seen to go wrong."""
+    progress("trying optimisation levels", 0, 1)
+    walk = Walk(subject)
+    for _ in walk:
+        pass
+    expected = walk.known(name for name in subject.outputs if name not in walk.doubtful)
+    errors: dict[str, float] = {}
+    for level, variant in subject.levels() if expected else ():
+        try:
+            got = None if level in faulty else variant.run()[0]
+        except BackendError:
+            break
+        if got is None:
+            break
+        error = output_error(got, expected)
+        # What is wrong at the lowest level too is another culprit's doing.
+        if errors and not error <= _AS_WRONG * next(iter(errors.values())):
+            outcomes = judge_outputs(variant, got, expected, Leeway(), QUICK).values()
+            if any(x.status == "differs" for x in outcomes):
+                break
+        errors[level] = error
+    yield SafeLevels(tuple(errors))
