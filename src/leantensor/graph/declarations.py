@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from onnx import checker, shape_inference
+from onnx import IR_VERSION, checker, defs, shape_inference
 
 from leantensor.graph.errors import one_line
 from leantensor.graph.inferring import infer_types, typed_model
@@ -50,7 +50,12 @@ def without(graph: Graph, names: Collection[str]) -> Graph:
 
 def objection(graph: Graph) -> str | None:
     """What ONNX's own inference has against the nodes, their attributes and their types."""
+    context = checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = IR_VERSION, dict(graph.opsets)
     try:
+        for node in (x.proto for x in graph.nodes if not x.captured):
+            if defs.has(node.op_type, graph.opsets.get(node.domain, 0), node.domain):
+                checker.check_node(node, context)
         shape_inference.infer_shapes(typed_model(graph), check_type=True, strict_mode=True)
     except (shape_inference.InferenceError, checker.ValidationError) as error:
         return one_line(str(error).rpartition("Error] ")[2])

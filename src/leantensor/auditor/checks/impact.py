@@ -7,12 +7,11 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
-import numpy as np
-
 from leantensor.auditor.findings import Figure
 from leantensor.auditor.numerics.deviation import is_float, output_error
 from leantensor.auditor.subjects.interface import Subject, Values
 from leantensor.auditor.subjects.walking import outputs_of
+from leantensor.backends.runner import count_bytes
 from leantensor.graph.errors import BackendError
 from leantensor.graph.structure import Node, Value
 
@@ -50,5 +49,5 @@ def _run_part(
     if not outputs:
         return kept
     # Runtimes want shapes and axes as constants, as they would be after folding.
-    settings = (n for n, x in live.items() if np.size(x) <= 8 and not is_float(x))
+    settings = (n for n, x in live.items() if count_bytes(x) <= 64 and not is_float(x))
     return kept | subject.piece(nodes, live, subject.constants.union(settings), outputs).run()[0]

@@ -25,6 +25,7 @@ from leantensor.auditor.subjects.interface import Results, Step, Subject, Values
 from leantensor.auditor.subjects.walking import Walk
 from leantensor.backends.runner import count_bytes
 from leantensor.graph.errors import BackendCrashError, BackendError, UnsupportedError
+from leantensor.graph.structure import describe_value
 
 _ITERATIONS, _NESTED_ITERATIONS = 8, 2
 _ITERATIONS_OF_A_SUSPECT = 256
@@ -99,8 +100,12 @@ class _NodeCheck:
         self._take_note(step)
         has_inside = step.has_bodies and bool(step.operands)
         iterations = _NESTED_ITERATIONS if inside else _ITERATIONS
+        refused = len(survey.refusals)
         holds_fault = has_inside and (yield from self._bodies(subject, step, top, iterations))
+        inner_refusals = survey.refusals[refused:]
         result, fault = (None, None) if holds_fault else self._judge(subject, step, answer)
+        if inner_refusals:  # they are why it does not run
+            survey.refusals[refused:] = inner_refusals
         if fault and has_inside:  # The fault may lie in an iteration that was skipped.
             holds_fault = yield from self._bodies(subject, step, top, _ITERATIONS_OF_A_SUSPECT)
         if holds_fault or not result:
@@ -144,7 +149,7 @@ class _NodeCheck:
             return _result(step, "faulty", error=math.inf, reason=str(answer)), fault
         if isinstance(answer, BackendError):
             self._note_refusal(subject, step, answer)
-        if step.doubt or not isinstance(answer, list):
+        if not isinstance(answer, list) or (step.doubt and not _has_wrong_form(step, answer[0])):
             return _result(step, "unchecked", reason=step.doubt or str(answer)), None
         judged = [(self._judge_run(subject, step, got), got) for got in answer]
         judgement, got = max(judged, key=lambda pair: pair[0].excess)
@@ -198,9 +203,16 @@ class _NodeCheck:
             )
 
 
+def _has_wrong_form(step: Step, got: Results) -> bool:
+    """Chance excuses a random operator's values, not their shape or type."""
+    pairs = zip(got, step.outputs, strict=True) if step.is_random and not step.has_bodies else ()
+    return any(x is not None and describe_value(x) != describe_value(y) for x, y in pairs)
+
+
 def _varying(step: Step) -> Iterator[Any]:
     """The operands, but for large weights, which are not worth reading again."""
-    return (x for n, x in step.values.items() if n not in step.constants or np.size(x) < 2**16)
+    values = step.values.items()
+    return (x for n, x in values if n not in step.constants or count_bytes(x) < 2**18)
 
 
 def _why_vacuous(step: Step) -> str | None:

@@ -75,7 +75,7 @@ def differs_only_through_nan(step: Step, got: Results) -> bool:
     base, *others = [x for x in runs if x] or [step.outputs]
     patched = list(got)
     for at, (theirs, ours) in enumerate(zip(got, step.outputs, strict=True)):
-        if any(np.shape(run[at]) != np.shape(ours) for run in others):
+        if isinstance(ours, np.ndarray) and not all(are_alike(run[at], ours) for run in others):
             patched[at] = ours  # a NaN decides the shape
         elif are_alike(theirs, ours) and theirs.dtype == ours.dtype:
             moves = [distance(run[at], base[at]) > 0 for run in others]
@@ -119,7 +119,8 @@ class _Trial:
             yield "floor"
         if not step.operator or self._last.deviation.error == np.inf == self._last.excess:
             return
-        stages = [self._sensitivity(floats)]
+        rounds_inputs = not model.correctly_rounded or self._computed_in is not None
+        stages = [self._sensitivity(floats)] * rounds_inputs
         if model.quantises:
             stages.append(self._own_quantising(floats))
         if model.sums and self._computed_in is None:
@@ -176,6 +177,7 @@ class _Trial:
     def _plain_sums(self, floats: list[int]) -> Iterator[None]:
         """How far each sum drifts when its own terms are added one after another."""
         manner = Manner(plainly_in=self._expected[floats[0]].dtype)
+        stalled: dict[int, Array] = {}
         for factor in _RESCALINGS:
             operands = changed(self._step, lambda x: (x * factor).astype(x.dtype))  # noqa: B023
             step = replace(self._step, operands=operands)
@@ -183,10 +185,11 @@ class _Trial:
             for at, drift in self._gaps(plain, rerun(step, operands), floats):
                 exact = self._step.outputs[at]
                 most = _MOST_DRIFT * (np.abs(exact.astype(FLOAT64)) + typical_size(exact))
-                _widen(self._slacks, at, np.fmin(2 * drift, most))
                 if plain and factor == 1:
                     is_nearer = distance(self._got[at], plain[at]) < distance(self._got[at], exact)
-                    self._expected[at] = np.where(is_nearer & (2 * drift > most), plain[at], exact)
+                    stalled[at] = is_nearer & (2 * drift > most)
+                    self._expected[at] = np.where(stalled[at], plain[at], exact)
+                _widen(self._slacks, at, np.where(stalled.get(at, 0), 0, np.fmin(2 * drift, most)))
             yield
 
     def _gaps(

@@ -38,6 +38,8 @@ def find_narrowing(step: Step, got: Results) -> Narrowing:
     width = max((x.itemsize for x in (*step.operands, *step.outputs) if is_float(x)), default=0)
     error = _error(got, step.outputs)
     has_few = sum(np.size(x) for x in got if is_float(x)) < _ENOUGH_ELEMENTS
+    # Rounding a few scalars only scales the result, which may come near a wrong scale by chance.
+    gain = 4 if sum(x.size for x in step.operands if is_float(x)) >= _ENOUGH_ELEMENTS else 64
     residues: dict[str, float] = {}  # what is left of the error, for each format that is evident
     plausible = []
     for name in (name for name, dtype in FORMATS.items() if dtype.itemsize < width):
@@ -47,9 +49,8 @@ def find_narrowing(step: Step, got: Results) -> Narrowing:
             residues[name] = -1
         else:
             afters = (_error(got, results) for results in _on_rounded_inputs(step, name))
-            if (
-                after := next((x for x in afters if not x or (fits and x < error / 4)), None)
-            ) is not None:
+            after = next((x for x in afters if not x or (fits and x < error / gain)), None)
+            if after is not None:
                 residues[name] = after
             elif fits and (has_few or error == math.inf):
                 plausible.append(name)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 LACKS = re.compile(
     r": NOT_IMPLEMENTED : |is not a registered function/op|only \*guarantees\* support"
     r"|Unsupported model IR version|\(layout == 1\) are not supported"
+    r"|does not support double yet|data type is not supported with"
 )
 _LOG_ONLY_FATAL = 4
 # More threads than cores interrupt each other, so a race shows even when the cores are busy.

@@ -49,8 +49,10 @@ class ErrorModel:
         pointwise: An element depends on one element of each input, so its neighbours' sizes
             excuse nothing.
         correctly_rounded: NumPy gives the nearest value of its type, so float64 adds nothing.
+            No kernel rounds its inputs first, so cancellation excuses nothing.
         near_one: The usual formulas pass through 1, so even a tiny result has the rounding of 1.
-        float32_constants: It is defined with them, and so is no finer in float64.
+        float32_constants: It is defined with them, or with float32 steps, and so is no finer in
+            float64.
         settings: The float inputs in which the result is not continuous. They are never perturbed.
         undefined: The elements of the first result for which any value is right, or None.
         closest: Of all results that are equally right, those nearest to the ones given.

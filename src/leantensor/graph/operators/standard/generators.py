@@ -13,8 +13,9 @@ from leantensor.graph.operators.error_models import (
     MOVES,
     RANDOM,
     Call,
-    ErrorModel,
+    summing,
 )
+from leantensor.graph.operators.manner import as_terms, sums_plainly
 from leantensor.graph.operators.registry import operator
 
 
@@ -58,7 +59,7 @@ def constant_of_shape(shape: Array, *, value: Array | None = None) -> Array:
 
 
 # All three inputs decide the length. Kernels add the step again and again.
-@operator("Range", ErrorModel(growth=lambda call: call.results[0].size, settings=(0, 1, 2)))
+@operator("Range", summing(lambda call: call.results[0].size, settings=(0, 1, 2)))
 def number_range(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
     first, end, step = start.item(), limit.item(), delta.item()
     if step == 0:
@@ -67,6 +68,8 @@ def number_range(start: Array, limit: Array, delta: Array, *, stash_type: int = 
         result = np.arange(math.ceil((end - first) / step), dtype=FLOAT64)
     else:
         result = np.arange(-((first - end) // step), dtype=np.int64)
+    if sums_plainly():
+        return np.add.accumulate(as_terms(np.where(result == 0, first, step)))
     result *= step
     result += first
     return result

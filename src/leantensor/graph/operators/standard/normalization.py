@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from onnx import TensorProto
 
 from leantensor.arrays.dtypes import Array, DType
 from leantensor.graph.operators.axes import spread
@@ -13,6 +14,7 @@ from leantensor.graph.operators.dtypes import dtype_from_onnx
 from leantensor.graph.operators.error_models import (
     Attributes,
     Call,
+    Count,
     ErrorModel,
     normalising,
 )
@@ -20,7 +22,7 @@ from leantensor.graph.operators.manner import (
     sums_plainly,
     total,
 )
-from leantensor.graph.operators.registry import operator
+from leantensor.graph.operators.registry import Declaration, operator
 
 
 def _mean(x: Array, axes: tuple[int, ...]) -> Array:
@@ -78,7 +80,14 @@ def _axes_length(call: Call) -> float:
     return float(math.prod(x.shape[axis] for axis in axes))
 
 
-@operator("LayerNormalization", normalising(_trailing_length), result_types=_layer_types)
+def _stashing(terms: Count) -> Declaration:
+    """Even on float64 input, a right kernel may keep its statistics in `stash_type`."""
+    return lambda attributes: normalising(
+        terms, float32_constants=attributes.get("stash_type") != TensorProto.DOUBLE
+    )
+
+
+@operator("LayerNormalization", _stashing(_trailing_length), result_types=_layer_types)
 def layer_normalization(
     x: Array, scale: Array, bias: Array | None = None, *, axis: int, epsilon: float, stash_type: int
 ) -> tuple[Array, Array, Array]:
@@ -91,7 +100,7 @@ def layer_normalization(
 
 @operator(
     "RMSNormalization",
-    normalising(_trailing_length),
+    _stashing(_trailing_length),
     result_types=lambda inputs, _: [inputs[1].dtype],
 )
 def rms_normalization(
@@ -107,7 +116,7 @@ def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: floa
     return group_normalization(x, scale, bias, epsilon=epsilon, num_groups=x.shape[1])
 
 
-@operator("GroupNormalization", normalising(_group_length), since=21)
+@operator("GroupNormalization", _stashing(_group_length), since=21)
 def group_normalization(
     x: Array, scale: Array, bias: Array, *, epsilon: float, num_groups: int, stash_type: int = 1
 ) -> Array:
