@@ -4,13 +4,16 @@ BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: demo test lint check-wheel check-git bench zoo bench-gpu examples
+.PHONY: demo test test-nodes lint check-wheel check-git bench zoo bench-gpu examples
 
 demo: .venv/has-onnxruntime
 	$(BIN)/leantensor demo
 
 test: lint .venv/node_modules/onnxruntime-web
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-nodes: .venv/has-dev
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/auditor/onnx_node_cases.py
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
