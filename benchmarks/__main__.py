@@ -15,6 +15,7 @@ SUITES = (
     "diff",
     "segment",
     "training",
+    "small_calls",
     "sparse",
     "masked",
     "executor",

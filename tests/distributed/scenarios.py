@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
+import leantensor as lt
 from leantensor.torch import nn, optim
 from leantensor.torch.distributed import register_sparse_hook
 from tests.distributed.ranks import TIMEOUT
@@ -204,3 +205,57 @@ def evaluation_is_silent(rank):
             x = torch.randn(2, 3, 4, requires_grad=True)
             (norm(x) + norm(x, lengths=[1, 4])).sum().backward()
     assert calls == []
+
+
+def collection(rank):
+    torch.manual_seed(0)
+    whole = nn.EmbeddingBagCollection([7, 9, 5], [4, 2, 4], sparse=True, dtype=torch.float64)
+    own, ids = parallel(copy.deepcopy(whole)), torch.randint(5, (3, 6, 2))
+    whole(ids).square().mean().backward()
+    own(ids[:, share(rank, 3)]).square().mean().backward()
+    for ours, theirs in zip(own.parameters(), whole.parameters(), strict=True):
+        assert ours.grad.is_sparse
+        assert_close(ours.grad.to_dense(), theirs.grad.to_dense())
+
+
+class ManyTables(Model):
+    def __init__(self):
+        super().__init__()
+        self.many = nn.EmbeddingBagCollection([50, 51], [3, 2], sparse=True)
+
+    def forward(self, words, tags, lengths):
+        return (
+            super().forward(words, tags, lengths) + self.many(words.expand(2, -1, -1)).sin().sum()
+        )
+
+
+def fully_sharded(rank, optimiser):
+    """Sizes do not divide by two, and one rank's part of the head is empty."""
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    whole = nn.convert_batch_norm(ManyTables().double())
+    own = nn.convert_batch_norm(copy.deepcopy(whole), sync=True)
+    for module in (own.words, own.many, own):
+        fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)))
+    options = {"lr": 0.05, "weight_decay": 0.1} | ({"momentum": 0.9} if optimiser == "SGD" else {})
+    make = functools.partial(getattr(optim, optimiser), **options)
+    ours, theirs = make(own.parameters()), make(whole.parameters())
+    for _ in range(3):
+        batch = torch.randint(50, (6, 5)), torch.randint(30, (6, 2)), torch.randint(1, 6, (6,))
+        (whole(*batch) / 2).backward()
+        own(*(x[share(rank, 3)] for x in batch)).backward()
+        norms = [optim.clip_grad_norm_(model.parameters(), 5) for model in (own, whole)]
+        assert_close(norms[0].full_tensor(), norms[1])
+        for model, each in ((own, ours), (whole, theirs)):
+            optim.clip_grad_value_(model.parameters(), 1)
+            each.step()
+            each.zero_grad()
+        saved, ours = ours.state_dict(), make(own.parameters())
+        ours.load_state_dict(saved)
+    for sharded, plain in zip(own.parameters(), whole.parameters(), strict=True):
+        assert_close(sharded.full_tensor(), plain)
+        for key in ours.state[sharded].keys() - {"step"}:
+            assert_close(ours.state[sharded][key].full_tensor(), theirs.state[plain][key])
+    with pytest.raises(TypeError, match=r"is a DTensor.*full_tensor"):
+        lt.compare(own.head.weight, own.head.weight)

@@ -72,3 +72,12 @@ def test_batch_norm_makes_no_temporary(ranks):
 
 def test_evaluation_communicates_nothing(ranks):
     ranks.run("evaluation_is_silent")
+
+
+def test_a_collection_under_ddp(ranks):
+    ranks.run("collection")
+
+
+@pytest.mark.parametrize("name", ["SGD", "RowwiseAdagrad", "AdamW"])
+def test_fully_sharded(ranks, name):
+    ranks.run("fully_sharded", optimiser=name)

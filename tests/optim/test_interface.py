@@ -64,7 +64,7 @@ def test_closures_run_with_gradients_and_autograd_sees_the_write():
         stale.backward()
 
 
-@pytest.mark.parametrize("option", ["fused", "foreach", "capturable", "differentiable"])
+@pytest.mark.parametrize("option", ["capturable", "differentiable"])
 def test_options_that_we_lack_raise(option):
     parameters = parameters_from([np.ones(4)])
     with pytest.raises(ValueError, match=f"{option}=True"):
@@ -98,13 +98,17 @@ def coo(row):
 SPOILERS = {
     "index 1 of .* is 3": lambda p, o: setattr(p, "grad", coo(3)),
     "index 1 of .* is -1": lambda p, o: setattr(p, "grad", coo(-1)),
-    "sparse_dim 2": lambda p, o: setattr(p, "grad", p.grad.to_sparse()),
+    "index 0 of .* is 4": lambda p, o: setattr(
+        p,
+        "grad",
+        torch.sparse_coo_tensor([[0], [4]], p.grad[0, :1], (3, 4), check_invariants=False),
+    ),
     "may share memory": lambda p, o: setattr(p, "data", p.data[:1].expand(3, 4)),
     "'exp_avg' .* has shape": lambda p, o: o.state[p].update(exp_avg=torch.ones(2, 4).double()),
     "'exp_avg' .* has dtype": lambda p, o: o.state[p].update(exp_avg=torch.ones(3, 4)),
     "is on meta": lambda p, o: o.state[p].update(exp_avg=torch.ones_like(p, device="meta")),
     "lr is nan": lambda p, o: o.param_groups[1].update(lr=float("nan")),
-    "fused=True": lambda p, o: o.param_groups[1].update(fused=True),
+    "differentiable=True": lambda p, o: o.param_groups[1].update(differentiable=True),
     "listed twice": lambda p, o: o.param_groups[1]["params"].append(p),
 }
 
@@ -153,3 +157,29 @@ def test_numpy_parameters_by_name():
 def test_bad_numpy_parameters(params, message):
     with pytest.raises((TypeError, ValueError), match=message):
         lt.optim.Adam(params)
+
+
+@pytest.mark.parametrize("option", ["fused", "foreach"])
+def test_fused_and_foreach_change_nothing(option):
+    parameters = parameters_from([np.ones(4)] * 2)
+    for parameter, options in zip(parameters, ({option: True}, {}), strict=True):
+        step(optim.Adam([parameter], **options), [np.arange(4.0)])
+    assert torch.equal(*parameters)
+
+
+@pytest.mark.parametrize("sparse_axes", [0, 2, 3])
+def test_any_sparse_gradient_that_torchs_sgd_takes(sparse_axes, engine):
+    torch.manual_seed(0)
+    places = torch.randint(2, (sparse_axes, 6))  # some of them twice
+    values = torch.randn(6, *(5, 3, 4)[sparse_axes:], dtype=torch.float64)
+    ours, theirs = parameters_from([np.ones((5, 3, 4))] * 2)
+    ours.grad = torch.sparse_coo_tensor(places, values, ours.shape, check_invariants=False)
+    theirs.grad = ours.grad.to_dense()
+    for module, clip, parameter in (
+        (optim, optim.clip_grad_norm_, ours),
+        (torch.optim, torch.nn.utils.clip_grad_norm_, theirs),
+    ):
+        module.SGD([parameter], 0.5).step()
+        clip(parameter, 0.1)
+        module.SGD([parameter], 0.5, weight_decay=0.1).step()
+    assert_same([ours], [theirs])

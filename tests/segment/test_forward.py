@@ -78,7 +78,7 @@ def test_same_bits_on_any_number_of_threads_with_skewed_bags(threads):
         threads(count)
         events.clear()
         results.append(lt.sparse_segment_sum(table, indices, ids, 300))
-        assert events["_reduce", "serial"] == (count == 1)
+        assert bool(events["_reduce", "serial"]) == (count == 1)
     assert all(np.array_equal(result, results[0]) for result in results)
     expected = reduce_by_loop(table, indices, ids, 300, "sum")
     np.testing.assert_allclose(results[0], expected, rtol=1e-6, atol=5e-4)

@@ -1,40 +1,27 @@
 """The span of addresses that an array touches, to tell cheaply which arrays may share memory."""
 
-import bisect
-import itertools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from leantensor.arrays.views import address_of
-
-Extent = tuple[int, int]  # the first byte, and one past the last
+from leantensor.arrays.dtypes import Array
 
 
-def extent_of(array: Any) -> Extent:
-    """Of an ndarray or a dense tensor."""
-    if isinstance(array, np.ndarray):
-        start, steps = address_of(array), array.strides
-    else:
-        start, steps = array.data_ptr(), tuple(x * array.itemsize for x in array.stride())
-    if 0 in array.shape:
-        return start, start
-    reaches = [(size - 1) * step for size, step in zip(array.shape, steps, strict=True)]
-    return (
-        start + sum(x for x in reaches if x < 0),
-        start + sum(x for x in reaches if x > 0) + array.itemsize,
-    )
+def reach_of(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
+    """From the first element, in bytes: where the array starts, and where it has ended."""
+    if 0 in shape:
+        return 0, 0
+    reaches = [(size - 1) * step for size, step in zip(shape, strides, strict=True)]
+    return sum(x for x in reaches if x < 0), sum(x for x in reaches if x > 0) + itemsize
 
 
-class Extents:
-    """The memory of several arrays."""
+def find_overlaps(written: Array, read: Array) -> tuple[bool, Array]:
+    """Whether written spans meet each other, and which read ones meet them.
 
-    def __init__(self, extents: Iterable[Extent]) -> None:
-        ordered = sorted(x for x in extents if x[0] < x[1])
-        self._starts = [start for start, _ in ordered]
-        self._ends = list(itertools.accumulate((end for _, end in ordered), max))
-
-    def meets(self, extent: Extent) -> bool:
-        before = bisect.bisect_left(self._starts, extent[1])
-        return before > 0 and self._ends[before - 1] > extent[0]
+    Each has a row of starts and a row of ends.
+    """
+    ordered = written.copy()
+    ordered.sort()  # starts and ends each by themselves: counting needs no pairs
+    starts, ends = ordered[0], ordered[1]
+    met = starts.searchsorted(read[1]) > ends.searchsorted(read[0], "right")
+    return bool(np.count_nonzero(starts[1:] < ends[:-1])), met.nonzero()[0]

@@ -28,6 +28,20 @@ def owns_its_elements(tensor: Any) -> bool:
     return not needed or (address != 0 and needed <= storage.nbytes())
 
 
+def plain_address(value: Any) -> int:
+    """Where a plain, contiguous CPU tensor with elements of its own lies. For anything else, 0."""
+    torch = sys.modules["torch"]
+    if type(value) is not torch.Tensor and type(value) is not torch.nn.Parameter:
+        return 0
+    try:
+        storage, address, size = value.untyped_storage(), value.data_ptr(), value.nbytes
+        fits = size and address + size <= storage.data_ptr() + storage.nbytes()
+    except RuntimeError:
+        return 0
+    is_plain = value.is_cpu and value.is_contiguous() and not (value.is_nested or value.is_neg())
+    return address if fits and is_plain else 0
+
+
 def _bytes_needed(tensor: Any) -> int:
     if not (size := tensor.nbytes):
         return 0

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import warnings
 from functools import cache
 from typing import Any
 
@@ -9,12 +10,18 @@ from typing import Any
 _cpu_route = "cpu"
 
 
+def cpu_route() -> str:
+    return _cpu_route
+
+
 def on_host(tensor: Any) -> bool:
     return bool(tensor.is_cpu) and _cpu_route == "cpu"
 
 
 def uses_triton(tensor: Any) -> bool:
-    return _cpu_route == "gpu" if tensor.is_cpu else bool(tensor.is_cuda) and _has_triton()
+    if tensor.is_cpu:
+        return _cpu_route == "gpu"
+    return bool(tensor.is_cuda) and _has_triton() and _triton_runs_on(tensor.device)
 
 
 def kernels_for(tensor: Any, name: str) -> Any:
@@ -26,3 +33,17 @@ def kernels_for(tensor: Any, name: str) -> Any:
 @cache
 def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
+
+
+@cache
+def _triton_runs_on(device: Any) -> bool:
+    """Tried before any real kernel, so that a failure leaves nothing half written."""
+    try:
+        importlib.import_module("leantensor.kernels.gpu.probe").try_triton(device)
+    except Exception as error:  # its import, its compilers and its driver each have their own
+        warnings.warn(
+            f"Triton cannot run on {device} ({error}); plain torch operations serve instead",
+            stacklevel=2,
+        )
+        return False
+    return True

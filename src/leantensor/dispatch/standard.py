@@ -42,6 +42,9 @@ class Standard:
     def arange(self, count: Any, model: Any) -> Any:
         return self.module.arange(count)
 
+    def integers(self, values: Sequence[int], model: Any) -> Any:
+        return self.module.asarray(values)
+
     def concatenate(self, parts: Sequence[Any]) -> Any:
         return self.module.concatenate(parts)
 

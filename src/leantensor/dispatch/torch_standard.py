@@ -1,11 +1,13 @@
 """The standard operations on tensors, spelled so that both ONNX exporters take them."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 
 from leantensor.dispatch.standard import Standard, trailing
+from leantensor.dispatch.tracing import torch_is_watching
 
 
 class TorchStandard(Standard):
@@ -21,6 +23,11 @@ class TorchStandard(Standard):
 
     def arange(self, count: Any, model: Any) -> Any:
         return torch.arange(count, device=model.device)
+
+    def integers(self, values: Sequence[int], model: Any) -> Any:
+        if model.is_cpu or torch_is_watching(torch):
+            return torch.tensor(values, device=model.device)
+        return _on_device(tuple(values), model.device)
 
     def concatenate(self, parts: Sequence[Any]) -> Any:
         return torch.cat(list(parts))
@@ -63,6 +70,13 @@ class TorchStandard(Standard):
         if kind == "sum":
             return out.scatter_add(0, places, values)
         return out.scatter_reduce(0, places, values, f"a{kind}")
+
+
+@cache
+def _on_device(values: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """Copied once, as a copy blocks and a CUDA graph cannot capture it."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, device=device)
 
 
 STANDARD = TorchStandard(torch)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from leantensor.dispatch.devices import cpu_route
+
 
 def torch_is_watching(torch: Any) -> bool:
     """True under torch.compile, jit.trace, vmap, forward-mode autograd and dispatch modes."""
@@ -12,6 +14,11 @@ def torch_is_watching(torch: Any) -> bool:
         or torch._C._get_tracing_state()
         or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def may_bypass_torch(torch: Any) -> bool:
+    """Whether CPU tensors may go to a kernel as bare addresses."""
+    return not torch_is_watching(torch) and cpu_route() == "cpu"
 
 
 def is_exporting(torch: Any) -> bool:

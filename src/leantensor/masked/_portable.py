@@ -39,7 +39,7 @@ def apply(xp: Standard, x: Array, mask: Array, fill: float) -> Array:
 
 
 def apply_into(xp: Standard, out: Array, x: Array, mask: Array, fill: float) -> None:
-    out[...] = apply(xp, x, mask, fill)
+    out[slice(None) if out.ndim else ()] = apply(xp, x, mask, fill)
 
 
 def reduce(xp: Standard, x: Array, mask: Array, axes: Axes, kind: str) -> Array:

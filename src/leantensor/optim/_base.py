@@ -69,8 +69,11 @@ class Optimizer:
             raise ValueError(
                 f"grads has {len(gradients)} items; it must have {expected}, one for each parameter"
             )
-        states = self._states
-        take_step(NUMPY, self._method, self.param_groups, gradients, states, states.update)
+        take_step(
+            NUMPY, self._method, self.param_groups, gradients,
+            lambda number: self._states.get(number, {}),
+            lambda number, new: self._states.setdefault(number, {}).update(new),
+        )  # fmt: skip
 
     def _by_name(self, grads: Mapping[str, Any]) -> list[Any]:
         names = [name for group in self.param_groups for name in group.get("param_names", ())]

@@ -40,8 +40,7 @@ def update_in_blocks(
                 yield place, current, library.cast(values[(span, *columns)], dtype)
                 continue
             inside = slice(*(library.count_below(rows, row) for row in (span.start, span.stop)))
-            slope = library.empty(current, tuple(current.shape), dtype)
-            slope[...] = 0
+            slope = library.full(current, tuple(current.shape), dtype, 0)
             slope[rows[inside] - span.start] = library.cast(values[(inside, *columns)], dtype)
             yield place, current, slope
 

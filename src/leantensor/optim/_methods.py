@@ -24,6 +24,7 @@ class Recipe(NamedTuple):
 
 class Method(NamedTuple):
     # Checks the options. Takes the number of the step, from 1; without a counter, 1 or 2.
+    # With `capturable` that number is a tensor on the device, and so are some coefficients.
     recipe: Callable[[Options, float], Recipe]
     counts_steps: bool = True
 
@@ -48,7 +49,10 @@ def _number(options: Options, name: str) -> float:
 
 def _common(options: Options) -> Coefficients:
     sign = -1.0 if options["maximize"] else 1.0
-    return Coefficients(_number(options, "lr"), sign, _number(options, "weight_decay"))
+    # A captured step reads a rate that is a tensor at each replay, and must not wait for it now.
+    is_live = options.get("capturable") and hasattr(options["lr"], "double")
+    lr = options["lr"].double().reshape(()) if is_live else _number(options, "lr")
+    return Coefficients(lr, sign, _number(options, "weight_decay"))
 
 
 def _sgd(options: Options, step: float) -> Recipe:
@@ -112,7 +116,7 @@ def _adam(options: Options, step: float) -> Recipe:
         momentum_take=1 - first,
         square_keep=second,
         square_take=1 - second,
-        root_scale=1 / math.sqrt(1 - second**step),
+        root_scale=1 / (1 - second**step) ** 0.5,
     )
     largest = ("max_exp_avg_sq",) if options["amsgrad"] else ()
     return Recipe(rules.ADAM, ("exp_avg", "exp_avg_sq", *largest), coefficients)

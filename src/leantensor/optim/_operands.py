@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, INT64, Array, DType, accumulator_of
 from leantensor.arrays.layout import in_order
 from leantensor.arrays.views import address_of, as_numpy, dtype_name
+from leantensor.kernels.cpu.grouping import is_increasing
 from leantensor.kernels.update_rules import Functions
 from leantensor.sparse.slices import IndexedSlices
 from leantensor.sparse.summing import coalesce_rows
@@ -18,10 +19,20 @@ _ALIGNMENT = 64  # a row that straddles cache lines costs one more of them
 _STATE_DTYPES = {"float16": FLOAT32, "bfloat16": FLOAT32, "float32": FLOAT32, "float64": FLOAT64}
 
 
+# Gives the arrays' addresses, or None if anything else about them has changed.
+Watch: TypeAlias = Callable[[list[Any]], Array | None]
+
+
 class Gradient(NamedTuple):
     values: Any
     rows: Any  # increasing and in range; None if the gradient is dense
     shape: tuple[int, ...]
+
+
+class Layout(NamedTuple):
+    dtype: DType
+    strides: tuple[int, ...]  # in bytes
+    on_host: bool  # whether the CPU kernel may use it
 
 
 def state_dtype(array: Any, name: str) -> DType:
@@ -43,8 +54,9 @@ def check_rows(rows: Any, height: int, name: str) -> None:
 
 
 def sum_duplicates(rows: Array, values: Array, shape: tuple[int, ...], name: str) -> Gradient:
-    check_rows(rows, shape[0], name)
-    rows, values = coalesce_rows(rows, values, shape[0], accumulator_of(values.dtype))
+    if not (len(rows) and is_increasing(rows) and rows[0] >= 0 and rows[-1] < shape[0]):
+        check_rows(rows, shape[0], name)
+        rows, values = coalesce_rows(rows, values, shape[0], accumulator_of(values.dtype))
     return Gradient(values, np.ascontiguousarray(rows, INT64), shape)
 
 
@@ -81,6 +93,48 @@ class Library:
 
     functions = Functions(np.sqrt, np.maximum, lambda flag, a, b: a if flag else b)
 
+    def watch(self, arrays: list[Any], varying: list[int]) -> Watch:
+        """For arrays that have passed the checks. Those at `varying` may have any length."""
+
+        def layouts(arrays: list[Any]) -> list[object]:
+            found: list[object] = [
+                isinstance(x, np.ndarray)
+                and (type(x), x.shape, x.dtype, x.strides, x.flags.writeable)
+                for x in arrays
+            ]
+            for position in varying:
+                found[position] = self.describe(arrays[position])
+            return found
+
+        known = layouts(arrays)
+        return lambda x: np.array(list(map(address_of, x)), INT64) if layouts(x) == known else None
+
+    def describe(self, array: Any) -> Layout:
+        return Layout(array.dtype, array.strides, True)
+
+    def address(self, array: Any) -> int:
+        return address_of(array)
+
+    def unpack(self, gradients: list[Any], name: Callable[[int], str]) -> dict[int, Gradient]:
+        """By position, those that are not simply dense arrays."""
+        return {
+            n: self.gradient(x, f"the gradient of {name(n)}")
+            for n, x in enumerate(gradients)
+            if type(x) is not np.ndarray
+        }
+
+    def local(self, array: Any) -> Any:
+        """The part that this process holds."""
+        return array
+
+    def part_for(self, parameter: Any, values: Any, name: str) -> Any:
+        """The gradient of the parameter's local part, for a kernel to read."""
+        return values
+
+    def is_capturing(self) -> bool:
+        """Whether a CUDA graph is being recorded."""
+        return False
+
     def check_writable(self, array: Any, name: str) -> None:
         if not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray):
             raise TypeError(f"{name} is a {type(array).__name__}; it must be a NumPy array")
@@ -101,12 +155,11 @@ class Library:
         """`prepare_update` for the parameter's device, if that is not the CPU and has one."""
         return None
 
-    def for_kernel(self, array: Any) -> Array | None:
-        """A view for the CPU kernel, if there can be one."""
-        return np.asarray(array)
-
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
-        return empty_in_order(shape, like.strides, dtype)
+    def full(self, like: Any, shape: tuple[int, ...], dtype: DType, value: Any) -> Any:
+        """A new state for the parameter `like`, that holds a number or a copy of an array."""
+        state = empty_in_order(shape, like.strides, dtype)
+        state[...] = value
+        return state
 
     def copy(self, array: Any) -> Any:
         return array.copy()

@@ -6,7 +6,8 @@ from typing import Any
 
 from leantensor.optim._methods import Method, Options, Recipe, checked_number
 from leantensor.optim._operands import Library, state_dtype
-from leantensor.optim._stepping import State, check_shape, parameter_name, state_shape
+from leantensor.optim._planning import check_shape, state_shape
+from leantensor.optim._stepping import State, parameter_name
 
 FORMAT_KEY, FORMAT = "leantensor_format", 1
 
@@ -64,8 +65,7 @@ def _copy(library: Library, recipe: Recipe, parameter: Any, entries: State, name
         elif key in recipe.states or getattr(value, "shape", None) == shape:
             value = library.saved_state(value, label)
             check_shape(value.shape, shape, label)
-            state[key] = library.empty(parameter, shape, state_dtype(parameter, name))
-            state[key][...] = value
+            state[key] = library.full(parameter, shape, state_dtype(parameter, name), value)
         else:
             state[key] = deepcopy(value)
     return state

@@ -4,15 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from leantensor.arrays.dtypes import DType
-from leantensor.arrays.extents import Extents, extent_of
-from leantensor.arrays.views import dtype_name
-from leantensor.kernels.cpu.update_plan import prepare_update
 from leantensor.kernels.interrupts import uninterrupted
-from leantensor.kernels.update_rules import ROWWISE_ADAGRAD
-from leantensor.optim._chunked import update_in_blocks
 from leantensor.optim._methods import Method, Options, Recipe, checked_number
-from leantensor.optim._operands import Gradient, Library, state_dtype
+from leantensor.optim._operands import Library, state_dtype
+from leantensor.optim._planning import Job, Run, Step, prepare_jobs, state_shape
 
 State: TypeAlias = dict[str, Any]
 
@@ -23,107 +18,132 @@ def parameter_name(group: Options, group_number: int, position: int) -> str:
     return f"parameter {position} of group {group_number}"
 
 
-def state_shape(recipe: Recipe, parameter: Any) -> tuple[int, ...]:
-    return tuple(parameter.shape[:1] if recipe.rule == ROWWISE_ADAGRAD else parameter.shape)
-
-
-def check_shape(shape: Sequence[int], expected: Sequence[int], name: str) -> None:
-    if shape != expected:
-        raise ValueError(f"{name} has shape {tuple(shape)}; it must be {tuple(expected)}")
-
-
 def take_step(
-    library: Library, method: Method, groups: Sequence[Options],
-    gradients: Sequence[Any], states: Mapping[int, State],
-    store: Callable[[dict[int, State]], object],
+    library: Library, method: Method, groups: Sequence[Options], gradients: Sequence[Any],
+    state_of: Callable[[int], Mapping[str, Any]], store: Callable[[int, State], object],
 ) -> None:  # fmt: skip
-    """Update the parameters that have a gradient, and `store` their states.
+    """Update the parameters that have a gradient, and `store` what is new in their states.
 
-    `gradients` and the keys of the states count the parameters through all groups.
+    `gradients` and the numbers given to the two functions count the parameters through all groups.
     """
-    updates, written, new_states, seen, number = [], [], {}, set(), -1
-    for group_number, group in enumerate(groups):
-        recipes: dict[float, Recipe] = {}
-        for position, parameter in enumerate(group["params"]):
-            number += 1
-            if gradients[number] is None:
-                continue
-            name = parameter_name(group, group_number, position)
-            if id(parameter) in seen:
-                raise ValueError(f"{name} is listed twice; each parameter must appear once")
-            seen.add(id(parameter))
-            library.check_writable(parameter, name)
-            dtype = state_dtype(parameter, name)
-            gradient = library.gradient(gradients[number], f"the gradient of {name}")
-            check_shape(gradient.shape, parameter.shape, f"the gradient of {name}")
-            _check_device(gradient.values, parameter, f"the gradient of {name}")
-
-            state = dict(states.get(number, ()))
-            if method.counts_steps:
-                step = checked_number(f"'step' of {name}", state.get("step", 0)) + 1
-                state["step"] = library.counter(step)
-            else:
-                step = 2 if state else 1
-            recipe = recipes.get(step) or recipes.setdefault(step, method.recipe(group, step))
-            arrays = _state_arrays(library, recipe, parameter, dtype, state, name)
-            if 0 not in gradient.shape:
-                skip_absent = recipe.rests or bool(group["lazy"])
-                updates.append((recipe, parameter, arrays, gradient, skip_absent))
-            written += [parameter, *arrays]
-            if state:
-                new_states[number] = state
-    changing, jobs = Extents(map(extent_of, written)), []
-    for recipe, parameter, arrays, gradient, skip_absent in updates:
-        if changing.meets(extent_of(gradient.values)):
-            gradient = gradient._replace(values=library.copy(gradient.values))
-        jobs.append(_prepare(library, recipe, parameter, arrays, gradient, skip_absent))
+    numbers: list[int] = []
+    step = Step([], [], {}, [], [], lambda position: _name(groups, numbers[position]))
+    news: dict[int, State] = {}
+    counting: list[Job] = []
+    first = 0
+    for group in groups:
+        parameters = group["params"]
+        own = [n for n in range(first, first + len(parameters)) if gradients[n] is not None]
+        chosen = parameters if len(own) == len(parameters) else [parameters[n - first] for n in own]
+        first += len(parameters)
+        if not own:
+            continue
+        start = len(numbers)
+        numbers += own
+        step.parameters.extend(chosen)
+        if not method.counts_steps and not (recipe := method.recipe(group, 1)).states:
+            step.runs.append(Run(len(own), recipe, recipe.rests or bool(group["lazy"])))
+            continue
+        tracker = _Tracker(library, method, group, step, counting)
+        for position, number in enumerate(own, start):
+            if new := tracker.add(position, state_of(number)):
+                news[number] = new
+        tracker.end_run()
+    if not numbers:
+        return
+    step.values.extend(gradients if len(numbers) == first else [gradients[n] for n in numbers])
+    jobs = prepare_jobs(library, step) + counting
 
     def write() -> None:
-        library.written(written)
+        library.written(step.parameters + step.states)
         for job in jobs:
             job()
-        store(new_states)
+        for number, new in news.items():
+            store(number, new)
 
     uninterrupted(write)
 
 
-def _check_device(array: Any, parameter: Any, name: str) -> None:
-    if array.device != parameter.device:
-        raise ValueError(f"{name} is on {array.device}; it must be on {parameter.device}")
+def _name(groups: Sequence[Options], number: int) -> str:
+    group_number = 0
+    while number >= len(groups[group_number]["params"]):
+        number -= len(groups[group_number]["params"])
+        group_number += 1
+    return parameter_name(groups[group_number], group_number, number)
 
 
-def _state_arrays(
-    library: Library, recipe: Recipe, parameter: Any, dtype: DType, state: State, name: str
-) -> list[Any]:
-    """The states that the recipe needs. Missing ones are added to `state`."""
-    shape = state_shape(recipe, parameter)
-    for key in recipe.states:
-        array, label = state.get(key), f"{key!r} of {name}"
-        if array is None:
-            state[key] = library.empty(parameter, shape, dtype)
-            state[key][...] = recipe.initial
-            continue
-        library.check_writable(array, label)
-        check_shape(array.shape, shape, label)
-        _check_device(array, parameter, label)
-        if dtype_name(array) != dtype.type.__name__:
-            raise TypeError(f"{label} has dtype {dtype_name(array)}; it must be {dtype}")
-    return [state[key] for key in recipe.states]
+class _Tracker:
+    """Adds a group's parameters to a step, with their states, in runs of one step count."""
 
+    def __init__(
+        self, library: Library, method: Method, group: Options, step: Step, counting: list[Job]
+    ) -> None:
+        self._library, self._method, self._group = library, method, group
+        self._step, self._counting = step, counting
+        self._is_capturable, self._is_captured = group.get("capturable"), library.is_capturing()
+        self._count: Any = None
+        self._length = 0
+        self._recipe: Recipe
 
-def _prepare(
-    library: Library, recipe: Recipe, parameter: Any, states: list[Any],
-    gradient: Gradient, skip_absent: bool,
-) -> Callable[[], None]:  # fmt: skip
-    views: list[Any] = [library.for_kernel(x) for x in (parameter, gradient.values, *states)]
-    if not any(view is None for view in views):
-        rows = None if gradient.rows is None else library.for_kernel(gradient.rows)
-        rule, coefficients = recipe.rule, recipe.coefficients
-        job = prepare_update(rule, coefficients, views[0], views[2:], views[1], rows, skip_absent)
-        if job:
-            return job
-    if prepare := library.device_kernel(parameter):
-        operands = (parameter, states, gradient.values, gradient.rows)
-        if job := prepare(recipe.rule, recipe.coefficients, *operands, skip_absent):
-            return job
-    return partial(update_in_blocks, library, recipe, parameter, states, gradient, skip_absent)
+    def add(self, position: int, state: Mapping[str, Any]) -> State:
+        """Returns the entries that are to be replaced in the state, or added."""
+        new: State = {}
+        if not self._method.counts_steps:
+            count: Any = 2 if state else 1
+        elif self._is_capturable:
+            count = self._count_on_device(position, state, new)
+        else:
+            count = self._counted(position, state) + 1
+            new["step"] = self._library.counter(count)
+        if self._is_capturable or count != self._count:
+            self.end_run()
+            self._count, self._recipe = count, self._method.recipe(self._group, count)
+        self._length += 1
+        for key in self._recipe.states:
+            if (array := state.get(key)) is None:
+                array = new[key] = self._new_state(position)
+            self._step.states.append(array)
+        if self._is_captured:
+            self._check_replay(position, new)
+        return new
+
+    def end_run(self) -> None:
+        if self._length:
+            skip_absent = self._recipe.rests or bool(self._group["lazy"])
+            self._step.runs.append(Run(self._length, self._recipe, skip_absent))
+        self._length = 0
+
+    def _counted(self, position: int, state: Mapping[str, Any]) -> float:
+        try:
+            return checked_number("'step'", state.get("step", 0))
+        except (TypeError, ValueError):  # names take longer to make than a small update
+            return checked_number(f"'step' of {self._step.name(position)}", state["step"])
+
+    def _count_on_device(self, position: int, state: Mapping[str, Any], new: State) -> Any:
+        parameter, counter = self._step.parameters[position], state.get("step")
+        if getattr(counter, "device", None) != parameter.device:
+            counted = self._library.counter(self._counted(position, state))
+            counter = new["step"] = counted.to(parameter.device)
+        self._counting.append(partial(counter.add_, 1))  # type: ignore[union-attr]
+        return counter.double() + 1  # type: ignore[union-attr]
+
+    def _new_state(self, position: int) -> Any:
+        parameter, name = self._step.parameters[position], self._step.name(position)
+        self._library.check_writable(self._library.local(parameter), name)
+        shape, dtype = state_shape(self._recipe, parameter), state_dtype(parameter, name)
+        return self._library.full(parameter, shape, dtype, self._recipe.initial)
+
+    def _check_replay(self, position: int, new: State) -> None:
+        """A CUDA graph repeats the same launches with the same numbers."""
+        if new.keys() - (set() if self._is_capturable else {"step"}):
+            raise RuntimeError(
+                f"{self._step.name(position)} has no state yet, and each replay would reset it; "
+                "take a step before capturing"
+            )
+        if not self._is_capturable and self._recipe != self._method.recipe(
+            self._group, self._count + 1
+        ):
+            raise RuntimeError(
+                "this optimiser's rate changes with its step count, which a CUDA graph would "
+                "freeze; pass capturable=True, or for Adagrad lr_decay=0"
+            )

@@ -11,6 +11,7 @@ import numpy as np
 from leantensor.arrays.dtypes import FLOAT64, INT32, INT64, Array, accumulator_of, native
 from leantensor.arrays.tables import as_tables
 from leantensor.kernels.cpu import segment_gradients
+from leantensor.kernels.cpu.bags import number_entries
 from leantensor.kernels.cpu.grouping import group
 from leantensor.kernels.cpu.segment import reduce_segments
 from leantensor.kernels.segment_modes import NO_PADDING, SUM
@@ -89,20 +90,19 @@ def weights_gradient(grad: Array, data: Array, request: Request) -> Array:
 
 
 def _entries(request: Request, table_rows: int, segment_count: int) -> _Entries:
+    rows = np.arange(table_rows) if request.indices is None else as_ids(request.indices)
     if request.grouping == IDS:
         check_segment_ids(request.bounds, segment_count)
+        check_rows(rows, table_rows, IDS)
         segments = as_ids(request.bounds)
     else:
-        offsets, bags, count = bag_offsets(request), bag_count(request), request.indices.size
-        check_offsets(offsets, count)
-        lengths = np.diff(offsets, append=count)[:bags]
-        segments = np.repeat(np.arange(bags, dtype=INT32 if bags < 2**31 else INT64), lengths)
+        offsets = bag_offsets(request)
+        if (numbers := number_entries(rows, table_rows, offsets, bag_count(request))) is None:
+            check_offsets(offsets, len(rows))
+            check_rows(request.indices, table_rows, request.grouping)
+            raise RuntimeError("the indices changed while they were being read")
+        segments, rows = numbers, rows[: len(numbers)]
     kept: Array | slice = slice(len(segments))
-    if request.indices is None:
-        rows = np.arange(len(segments))
-    else:
-        rows = as_ids(request.indices)[kept]
-        check_rows(rows, table_rows, request.grouping)
     if request.padding != NO_PADDING:
         kept = np.flatnonzero(rows != request.padding)
     weights = None if request.weights is None else request.weights.reshape(-1)[kept].astype(FLOAT64)

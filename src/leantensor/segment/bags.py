@@ -40,19 +40,20 @@ def embedding_bag(
         IndexError: If an id is not a row of `weight`.
         ValueError: If offsets or shapes are wrong.
     """
-    if per_sample_weights is None and padding_idx is None:
-        result = reduce_at_once(weight, input, offsets, mode, False, None, include_last_offset)
-        if result is not None:
-            return result
+    grouping = ROWS if offsets is None else CLOSED_OFFSETS if include_last_offset else OFFSETS
+    result = reduce_at_once(
+        weight, input, offsets, per_sample_weights, None, grouping, mode, padding_idx, sparse
+    )
+    if result is not None:
+        return result
     table = as_array(weight, "weight")
     check_data("weight", table, mode)
-    ids, grouping = as_kind_of(table, input, "input"), ROWS
+    ids = as_kind_of(table, input, "input")
     check_ids("input", ids, (1, 2))
     if (ids.ndim == 2) != (offsets is None):
         raise ValueError(f"input is {ids.ndim}-D; offsets go with 1-D input, and only with that")
     if offsets is not None:
         offsets = as_kind_of(table, offsets, "offsets")
-        grouping = CLOSED_OFFSETS if include_last_offset else OFFSETS
         check_ids("offsets", offsets)
         if include_last_offset and offsets.shape[0] == 0:
             raise ValueError("offsets is empty; with include_last_offset it needs at least one")
@@ -65,14 +66,20 @@ def embedding_bag(
     return reduce(table, request, sparse)
 
 
-def look_up(input: Any, table: Any, padding_idx: int | None, sparse: bool) -> Any:
-    """`table[input]`, with the gradient of bags of one."""
+def look_up(
+    input: Any, table: Any, padding_idx: int | None, sparse: bool, check_indices: bool = True
+) -> Any:
+    """`table[input]` for a tensor, with the gradient of bags of one."""
+    result = reduce_at_once(table, input, None, None, None, LOOKUP, "sum", padding_idx, sparse)
+    if result is not None:
+        return result
+    table = as_array(table, "weight")
     check_data("weight", table, "sum")
     ids = as_kind_of(table, input, "input")
     check_ids("input", ids, (ids.ndim,))
     padding = _padding_row(padding_idx, table.shape[0])
-    rows = reduce(table, Request(ids.reshape(-1), None, None, None, LOOKUP, "sum", padding), sparse)
-    return rows.reshape(*ids.shape, *table.shape[1:])
+    request = Request(ids.reshape(-1), None, None, None, LOOKUP, "sum", padding, check_indices)
+    return reduce(table, request, sparse).reshape(*ids.shape, *table.shape[1:])
 
 
 def _padding_row(padding_idx: int | None, rows: int) -> int:

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from leantensor.arrays.dtypes import Array, native
+from leantensor.arrays.dtypes import Array, kind_of, native
 from leantensor.arrays.tables import as_tables
 from leantensor.kernels.cpu.grouping import group
+from leantensor.kernels.cpu.scatter import MOST_TOTALS_AN_ID, scatter_sum
 from leantensor.kernels.cpu.segment import reduce_segments
 from leantensor.kernels.segment_modes import NO_PADDING
 from leantensor.segment.checks import MODES
@@ -45,6 +46,9 @@ def _reduce_by_ids(
     data: Array, indices: Array | None, weights: Array | None, request: Request
 ) -> Array | None:
     ids, segments = as_ids(request.bounds), request.segments
+    is_narrow_sum = len(ids) and data.size == len(data) > 0 and request.mode == "sum"
+    if is_narrow_sum and (out := _sum_numbers(data, indices, ids, weights, segments)) is not None:
+        return out
     if len(ids) and data.size:
         # Take the ids to be sorted, as they mostly are: the kernel notices if they are not.
         guess = int(ids[-1]) + 1 if segments is None else segments
@@ -59,6 +63,19 @@ def _reduce_by_ids(
     return _launch(
         data, indices, ordered, None if weights is None else weights[order], segments, request
     )
+
+
+def _sum_numbers(
+    data: Array, indices: Array | None, ids: Array, weights: Array | None, segments: int | None
+) -> Array | None:
+    """Rows of one float need no sort. None leaves the call, and any error, to the general way."""
+    segments = int(ids.max()) + 1 if segments is None else segments
+    if kind_of(data.dtype) != "float" or not 0 < segments <= MOST_TOTALS_AN_ID * len(ids):
+        return None
+    out = np.empty(segments, native(data.dtype))
+    if not scatter_sum(out, data.reshape(-1), indices, ids, weights):
+        return None
+    return out.reshape(segments, *data.shape[1:])
 
 
 def _launch(

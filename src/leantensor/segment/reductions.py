@@ -120,9 +120,7 @@ def segment_sum(
     check_indices: bool = True,
 ) -> Any:
     """`sparse_segment_sum` of all rows: `data[i]` belongs to segment `segment_ids[i]`."""
-    return reduce(
-        *by_ids(data, None, segment_ids, num_segments, weights, "sum", check_indices), False
-    )
+    return _reduce(data, None, segment_ids, num_segments, weights, "sum", False, check_indices)
 
 
 def segment_mean(
@@ -134,9 +132,7 @@ def segment_mean(
     check_indices: bool = True,
 ) -> Any:
     """`sparse_segment_mean` of all rows: `data[i]` belongs to segment `segment_ids[i]`."""
-    return reduce(
-        *by_ids(data, None, segment_ids, num_segments, weights, "mean", check_indices), False
-    )
+    return _reduce(data, None, segment_ids, num_segments, weights, "mean", False, check_indices)
 
 
 def segment_sqrt_n(
@@ -148,9 +144,7 @@ def segment_sqrt_n(
     check_indices: bool = True,
 ) -> Any:
     """`sparse_segment_sqrt_n` of all rows: `data[i]` belongs to segment `segment_ids[i]`."""
-    return reduce(
-        *by_ids(data, None, segment_ids, num_segments, weights, "sqrt_n", check_indices), False
-    )
+    return _reduce(data, None, segment_ids, num_segments, weights, "sqrt_n", False, check_indices)
 
 
 def segment_max(
@@ -162,9 +156,7 @@ def segment_max(
     check_indices: bool = True,
 ) -> Any:
     """`sparse_segment_max` of all rows: `data[i]` belongs to segment `segment_ids[i]`."""
-    return reduce(
-        *by_ids(data, None, segment_ids, num_segments, weights, "max", check_indices), False
-    )
+    return _reduce(data, None, segment_ids, num_segments, weights, "max", False, check_indices)
 
 
 def segment_min(
@@ -176,9 +168,7 @@ def segment_min(
     check_indices: bool = True,
 ) -> Any:
     """`sparse_segment_min` of all rows: `data[i]` belongs to segment `segment_ids[i]`."""
-    return reduce(
-        *by_ids(data, None, segment_ids, num_segments, weights, "min", check_indices), False
-    )
+    return _reduce(data, None, segment_ids, num_segments, weights, "min", False, check_indices)
 
 
 def _gather(
@@ -187,10 +177,18 @@ def _gather(
 ) -> Any:  # fmt: skip
     if indices is None:
         raise TypeError(f"indices is None; to reduce all rows in order, use segment_{mode}")
-    if weights is None:
-        result = reduce_at_once(data, indices, segment_ids, mode, True, num_segments)
-        if result is not None:
-            return result
+    return _reduce(data, indices, segment_ids, num_segments, weights, mode, sparse, check_indices)
+
+
+def _reduce(
+    data: Any, indices: Any, segment_ids: Any, num_segments: int | None,
+    weights: Any, mode: str, sparse: bool, check_indices: bool,
+) -> Any:  # fmt: skip
+    result = reduce_at_once(
+        data, indices, segment_ids, weights, num_segments, IDS, mode, None, sparse
+    )
+    if result is not None:
+        return result
     return reduce(
         *by_ids(data, indices, segment_ids, num_segments, weights, mode, check_indices), sparse
     )

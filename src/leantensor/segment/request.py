@@ -39,7 +39,7 @@ def bag_count(request: Request) -> Any:
     """The number of segments, for any grouping but IDS."""
     if request.bounds is None:
         return request.indices.shape[0]
-    return request.bounds.shape[0] - (request.grouping == CLOSED_OFFSETS)
+    return request.bounds.shape[0] - int(request.grouping == CLOSED_OFFSETS)
 
 
 def bag_offsets(request: Request) -> Array:

@@ -5,8 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from leantensor.arrays.dtypes import INT64, Array
+from leantensor.arrays.views import address_of
 from leantensor.kernels.cpu.base.launch import count_tasks, kernel
-from leantensor.kernels.cpu.base.memory import Pointer
+from leantensor.kernels.cpu.base.memory import Pointer, advance
+from leantensor.kernels.cpu.base.registry import inline
 from leantensor.kernels.cpu.tiles import task_range
 
 _DIGIT_BITS = 11  # as many buckets as can be filled without leaving the cache
@@ -30,10 +32,10 @@ def group(ids: Array, limit: int, payload: Array | None = None, payload_limit: i
         distinct, starts = np.unique(ids[order], return_index=True)
         return Groups(distinct.astype(INT64), starts, order if payload is None else payload[order])
     # An id and its payload share one word, so the sort moves nothing else.
-    passes = -(-bits // _DIGIT_BITS)
-    digit = -(-bits // passes)
+    (passes, digit), tasks = plan_digits(bits, count), count_tasks(8 * count, _MOST_TASKS)
+    if tasks == 1:
+        return _group_at_once(ids, payload, shift, passes, digit)
     keys, spare, starts = np.empty((3, count), INT64)  # together they get huge pages sooner
-    tasks = count_tasks(keys.nbytes, _MOST_TASKS)
     _pack(tasks, tasks, keys, ids, payload, count, shift)
     for lowest in range(shift, shift + bits, digit):
         tallies = np.zeros((tasks, 1 << digit), INT64)
@@ -49,9 +51,75 @@ def group(ids: Array, limit: int, payload: Array | None = None, payload_limit: i
     return Groups(distinct, starts[: len(distinct)], spare)
 
 
+def plan_digits(bits: int, count: int) -> tuple[int, int]:
+    """How many passes sort `count` ids of so many bits, and the bits that each pass takes."""
+    passes = -(-bits // min(_DIGIT_BITS, count.bit_length() + 1))
+    return passes, -(-bits // passes)
+
+
+def _group_at_once(
+    ids: Array, payload: Array | None, shift: int, passes: int, digit: int
+) -> Groups:
+    """In one launch: for few ids, the steps between launches cost more than the sort."""
+    count = len(ids)
+    # The ids get an array of their own, since a gradient keeps them.
+    distinct, room = np.empty(count, INT64), np.empty(3 * count + (1 << digit), INT64)
+    _sort_alone(1, distinct, room, ids, payload, count, shift, passes, digit)
+    found = room[3 * count]
+    return Groups(distinct[:found], room[2 * count : 2 * count + found], room[:count])
+
+
 def is_increasing(ids: Array) -> bool:
     """Whether the ids are sorted and distinct."""
     return bool((ids[1:] > ids[:-1]).all())
+
+
+def are_increasing(listed: list[tuple[int, int, int]]) -> list[int]:
+    """For each address of int64 ids, count and limit: whether they increase within [0, limit)."""
+    records = np.array(listed, INT64)
+    _check_increasing.variant((INT64, INT64, int)).launch(1, 0, address_of(records), len(listed))
+    verdicts: list[int] = records[:, 0].tolist()
+    return verdicts
+
+
+@kernel
+def _check_increasing(task: int, null: Pointer, records: Pointer, record_count: int) -> None:
+    for number in range(record_count):
+        record = records + 3 * number
+        ids, count = advance(null, record[0]), record[1]
+        is_sound = (ids[0] >= 0) & (ids[count - 1] < record[2])
+        for position in range(1, count):
+            is_sound &= ids[position] > ids[position - 1]
+        record[0] = is_sound
+
+
+@kernel
+def _sort_alone(
+    task: int, distinct: Pointer, room: Pointer, ids: Pointer, payload: Pointer | None,
+    count: int, shift: int, passes: int, digit: int,
+) -> None:  # fmt: skip
+    """`room` ends up with what is carried, a spare row, the starts, and the number of groups."""
+    starts, cursors = room + 2 * count, room + 3 * count
+    _pack_some(range(count), room, ids, payload, shift)
+    keys = sort_keys(room, room + count, count, cursors, shift, passes, digit)
+    cursors[0] = _unpack_some(range(count), keys, shift, 0, count, distinct, starts, room)
+
+
+@inline
+def sort_keys(
+    keys: Pointer, spare: Pointer, count: int, cursors: Pointer, shift: int, passes: int, digit: int
+) -> Pointer:
+    """Sort stably by the bits from `shift` up. Returns `keys` or `spare`, whichever has them."""
+    for lowest in range(shift, shift + passes * digit, digit):
+        for bucket in range(1 << digit):
+            cursors[bucket] = 0
+        _distribute_some(range(count), keys, None, cursors, lowest, digit)
+        total = 0
+        for bucket in range(1 << digit):
+            cursors[bucket], total = total, total + cursors[bucket]
+        _distribute_some(range(count), keys, spare, cursors, lowest, digit)
+        keys, spare = spare, keys
+    return keys
 
 
 @kernel
@@ -64,7 +132,14 @@ def _pack(
     count: int,
     shift: int,
 ) -> None:
-    for position in task_range(task, tasks, count):
+    _pack_some(task_range(task, tasks, count), keys, ids, payload, shift)
+
+
+@inline
+def _pack_some(
+    share: range, keys: Pointer, ids: Pointer, payload: Pointer | None, shift: int
+) -> None:
+    for position in share:
         keys[position] = ids[position] << shift | (
             position if payload is None else payload[position]
         )
@@ -75,9 +150,16 @@ def _distribute(
     task: int, tasks: int, keys: Pointer, out: Pointer | None, count: int,
     cursors: Pointer, lowest: int, digit: int,
 ) -> None:  # fmt: skip
+    own = cursors + (task << digit)
+    _distribute_some(task_range(task, tasks, count), keys, out, own, lowest, digit)
+
+
+@inline
+def _distribute_some(
+    share: range, keys: Pointer, out: Pointer | None, cursors: Pointer, lowest: int, digit: int
+) -> None:
     """Move each key to its digit's cursor and advance that; without `out`, only count."""
-    cursors += task << digit
-    for position in task_range(task, tasks, count):
+    for position in share:
         key = keys[position]
         cursor = cursors + (key >> lowest & (1 << digit) - 1)
         place = cursor[0]
@@ -102,7 +184,15 @@ def _unpack(
     task: int, tasks: int, keys: Pointer, count: int, shift: int, found: Pointer,
     distinct: Pointer, starts: Pointer, carried: Pointer,
 ) -> None:  # fmt: skip
-    share, slot, end = task_range(task, tasks, count), found[task], found[task + 1]
+    share = task_range(task, tasks, count)
+    _unpack_some(share, keys, shift, found[task], found[task + 1], distinct, starts, carried)
+
+
+@inline
+def _unpack_some(
+    share: range, keys: Pointer, shift: int, slot: int, end: int,
+    distinct: Pointer, starts: Pointer, carried: Pointer,
+) -> int:  # fmt: skip
     previous = keys[share.start - 1] >> shift if share.start else -1
     for position in share:
         value, carried[position] = keys[position] >> shift, keys[position] & (1 << shift) - 1
@@ -110,3 +200,4 @@ def _unpack(
             distinct[slot], starts[slot] = value, position
         slot += value != previous
         previous = value
+    return slot

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from leantensor.arrays.dtypes import INT64, UINT64, Array, DType
+from leantensor.arrays.dtypes import FLOAT64, INT64, UINT64, Array, DType
 from leantensor.arrays.views import address_of
 from leantensor.kernels.cpu.base.formats import register_dtype
 from leantensor.kernels.cpu.base.launch import count_tasks, kernel
@@ -48,6 +48,13 @@ _MOST_HALF_BYTES = 256  # two such runs fill AVX2's registers
 _PREFETCH_BYTES = 4096
 # Long segments are summed in blocks, so that small terms still count when the total is large.
 _BLOCK_ROWS = 256
+# A giant segment, with an eighth of all entries and this many bytes, is cut up for all threads.
+_GIANT_BYTES = 2**22
+_MOST_GIANTS = 8
+# What the kernel reports: whether it failed, whether it left giants, and for each of those its
+# number, start and stop.
+_Report = ctypes.c_int64 * (2 + 3 * _MOST_GIANTS)
+Giants: TypeAlias = list[list[int]]
 
 
 def reduce_segments(
@@ -74,30 +81,71 @@ def reduce_segments(
     addresses = (0 if x is None else address_of(x) for x in arrays)
     count = len(table if indices is None else indices)
     sizes = (segments, len(table), count, len(bounds), out.strides[0], *table.strides)
-    return launch(*addresses, *sizes, padding)
+    giants = launch(*addresses, *sizes, padding)
+    return giants is not None and reduce_giants(giants, out, table, indices, weights, mode, padding)
+
+
+def reduce_giants(
+    giants: Giants, out: Array, table: Array, indices: Array | None, weights: Array | None,
+    mode: int, padding: int,
+) -> bool:  # fmt: skip
+    """Each one's pieces are reduced as segments, and then merged in order."""
+    for segment, start, stop in giants:
+        own = slice(start, stop)
+        rows, source = (None, table[own]) if indices is None else (indices[own], table)
+        factors = None if weights is None else weights[own]
+        if rows is not None and padding != NO_PADDING:
+            counts = rows != padding
+            rows, factors = rows[counts], None if factors is None else factors[counts]
+        count = len(source if rows is None else rows)
+        pieces = np.arange(0, count, max(1, -(-count // _MOST_TASKS)))
+        partials = np.empty((len(pieces), out.shape[1]), register_dtype(table.dtype))
+        is_extreme = mode in (MAX, MIN)
+        if count and not reduce_segments(
+            partials, source, rows, pieces, factors, mode if is_extreme else SUM
+        ):
+            return False
+        with np.errstate(all="ignore"):
+            if is_extreme:
+                out[segment] = (np.max if mode == MAX else np.min)(partials, 0) if count else 0
+            elif mode == SUM:
+                out[segment] = partials.sum(0, FLOAT64 if partials.dtype.kind == "f" else out.dtype)
+            else:
+                wide = (
+                    None if factors is None else factors.astype(FLOAT64) ** (1 + (mode == SQRT_N))
+                )
+                divisor = count if wide is None else wide.sum()
+                divisor = math.sqrt(divisor) if mode == SQRT_N else divisor
+                out[segment] = partials.sum(0, FLOAT64) / divisor if divisor else 0
+    return True
 
 
 @lru_cache(maxsize=256)
 def prepare_reduction(
     out: DType, table: DType, indices: DType | None, bounds: DType, weights: DType | None,
     width: int, strided: bool, mode: int, padded: bool, by_ids: bool,
-) -> Callable[..., bool]:  # fmt: skip
-    """`reduce_segments` as a function of bare addresses and sizes, for callers in a hurry."""
+) -> Callable[..., Giants | None]:  # fmt: skip
+    """`reduce_segments` as a function of bare addresses and sizes, for callers in a hurry.
+
+    That gives None on a bad input, and otherwise the segments that are left to `reduce_giants`.
+    """
     # Two runs of `half` columns cover a row, overlapping if need be, so no load is partial.
     most = 4 if strided else _MOST_HALF_BYTES // max(4, table.itemsize)
     half = min(most, 1 << (width - 1).bit_length() >> 1)  # 0 for a single column
     constants = (mode, half, int(strided), int(padded), int(by_ids))
     run = _reduce.variant(
-        (int, INT64, int, out, table, indices, bounds, weights, *[int] * 8, *constants)
+        (int, INT64, int, int, out, table, indices, bounds, weights, *[int] * 8, *constants)
     ).launch
     row_bytes = max(width * table.itemsize, 32)
 
-    def launch(*words: int) -> bool:
-        segments, count = words[5], words[7]
+    def launch(*words: int) -> Giants | None:
+        segments, count, report = words[5], words[7], _Report()
         tasks = count_tasks((count + segments) * row_bytes, min(segments, _MOST_TASKS))
-        failed = ctypes.c_int64()
-        run(tasks, tasks, ctypes.addressof(failed), width, *words, *constants)
-        return not failed.value
+        longest = max(count // _MOST_GIANTS + 1, _GIANT_BYTES // row_bytes, _BLOCK_ROWS)
+        run(tasks, tasks, ctypes.addressof(report), longest, width, *words, *constants)
+        if report[0] or not report[1]:
+            return None if report[0] else []
+        return [report[n : n + 3] for n in range(2, len(report), 3) if report[n + 2]]
 
     return launch
 
@@ -189,7 +237,7 @@ def _store_row(
 
 @kernel
 def _reduce(
-    task: int, tasks: int, failed: Pointer, width: int,
+    task: int, tasks: int, report: Pointer, longest: int, width: int,
     out: Pointer, table: Pointer, indices: Pointer | None, bounds: Pointer, weights: Pointer | None,
     segments: int, rows: int, count: int, bound_count: int,
     out_step: int, row_step: int, column_step: int, padding: int,
@@ -202,8 +250,12 @@ def _reduce(
         start = stop
         stop = segment_end(bounds, bound_count, segment, start, count, BY_IDS)
         if start < 0 or stop < start or stop > count:
-            failed[0] = 1
+            report[0] = 1
             return
+        if rarely(stop - start > longest):
+            giant = report + (2 + 3 * (start // longest))
+            report[1], giant[0], giant[1], giant[2] = 1, segment, start, stop
+            continue
         column = 0
         while column < width:
             high = min(column + HALF, width - HALF)
@@ -218,7 +270,7 @@ def _reduce(
                 while position < block_end:
                     index = row_at(indices, position)
                     if rarely(outside(index, rows)):
-                        failed[0] = 1
+                        report[0] = 1
                         return
                     if not (PADDED and index == padding):
                         coming = advance(columns, row_at(indices, position + ahead) * row_step)
@@ -242,4 +294,4 @@ def _reduce(
             _store_row(result, high - low, totals, kept, divisor, MODE)
             column += max(2 * HALF, 1)
     if stop != end or last < first:  # segment ids that are out of order or out of range
-        failed[0] = 1
+        report[0] = 1

@@ -1,6 +1,6 @@
-"""Apply an update rule to a parameter and its states, in one pass over memory."""
+"""Apply an update rule to many parameters and their states, in one pass over memory."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from leantensor.arrays.dtypes import FLOAT64, DType, accumulator_of, float_info
 from leantensor.kernels.cpu.base.launch import kernel
@@ -36,6 +36,12 @@ from leantensor.kernels.update_rules import (
 
 # A gradient for every row; for some rows and zero for the rest; or for the only rows visited.
 DENSE, ALL_ROWS, GIVEN_ROWS = range(3)
+
+# The int64 fields of a parameter's record. The first seven are addresses. From `STEPS` on come the
+# steps between rows and between columns, in bytes, of the gradient, the parameter and each state.
+GRADIENT, PARAMETER, FIRST, SECOND, THIRD, TOTALS, ROWS, COUNT, RECIPE = range(9)
+WALK, HEIGHT, ROW_BYTES, WIDTH, SIZE, DISTANCE, TOTALS_STEP, STEPS = range(9, 17)
+RECORD = STEPS + 10
 
 Table: TypeAlias = tuple[Pointer | None, Scalar, Scalar]  # with its row and column steps, in bytes
 Numbers: TypeAlias = tuple[Scalar, ...]  # the fields of `Coefficients`
@@ -118,6 +124,18 @@ def _advance_total(total: Pointer, squares: Vector, width: Scalar, numbers: Numb
     return convert(lr, FLOAT64)
 
 
+@primitive
+def _table(null: Pointer | None, record: Pointer, field: int) -> Table:
+    steps = record + (STEPS + 2 * field)
+    return None if null is None else advance(null, record[field]), steps[0], steps[1]
+
+
+@primitive
+def _numbers(coefficients: Pointer, recipe: Scalar) -> Numbers:
+    count = len(Coefficients._fields)
+    return tuple(coefficients[recipe * count + field] for field in range(count))
+
+
 @inline
 def _count_below(rows: Pointer, count: int, row: int) -> int:
     low, high = 0, count
@@ -132,32 +150,46 @@ def _count_below(rows: Pointer, count: int, row: int) -> int:
 
 @kernel
 def update_rows(
-    task: int, tasks: int, visits: int, count: int, rows: Pointer,
-    gradient: Pointer, parameter: Pointer,
+    task: int, tasks: int, work: int, records: Pointer, record_count: int, coefficients: Pointer,
+    zeros: Pointer, rows: Pointer, gradient: Pointer, parameter: Pointer,
     first: Pointer | None, second: Pointer | None, third: Pointer | None, totals: Pointer | None,
-    lr: float, sign: float, weight_decay: float, shrink: float, eps: float,
-    momentum_keep: float, momentum_take: float, square_keep: float, square_take: float,
-    root_scale: float, nesterov: float,
-    zeros: Pointer, walk: int, width: int, size: int, distance: int,
-    gradient_row: int, gradient_column: int, parameter_row: int, parameter_column: int,
-    first_row: int, first_column: int, second_row: int, second_column: int,
-    third_row: int, third_column: int, totals_row: int,
     RULE: int, LANES: int,
 ) -> None:  # fmt: skip
+    """The pointers from `rows` on are null, and only give types to the records' addresses.
+
+    `work` is the bytes of all rows visited. A task takes the rows that start in its share of them.
+    """
+    share, before = task_range(task, tasks, work), 0
+    for number in range(record_count):
+        record = records + number * RECORD
+        visits = record[COUNT] if record[WALK] == GIVEN_ROWS else record[HEIGHT]
+        cost = record[ROW_BYTES]
+        low, high = max(share.start - before, 0), min(share.stop - before, visits * cost)
+        before += visits * cost
+        if low < high:
+            tables = (
+                _table(parameter, record, PARAMETER), _table(first, record, FIRST),
+                _table(second, record, SECOND), _table(third, record, THIRD),
+            )  # fmt: skip
+            _update_some(
+                (low + cost - 1) // cost, (high + cost - 1) // cost, record,
+                advance(rows, record[ROWS]), _table(gradient, record, GRADIENT), zeros, tables,
+                totals, _numbers(coefficients, record[RECIPE]), RULE, LANES,
+            )  # fmt: skip
+
+
+@inline
+def _update_some(
+    start: int, stop: int, record: Pointer, rows: Pointer, slope_table: Any, zeros: Pointer,
+    tables: Any, totals: Pointer | None, numbers: Numbers, RULE: int, LANES: int,
+) -> None:  # fmt: skip
     """`rows` holds `count` increasing row numbers. The last row ends after `size` elements."""
-    numbers = (
-        lr, sign, weight_decay, shrink, eps,
-        momentum_keep, momentum_take, square_keep, square_take, root_scale, nesterov,
-    )  # fmt: skip
-    tables = (
-        (parameter, parameter_row, parameter_column),
-        (first, first_row, first_column),
-        (second, second_row, second_column),
-        (third, third_row, third_column),
-    )
-    share = task_range(task, tasks, visits)
-    cursor = _count_below(rows, count, share.start) if walk == ALL_ROWS else 0
-    for visit in range(share.start, share.stop):
+    gradient, gradient_row, gradient_column = slope_table
+    parameter, parameter_row, parameter_column = tables[0]
+    walk, count, width, size = record[WALK], record[COUNT], record[WIDTH], record[SIZE]
+    distance, totals_at, totals_row = record[DISTANCE], record[TOTALS], record[TOTALS_STEP]
+    cursor = _count_below(rows, count, start) if walk == ALL_ROWS else 0
+    for visit in range(start, stop):
         row, coming = visit, visit + distance
         slopes, step = advance(gradient, visit * gradient_row), gradient_column
         if walk == GIVEN_ROWS:
@@ -170,7 +202,7 @@ def update_rows(
                 slopes, step = zeros, 0
         columns = min(width, size - row * width)
         whole = columns - columns % LANES
-        rate = lr
+        rate = numbers[0]
         if totals is not None:
             values, squares = advance(parameter, row * parameter_row), _no_squares(parameter, LANES)
             for column in range(0, whole, LANES):
@@ -179,8 +211,10 @@ def update_rows(
             if whole < columns:
                 slope = advance(slopes, whole * step)
                 squares = _add_squares(squares, values + whole, slope, columns - whole, numbers)
-            prefetch(advance(totals, coming * totals_row))
-            rate = _advance_total(advance(totals, row * totals_row), squares, width, numbers)
+            prefetch(advance(totals, totals_at + coming * totals_row))
+            rate = _advance_total(
+                advance(totals, totals_at + row * totals_row), squares, width, numbers
+            )
         for column in range(0, whole, LANES):
             slope = advance(slopes, column * step)
             prefetch(advance(slope, distance * gradient_row))

@@ -1,18 +1,20 @@
-"""Fit a parameter, its gradient and its states to the rows and columns of the update kernel."""
+"""Fit parameters, their gradients and their states to the records of the update kernel."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from leantensor.arrays.dtypes import INT64, Array, DType
+from leantensor.arrays.dtypes import FLOAT64, INT64, Array, DType
 from leantensor.arrays.layout import merge_axes
 from leantensor.arrays.views import address_of
-from leantensor.kernels.cpu.base.launch import Variant, count_tasks, events
+from leantensor.kernels.cpu import update as fields
+from leantensor.kernels.cpu.base.launch import count_tasks, events
 from leantensor.kernels.cpu.update import ALL_ROWS, DENSE, GIVEN_ROWS, update_rows
-from leantensor.kernels.update_rules import ROWWISE_ADAGRAD, Coefficients
+from leantensor.kernels.update_rules import ROWWISE_ADAGRAD
 
 _LANES = 16
 _FLAT_WIDTH = 512  # the rows into which one long run is cut, to share it among tasks
@@ -27,52 +29,27 @@ class _Axis(NamedTuple):
     steps: tuple[int, ...]  # bytes: the gradient's, the parameter's, then the states'
 
 
-class _Plan(NamedTuple):
-    variant: Variant
-    height: int
-    row_bytes: int
-    words: tuple[int, ...]  # the kernel's arguments from `zeros` on
+class Fit(NamedTuple):
+    """How the kernel takes one parameter."""
 
-
-def prepare_update(
-    rule: int, coefficients: Coefficients, parameter: Array, states: Sequence[Array],
-    gradient: Array, rows: Array | None, skip_absent: bool,
-) -> Callable[[], None] | None:  # fmt: skip
-    """A function that makes the update and cannot fail; None if the strides fit no table.
-
-    The parameter is not empty. `rows` is contiguous int64, increasing and in range; without it the
-    gradient is dense. Row-wise Adagrad has one state, with one element for each row.
-    """
-    walk = DENSE if rows is None else GIVEN_ROWS if skip_absent else ALL_ROWS
-    arrays = (gradient, parameter, *states)
-    plan = _plan(rule, walk, parameter.shape, *[(x.dtype, x.strides) for x in arrays])
-    if plan is None:
-        return None
-    count = 0 if rows is None else len(rows)
-    visits = count if walk == GIVEN_ROWS else plan.height
-    tasks = count_tasks(visits * plan.row_bytes, visits)
-
-    def run() -> None:
-        addresses = [address_of(x) for x in arrays]
-        unused = [0] * (_MOST_STATES + 1 - len(states))
-        place = 2 if rule == ROWWISE_ADAGRAD else len(addresses)
-        addresses[place:place] = unused
-        plan.variant.launch(
-            tasks, tasks, visits, count, 0 if rows is None else address_of(rows),
-            *addresses, *coefficients, *plan.words,
-        )  # fmt: skip
-        events["update_rows", _WALK_NAMES[walk]] += 1
-
-    return run
+    signature: tuple[Any, ...]  # parameters that share it share a launch
+    record: tuple[int, ...]  # from the field `WALK` on
+    address_fields: tuple[int, ...]  # for the gradient, the parameter and each state
 
 
 @lru_cache(maxsize=1024)
-def _plan(
+def fit(
     rule: int, walk: int, shape: tuple[int, ...], *layouts: tuple[DType, tuple[int, ...]]
-) -> _Plan | None:
-    totals, totals_step = None, 0
+) -> Fit | None:
+    """From the dtypes and byte strides of a gradient, its parameter and their states.
+
+    None if the strides fit no table. The parameter is not empty. Row-wise Adagrad has one state,
+    with one element for each row.
+    """
+    totals, totals_step, address_fields = None, 0, tuple(range(len(layouts)))
     if rule == ROWWISE_ADAGRAD:
         totals, totals_step, layouts = layouts[2][0], sum(layouts[2][1]), layouts[:2]
+        address_fields = (*address_fields[:2], fields.TOTALS)
     dtypes = [dtype for dtype, _ in layouts]
     adjacent = _Axis(1, tuple(dtype.itemsize for dtype in dtypes))
     axes = [_Axis(n, tuple(steps[axis] for _, steps in layouts)) for axis, n in enumerate(shape)]
@@ -84,21 +61,70 @@ def _plan(
         axes = [pieces, _Axis(_FLAT_WIDTH, steps)]
     if len(axes) > 2:
         return None
-    down, across = axes
+    (down, across), size = axes, math.prod(shape)
     lanes = _LANES if across.steps == adjacent.steps and across.size > 1 else 1
     absent = _MOST_STATES + 2 - len(dtypes)
     steps = (*(x for pair in zip(down.steps, across.steps, strict=True) for x in pair),)
     distance = max(1, min(16, _PREFETCH_BYTES // (across.size * dtypes[1].itemsize)))
-    sizes = (walk, across.size, math.prod(shape), distance, *steps, *[0, 0] * absent, totals_step)
-    variant = update_rows.variant((
-        int, int, int, INT64, *dtypes, *[None] * absent, totals,
-        *[float] * len(Coefficients._fields), dtypes[0], *[int] * len(sizes), rule, lanes,
-    ))  # fmt: skip
-    row_bytes = max(32, across.size * sum(adjacent.steps))
-    return _Plan(variant, down.size, row_bytes, (address_of(_ZEROS), *sizes, rule, lanes))
+    row_bytes = max(32, min(size, across.size) * sum(adjacent.steps))
+    sizes = (walk, down.size, row_bytes, across.size, size, distance, totals_step)
+    signature = (
+        int, int, INT64, int, FLOAT64, dtypes[0], INT64, *dtypes, *[None] * absent, totals,
+        rule, lanes,
+    )  # fmt: skip
+    return Fit(signature, (*sizes, *steps, *[0, 0] * absent), address_fields)
 
 
 def _merged(axes: Sequence[_Axis]) -> list[_Axis]:
     """As few axes as cover the same elements, in the order of the parameter's memory."""
     ordered = sorted(axes, key=lambda axis: -abs(axis.steps[1]))
     return [_Axis(x[0], x[1:]) for x in merge_axes((size, *steps) for size, steps in ordered)]
+
+
+class Member(NamedTuple):
+    fit: Fit
+    recipe: int  # its row among the coefficients
+    arrays: Sequence[int]  # where its gradient, parameter and states stand among the addresses
+    rows: int | None  # where its gradient's rows stand among the sparse ones
+
+
+class Launch:
+    """The update of parameters that share a signature, less what changes from step to step."""
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        signature = members[0].fit.signature
+        self._variant, self._constants = update_rows.variant(signature), signature[-2:]
+        self._records = np.zeros((len(members), fields.RECORD), INT64)
+        self._records[:, fields.RECIPE] = [x.recipe for x in members]
+        self._records[:, fields.WALK :] = [x.fit.record for x in members]
+        self._fields = np.array(members[0].fit.address_fields)
+        self._sources = np.array([x.arrays for x in members])
+        sparse = [(number, x.rows) for number, x in enumerate(members) if x.rows is not None]
+        self._sparse, self._rows = np.array(sparse, INT64).reshape(-1, 2).T
+        self._walks = Counter(("update_rows", _WALK_NAMES[x.fit.record[0]]) for x in members)
+
+    def prepare(self, addresses: Array, rows: Array, coefficients: Array) -> Callable[[], None]:
+        """A function that makes the update and cannot fail.
+
+        `rows` has an address and a count for each sparse gradient, whose row numbers are contiguous
+        int64, increasing and in range. `coefficients` has a row for each recipe.
+        """
+        records = self._records.copy()
+        records[:, self._fields] = addresses[self._sources]
+        visits = records[:, fields.HEIGHT]
+        if len(self._sparse):
+            records[self._sparse, fields.ROWS : fields.COUNT + 1] = rows[self._rows]
+            visits = np.where(
+                records[:, fields.WALK] == GIVEN_ROWS, records[:, fields.COUNT], visits
+            )
+        work = int(visits @ records[:, fields.ROW_BYTES])
+        tasks = count_tasks(work)
+
+        def run() -> None:
+            self._variant.launch(
+                tasks, tasks, work, address_of(records), len(records), address_of(coefficients),
+                address_of(_ZEROS), *[0] * 7, *self._constants,
+            )  # fmt: skip
+            events.update(self._walks)
+
+        return run

@@ -1,5 +1,6 @@
 """Drop-in PyTorch modules on leantensor's kernels."""
 
+from leantensor.torch.nn._collection import EmbeddingBagCollection
 from leantensor.torch.nn._embedding import Embedding, EmbeddingBag
 from leantensor.torch.nn._masked import (
     MaskedAvgPool1d,
@@ -8,13 +9,16 @@ from leantensor.torch.nn._masked import (
     MaskedBatchNorm3d,
     convert_batch_norm,
 )
+from leantensor.torch.nn._reverting import to_torch
 
 __all__ = [
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingBagCollection",
     "MaskedAvgPool1d",
     "MaskedBatchNorm1d",
     "MaskedBatchNorm2d",
     "MaskedBatchNorm3d",
     "convert_batch_norm",
+    "to_torch",
 ]

@@ -6,98 +6,144 @@ from typing import Any
 import torch
 
 from leantensor.arrays.pages import prefer_huge_pages
-from leantensor.arrays.tensors import check_not_freed
+from leantensor.arrays.tensors import check_not_freed, plain_address
 from leantensor.arrays.views import as_numpy
 from leantensor.segment.bags import embedding_bag, look_up
 from leantensor.segment.checks import check_mode
 from leantensor.segment.request import LOOKUP, check_rows
 
+Tensor = torch.Tensor
 
-class Embedding(torch.nn.Embedding):
-    """`torch.nn.Embedding` whose sparse gradient is coalesced, and whose half-precision gradient
-    accumulates in float32. `scale_grad_by_freq` is not supported."""
 
-    @functools.wraps(torch.nn.Embedding.__init__, assigned=())  # type: ignore[misc]
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        _refuse_frequency_scaling(self)
+class _Table:
+    """What the two modules share."""
+
+    weight: Tensor
+    scale_grad_by_freq: bool
+    max_norm: float | None
+    norm_type: float
+    sparse: bool
+    # For modules that were unpickled, which `__init__` never saw.
+    check_indices: bool = True
+    _is_fsdp_managed_module: bool = False  # set by `fully_shard`, which takes no sparse gradient
 
     def reset_parameters(self) -> None:
         """As torch's, after asking for huge pages."""
-        _advise(self.weight)
-        super().reset_parameters()
+        if address := plain_address(self.weight):
+            prefer_huge_pages(address, self.weight.nbytes)
+        super().reset_parameters()  # type: ignore[misc]
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        """The row of each id."""
-        _prepare(self, input)
-        result: torch.Tensor = look_up(input, self.weight, self.padding_idx, self.sparse)
-        return result
+    def _refuse_frequency_scaling(self) -> None:
+        if self.scale_grad_by_freq:
+            raise NotImplementedError("scale_grad_by_freq is True; leantensor supports only False")
+
+    def _renormalised(self, ids: Tensor) -> Tensor:
+        """The weight, in which the rows of these ids keep to `max_norm`."""
+        self._refuse_frequency_scaling()
+        if self.max_norm is None:
+            return self.weight
+        return _renormalise(self.weight, ids, self.max_norm, self.norm_type)
 
 
-class EmbeddingBag(torch.nn.EmbeddingBag):
+class Embedding(_Table, torch.nn.Embedding):
+    """`torch.nn.Embedding` whose sparse gradient is coalesced, and whose half-precision gradient
+    accumulates in float32. It also takes `check_indices`. `scale_grad_by_freq` is not supported."""
+
+    @functools.wraps(torch.nn.Embedding.__init__, assigned=())  # type: ignore[misc]
+    def __init__(self, *arguments: Any, check_indices: bool = True, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._refuse_frequency_scaling()
+        self.check_indices = check_indices
+
+    def forward(self, input: Tensor) -> Tensor:
+        """The row of each id. Nested ids give nested rows."""
+        sparse = self.sparse and not self._is_fsdp_managed_module
+        return _embed(
+            input, self._renormalised(input), self.padding_idx, sparse, self.check_indices
+        )
+
+
+class EmbeddingBag(_Table, torch.nn.EmbeddingBag):
     """`torch.nn.EmbeddingBag` on `leantensor.embedding_bag`.
 
-    It adds the modes "sqrt_n" and "min", weights for "mean" and "sqrt_n", and coalesced sparse
-    gradients in every mode. `scale_grad_by_freq` is not supported.
+    It adds the modes "sqrt_n" and "min", weights for "mean" and "sqrt_n", coalesced sparse
+    gradients in every mode, and `check_indices`. `scale_grad_by_freq` is not supported.
     """
 
     @functools.wraps(torch.nn.EmbeddingBag.__init__, assigned=())  # type: ignore[misc]
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, *arguments: Any, check_indices: bool = True, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        _refuse_frequency_scaling(self)
+        self._refuse_frequency_scaling()
         check_mode(self.mode)
-
-    def reset_parameters(self) -> None:
-        """As torch's, after asking for huge pages."""
-        _advise(self.weight)
-        super().reset_parameters()
+        self.check_indices = check_indices
 
     def forward(
-        self,
-        input: torch.Tensor,
-        offsets: torch.Tensor | None = None,
-        per_sample_weights: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
         """One row for each bag; see `leantensor.embedding_bag`."""
-        closed = self.include_last_offset
-        if input.is_nested:
-            if offsets is not None:
-                raise ValueError("offsets were given with a nested input, which has its own")
-            input, offsets, closed = input.values(), input.offsets(), True  # type: ignore[attr-defined]
-            per_sample_weights = None if per_sample_weights is None else per_sample_weights.values()
-        _prepare(self, input)
-        result: torch.Tensor = embedding_bag(
-            input,
-            self.weight,
-            offsets,
-            mode=self.mode,
-            per_sample_weights=per_sample_weights,
-            padding_idx=self.padding_idx,
-            include_last_offset=closed,
-            sparse=self.sparse,
-        )
-        return result
+        return _pool(
+            input, self._renormalised(input), offsets, per_sample_weights, self.mode,
+            self.padding_idx, self.include_last_offset,
+            self.sparse and not self._is_fsdp_managed_module, self.check_indices,
+        )  # fmt: skip
 
 
-def _advise(table: torch.Tensor) -> None:
-    if type(table) is torch.nn.Parameter and table.is_cpu and table.is_contiguous():
-        prefer_huge_pages(table.data_ptr(), table.nbytes)
+# `fx.symbolic_trace` records a call of each function below, which may then look at its tensors.
 
 
-def _refuse_frequency_scaling(module: Embedding | EmbeddingBag) -> None:
-    if module.scale_grad_by_freq:
-        raise NotImplementedError("scale_grad_by_freq is True; leantensor supports only False")
+@torch.fx.wrap
+def _embed(ids: Any, weight: Tensor, padding_idx: int | None, sparse: bool, check: bool) -> Tensor:
+    if (
+        not (torch.is_grad_enabled() and weight.requires_grad)
+        and not torch.compiler.is_compiling()
+        and plain_address(weight)
+        and plain_address(ids)
+    ):
+        try:  # a bare copy of rows, for which torch's kernel is as good and closer at hand
+            return weight.index_select(0, ids) if ids.ndim == 1 else torch.embedding(weight, ids)
+        except (IndexError, RuntimeError):
+            pass  # ours takes more kinds of id, and says which one is bad
+    rows: Tensor
+    if not getattr(ids, "is_nested", False):
+        rows = look_up(ids, weight, padding_idx, sparse, check)
+    elif ids.layout is torch.jagged:
+        rows = torch.nested.nested_tensor_from_jagged(
+            look_up(ids.values(), weight, padding_idx, sparse, check),
+            ids.offsets(), ids.lengths(), ids._ragged_idx, ids._maybe_min_seqlen,
+            ids._maybe_max_seqlen,
+        )  # fmt: skip
+    else:
+        parts = [look_up(part, weight, padding_idx, sparse, check) for part in ids.unbind()]
+        rows = torch.nested.as_nested_tensor(parts)
+    return rows
 
 
-def _prepare(module: Embedding | EmbeddingBag, ids: torch.Tensor) -> None:
-    _refuse_frequency_scaling(module)
-    if module.max_norm is None:
-        return
-    check_not_freed(module.weight, "weight")
+@torch.fx.wrap
+def _pool(
+    ids: Any, weight: Tensor, offsets: Any, factors: Any, mode: str, padding_idx: int | None,
+    closed: bool, sparse: bool, check: bool,
+) -> Tensor:  # fmt: skip
+    if ids.is_nested:
+        if offsets is not None:
+            raise ValueError("offsets were given with a nested input, which has its own")
+        if ids.lengths() is not None:
+            raise ValueError("input has gaps between its bags; pass its .contiguous()")
+        ids, offsets, closed = ids.values(), ids.offsets(), True
+        factors = None if factors is None else factors.values()
+    result: Tensor = embedding_bag(
+        ids, weight, offsets, mode=mode, per_sample_weights=factors, padding_idx=padding_idx,
+        include_last_offset=closed, sparse=sparse, check_indices=check,
+    )  # fmt: skip
+    return result
+
+
+@torch.fx.wrap
+def _renormalise(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    ids = ids.values() if ids.is_nested else ids
+    check_not_freed(weight, "weight")
     check_not_freed(ids, "input")
     # torch's renormalisation takes negative ids, and stops halfway at one that is too large.
-    if not torch.compiler.is_compiling() and ((ids < 0) | (ids >= module.num_embeddings)).any():
-        check_rows(as_numpy(ids.cpu(), "input"), module.num_embeddings, LOOKUP)
-    torch.embedding_renorm_(
-        module.weight.detach(), ids.contiguous(), module.max_norm, module.norm_type
-    )
+    if not torch.compiler.is_compiling() and ((ids < 0) | (ids >= weight.shape[0])).any():
+        check_rows(as_numpy(ids.cpu(), "input"), weight.shape[0], LOOKUP)
+    torch.embedding_renorm_(weight.detach(), ids.contiguous(), max_norm, norm_type)
+    return weight

@@ -13,6 +13,11 @@ from leantensor.masked._normalising import normalise, update_running
 from leantensor.masked._synchronised import batch_norm_across_ranks, has_other_ranks
 
 Tensor = torch.Tensor
+# What a batch norm's `forward` reads, besides `training`.
+_ATTRIBUTES = (
+    "weight", "bias", "running_mean", "running_var", "num_batches_tracked",
+    "track_running_stats", "momentum", "eps", "sync", "process_group",
+)  # fmt: skip
 
 
 class _MaskedBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
@@ -42,6 +47,8 @@ class _MaskedBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
 
     def forward(self, input: Tensor, mask: Tensor | None = None, *, lengths: Any = None) -> Tensor:
         """`mask` is `input`'s shape without the channels; `lengths` counts along axis 2."""
+        if isinstance(input, torch.fx.Proxy):
+            return self._recorded(input, mask, lengths)
         across_ranks = None
         if self.sync and self.training and has_other_ranks(self.process_group):
             across_ranks = functools.partial(batch_norm_across_ranks, group=self.process_group)
@@ -60,6 +67,19 @@ class _MaskedBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
             seen = self.num_batches_tracked.clamp(min=1).double()
             update_running(*running, batch, 1 / seen if self.momentum is None else self.momentum, 1)
         return cast(Tensor, out)
+
+    def _recorded(self, input: Any, mask: Any, lengths: Any) -> Any:
+        """One node for `fx.symbolic_trace`, which still follows `train()` and `eval()`."""
+        tracer = input.tracer
+        path = [tracer.path_of_module(self)] * (self is not tracer.root)
+        attributes = {name: getattr(self, name) for name in _ATTRIBUTES}
+        attributes["training"] = tracer.create_proxy(
+            "get_attr", ".".join([*path, "training"]), (), {}
+        )
+        rank = next(n for n, kind in enumerate(MASKED_TYPES) if isinstance(self, kind))
+        return tracer.create_proxy(
+            "call_function", _replay, (input, mask, lengths, rank, attributes), {}
+        )
 
     def extra_repr(self) -> str:
         settings: str = super().extra_repr()  # type: ignore[no-untyped-call]
@@ -94,11 +114,17 @@ class MaskedBatchNorm3d(_MaskedBatchNorm, torch.nn.BatchNorm3d):
     """
 
 
-_MASKED_TYPES: dict[type, type[torch.nn.Module]] = {
+MASKED_TYPES: dict[type, type[torch.nn.Module]] = {
     torch.nn.BatchNorm1d: MaskedBatchNorm1d,
     torch.nn.BatchNorm2d: MaskedBatchNorm2d,
     torch.nn.BatchNorm3d: MaskedBatchNorm3d,
 }
+
+
+def _replay(input: Tensor, mask: Any, lengths: Any, rank: int, attributes: dict[str, Any]) -> Any:
+    module: Any = object.__new__(list(MASKED_TYPES.values())[rank])
+    vars(module).update(attributes)
+    return module.forward(input, mask, lengths=lengths)
 
 
 def convert_batch_norm(
@@ -112,7 +138,7 @@ def convert_batch_norm(
     """
     _check_sync(sync, process_group)
     for each in module.modules():
-        each.__class__ = _MASKED_TYPES.get(type(each), type(each))
+        each.__class__ = MASKED_TYPES.get(type(each), type(each))
         if sync and isinstance(each, _MaskedBatchNorm):
             each.sync, each.process_group = sync, process_group
     return module
@@ -129,16 +155,21 @@ class MaskedAvgPool1d(torch.nn.Module):
 
     def forward(self, input: Tensor, mask: Tensor | None = None, *, lengths: Any = None) -> Tensor:
         """`mask` is (batch, time), and `lengths` has one for each item of the batch."""
-        if input.ndim != 3:
-            raise ValueError(f"input has shape {tuple(input.shape)}; it must be 3-D")
-        channel, time = (2, 1) if self.channels_last else (1, 2)
-        if mask is not None or lengths is not None:
-            mask = _with_channel_axis(input, channel, mask, lengths)
-        pooled: Tensor = masked.mean(input, mask, time, keepdims=self.keepdim)
-        return pooled
+        return _average(input, mask, lengths, self.channels_last, self.keepdim)
 
     def extra_repr(self) -> str:
         return f"channels_last={self.channels_last}, keepdim={self.keepdim}"
+
+
+@torch.fx.wrap  # so that `fx.symbolic_trace` records one call
+def _average(input: Tensor, mask: Any, lengths: Any, channels_last: bool, keepdim: bool) -> Tensor:
+    if input.ndim != 3:
+        raise ValueError(f"input has shape {tuple(input.shape)}; it must be 3-D")
+    channel, time = (2, 1) if channels_last else (1, 2)
+    if mask is not None or lengths is not None:
+        mask = _with_channel_axis(input, channel, mask, lengths)
+    pooled: Tensor = masked.mean(input, mask, time, keepdims=keepdim)
+    return pooled
 
 
 def _with_channel_axis(input: Tensor, channel: int, mask: Any, lengths: Any) -> Tensor:
@@ -146,7 +177,9 @@ def _with_channel_axis(input: Tensor, channel: int, mask: Any, lengths: Any) -> 
     if lengths is not None:
         if mask is not None:
             raise ValueError("both mask and lengths were given; give one")
-        return _from_lengths(torch.as_tensor(lengths), shape, input.device).unsqueeze(channel)
+        return _from_lengths(
+            lengths if torch.is_tensor(lengths) else torch.as_tensor(lengths), shape, input.device
+        ).unsqueeze(channel)
     given: Tensor = as_tensor_like(input, mask, "mask")
     if given.ndim != len(shape) or any(
         a not in (1, b) for a, b in zip(given.shape, shape, strict=True)

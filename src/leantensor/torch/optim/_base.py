@@ -6,22 +6,24 @@ from typing import Any, ClassVar, overload
 import torch
 from torch.optim.optimizer import ParamsT
 
+from leantensor.dispatch.devices import on_host
 from leantensor.optim._methods import Method
 from leantensor.optim._saving import FORMAT, FORMAT_KEY, check_format, restore
 from leantensor.optim._stepping import State, take_step
 from leantensor.torch.optim._tensors import TENSORS
 
-# These only pick among torch's implementations, so state saved with them is the same.
-_IMPLEMENTATIONS = {"foreach": None, "fused": None, "capturable": False}
+# These say how a step is computed, not what: saved state does not bring them along.
+_IMPLEMENTATIONS = ("foreach", "fused", "capturable")
 
 
 def _refuse_unsupported(options: Mapping[str, Any]) -> None:
-    for name in (*_IMPLEMENTATIONS, "differentiable"):
-        if options.get(name):
-            raise ValueError(
-                f"{name}={options[name]!r} is not supported by leantensor's optimisers; "
-                "leave it out or pass False"
-            )
+    if options.get("differentiable"):
+        raise ValueError(
+            f"differentiable={options['differentiable']!r} is not supported by leantensor's "
+            "optimisers; leave it out or pass False"
+        )
+    if options.get("capturable") and any(map(on_host, options.get("params", ()))):
+        raise ValueError("capturable=True is for CUDA graphs, but a parameter is on the CPU")
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -33,16 +35,17 @@ class Optimizer(torch.optim.Optimizer):
 
     def _check_options(self, options: Mapping[str, Any]) -> None:
         _refuse_unsupported(options)
-        self._method.recipe(options, 1)
+        self._method.recipe({**options, "capturable": False}, 1)
 
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters with options of their own, which are checked first."""
-        if isinstance(param_group, dict):
-            self._check_options({**self.defaults, **param_group})
         super().add_param_group(param_group)
+        added = self.param_groups.pop()
+        self._check_options(added)
+        self.param_groups.append(added)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -65,17 +68,15 @@ class Optimizer(torch.optim.Optimizer):
             _refuse_unsupported(group)
         parameters = self._parameters()
         gradients = [parameter.grad for parameter in parameters]
-        states = {number: self.state.get(x, {}) for number, x in enumerate(parameters)}
-
-        def store(changed: dict[int, State]) -> None:
-            for number, state in changed.items():
-                self.state[parameters[number]].update(state)
-
         # `torch.no_grad` is Python, and an interrupt inside it would leave gradients off.
         was_enabled = torch.is_grad_enabled()
         try:
             torch._C._set_grad_enabled(False)
-            take_step(TENSORS, self._method, self.param_groups, gradients, states, store)
+            take_step(
+                TENSORS, self._method, self.param_groups, gradients,
+                lambda number: self.state.get(parameters[number], {}),
+                lambda number, new: self.state[parameters[number]].update(new),
+            )  # fmt: skip
         finally:
             torch._C._set_grad_enabled(was_enabled)
 
@@ -91,10 +92,12 @@ class Optimizer(torch.optim.Optimizer):
         # caller's pre-hooks, and put in before the caller's post-hooks.
         def take_out(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             groups, copies = restore(TENSORS, self._method, self.param_groups, saved)
-            for group, stored in zip(groups, saved["param_groups"], strict=True):
-                group.update({k: x for k, x in _IMPLEMENTATIONS.items() if k in group})
-                group["params"] = stored["params"]
+            for group, stored, own in zip(
+                groups, saved["param_groups"], self.param_groups, strict=True
+            ):
+                group.update({key: own.get(key) for key in _IMPLEMENTATIONS if key in group})
                 _refuse_unsupported(group)
+                group["params"] = stored["params"]
             states.update(copies)
             return {"state": {}, "param_groups": groups}
 

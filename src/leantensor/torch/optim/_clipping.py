@@ -1,10 +1,13 @@
 """Clip dense and row-sparse gradients as torch clips dense ones."""
 
 from collections.abc import Callable, Iterable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from leantensor.arrays.tensors import is_sharded
+from leantensor.dispatch.torch_front_end import TORCH
 from leantensor.optim._methods import checked_number
 from leantensor.optim._norms import checked_order, clip_factor, norm_is_zero
 from leantensor.optim._operands import Gradient
@@ -26,11 +29,13 @@ def clip_grad_norm_(
     limit, order = checked_number("max_norm", max_norm, below=None), checked_order(norm_type)
     gradients = _summed(parameters)
     entries = [x.values.new_zeros(1) if norm_is_zero(x, order) else x.values for _, x in gradients]
-    total = torch.nn.utils.get_total_norm(entries, order, foreach=foreach)
-    factor = clip_factor(total, limit, order, error_if_nonfinite)
+    total: Any = torch.nn.utils.get_total_norm(entries, order, foreach=foreach)
+    factor = clip_factor(
+        total.full_tensor() if is_sharded(total) else total, limit, order, error_if_nonfinite
+    )
     if not (factor.is_cpu and factor == 1):  # on another device, asking would mean waiting
         _change(gradients, lambda values: values.mul_(factor.to(values.device)))
-    return total
+    return cast(Tensor, total)
 
 
 @torch.no_grad()
@@ -55,20 +60,26 @@ def _summed(parameters: Tensor | Iterable[Tensor]) -> list[tuple[Tensor, Gradien
     for number, parameter in enumerate([parameters] if torch.is_tensor(parameters) else parameters):
         if parameter.grad is not None:
             name = f"the gradient of parameter {number}"
+            if is_sharded(grad := cast(Any, parameter.grad)) and any(
+                x.is_partial() for x in grad.placements
+            ):
+                parameter.grad = grad.redistribute(placements=cast(Any, parameter).placements)
             gradient = TENSORS.gradient(parameter.grad, name)
             if gradient.rows is not None and 0 in gradient.values.stride():
                 # torch's backward of a sum hands on one expanded number.
                 gradient = gradient._replace(values=gradient.values.clone())
-            TENSORS.check_writable(gradient.values, name)
+            TENSORS.check_writable(TENSORS.local(gradient.values), name)
             gradients.append((parameter, gradient))
     return gradients
 
 
 def _change(gradients: list[tuple[Tensor, Gradient]], change: Callable[[Tensor], object]) -> None:
     for parameter, (values, rows, shape) in gradients:
-        change(values)
+        change(TENSORS.local(values))
         old = parameter.grad
-        if old is not None and rows is not None and values.data_ptr() != old._values().data_ptr():
-            parameter.grad = torch.sparse_coo_tensor(
-                rows[None], values.to(old.dtype), shape, is_coalesced=True, check_invariants=False
-            )
+        if old is None or old.layout is torch.strided:
+            continue
+        if rows is None:
+            parameter.grad = values.to(old.dtype)
+        elif not old.is_sparse or values.data_ptr() != old._values().data_ptr():
+            parameter.grad = TORCH.sparse_rows(rows, values.to(old.dtype), shape)

@@ -1,34 +1,110 @@
 """How a step handles tensors."""
 
+import struct
+from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 
-from leantensor.arrays.dtypes import Array, DType
-from leantensor.arrays.tensors import check_not_freed, check_writable, readable
-from leantensor.arrays.views import as_numpy, as_tensor
+from leantensor.arrays.dtypes import INT64, Array, DType, named_dtype
+from leantensor.arrays.tensors import (
+    check_not_freed,
+    check_writable,
+    is_sharded,
+    plain_address,
+    readable,
+)
+from leantensor.arrays.views import as_numpy, as_tensor, dtype_name
+from leantensor.dispatch import devices
 from leantensor.dispatch.devices import kernels_for, on_host, uses_triton
+from leantensor.kernels.cpu.grouping import are_increasing
 from leantensor.optim._operands import (
     NUMPY,
     Gradient,
+    Layout,
     Library,
+    Watch,
     check_no_overlap,
     check_rows,
     empty_in_order,
     state_dtype,
     sum_duplicates,
 )
+from leantensor.torch.optim import _sharding
 
-
-def _fits_kernel(tensor: torch.Tensor) -> bool:
-    return on_host(tensor) and not tensor.is_neg()
+Tensor = torch.Tensor
+Storage = torch.UntypedStorage
 
 
 class Tensors(Library):
     functions = NUMPY.functions._replace(sqrt=torch.sqrt, maximum=torch.maximum)
 
+    def watch(self, arrays: list[Any], varying: list[int]) -> Watch:
+        # torch.compile's guard compares types, dtypes, devices, shapes, strides and flags natively.
+        sizes: Any = [list(x.shape) for x in arrays]
+        strides: Any = [list(x.stride()) for x in arrays]
+        for position in varying:
+            sizes[position][0] = None
+        guards = torch._C._dynamo.guards.TensorGuards(
+            *arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+        )
+
+        def room(tensors: list[Any]) -> tuple[object, ...]:
+            stored = list(map(Storage.nbytes, map(Tensor.untyped_storage, tensors)))
+            offsets = list(map(Tensor.storage_offset, tensors))
+            for position in varying:  # `unpack` has checked these
+                stored[position] = offsets[position] = 0
+            return stored, offsets, devices.cpu_route()
+
+        if not all(x.is_cpu or x.is_cuda for x in arrays):  # it may have no storage to look at
+            return lambda _: None
+        known, pack = room(arrays), struct.Struct(f"{len(arrays)}q").pack
+
+        def addresses(tensors: list[Any]) -> Array | None:
+            if not guards.check(*tensors) or room(tensors) != known:
+                return None
+            return np.frombuffer(pack(*map(Tensor.data_ptr, tensors)), INT64)
+
+        return addresses
+
+    def describe(self, array: Any) -> Layout:
+        steps = tuple(step * array.itemsize for step in array.stride())
+        return Layout(named_dtype(dtype_name(array)), steps, on_host(array) and not array.is_neg())
+
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
+
+    def unpack(self, gradients: list[Any], name: Callable[[int], str]) -> dict[int, Gradient]:
+        strided, likely, listed = torch.strided, {}, []
+        positions = [n for n, x in enumerate(gradients) if x.layout is not strided]
+        # Our modules' gradients are coalesced, which one launch can confirm for all of them.
+        for position in positions if devices.cpu_route() == "cpu" else ():
+            if (given := gradients[position]).is_sparse and given.is_floating_point():
+                rows, values, shape = given._indices(), given._values(), given.shape
+                count, address = values.shape[0], plain_address(rows)
+                if address and rows.shape == (1, count) and plain_address(values):
+                    likely[position] = Gradient(values, rows[0], shape)
+                    listed.append((address, count, shape[0]))
+        sound = set(compress(likely, are_increasing(listed))) if listed else set()
+        return {
+            n: likely[n]
+            if n in sound
+            else self.gradient(gradients[n], f"the gradient of {name(n)}")
+            for n in positions
+        }
+
+    def local(self, array: Any) -> Any:
+        return array._local_tensor if is_sharded(array) else array
+
+    def part_for(self, parameter: Any, values: Any, name: str) -> Any:
+        if is_sharded(parameter):
+            values = _sharding.local_part(parameter, values, name)
+        return readable(values, name).resolve_neg()
+
     def check_writable(self, array: Any, name: str) -> None:
-        if not isinstance(array, torch.Tensor):
+        if not isinstance(array, Tensor):
             raise TypeError(f"{name} is a {type(array).__name__}; it must be a tensor")
         if array.layout is not torch.strided or array.is_nested:
             raise TypeError(f"{name} is sparse or nested; it must be a plain dense tensor")
@@ -42,20 +118,17 @@ class Tensors(Library):
         state_dtype(given, name)
         shape = tuple(given.shape)
         if given.layout is torch.strided:
-            return Gradient(readable(given, name), None, shape)
+            return Gradient(given if is_sharded(given) else readable(given, name), None, shape)
         if not given.is_sparse or given.sparse_dim() != 1:
-            found = f"sparse_dim {given.sparse_dim()}" if given.is_sparse else given.layout
-            raise TypeError(
-                f"{name} has {found}; it must be dense, or sparse COO with sparse_dim 1: "
-                "convert it with .to_dense()"
-            )
+            check_not_freed(given, name)
+            return self._by_row(given.to_sparse_coo(), name)
         # Autograd drops the coalesced flag and anyone can set it, so the rows themselves decide.
         rows, values = readable(given._indices(), name)[0], readable(given._values(), name)
-        if _fits_kernel(values):
+        if on_host(values):
             view = as_numpy(values, name)
             summed = sum_duplicates(as_numpy(rows, name), view, shape, name)
             if summed.values is view:
-                return Gradient(values, rows.contiguous(), shape)
+                return Gradient(values.resolve_neg(), rows.contiguous(), shape)
             return Gradient(as_tensor(summed.values), as_tensor(summed.rows), shape)
         check_rows(rows, shape[0], name)
         if not (rows[1:] > rows[:-1]).all():
@@ -65,18 +138,43 @@ class Tensors(Library):
             rows, values = merged.indices()[0], merged.values()
         return Gradient(values, rows.contiguous(), shape)
 
+    def _by_row(self, given: Tensor, name: str) -> Gradient:
+        """From a COO tensor with no sparse axis, or with several."""
+        places, shape = given._indices(), tuple(given.shape)
+        values = self.cast(given._values(), state_dtype(given, name))
+        if not len(places):
+            return Gradient(values.sum(0), None, shape)
+        for along, size in zip(places, shape, strict=False):
+            check_rows(along, size, name)
+        rows, slots = places[0].unique(return_inverse=True)
+        summed = values.new_zeros((len(rows), *shape[1:]))
+        return Gradient(summed.index_put_((slots, *places[1:]), values, True), rows, shape)
+
     def device_kernel(self, parameter: Any) -> Any:
         return kernels_for(parameter, "update").prepare_update if uses_triton(parameter) else None
 
-    def for_kernel(self, array: Any) -> Array | None:
-        return as_numpy(array, "a tensor") if _fits_kernel(array) else None
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+    def _empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+        if is_sharded(like):
+            own = like._local_tensor
+            return _sharding.sharded_like(like, self._empty(own, own.shape[: len(shape)], dtype))
         if like.is_cpu:
             return as_tensor(empty_in_order(shape, like.stride(), dtype))
         if like.shape == shape:
             return torch.empty_like(like, dtype=getattr(torch, dtype.name))
         return like.new_empty(shape, dtype=getattr(torch, dtype.name))
+
+    def full(self, like: Any, shape: tuple[int, ...], dtype: DType, value: Any) -> Any:
+        state = self._empty(like, shape, dtype)
+        if not isinstance(value, Tensor):
+            self.local(state).fill_(value)
+        elif is_sharded(state):
+            state._local_tensor.copy_(_sharding.local_part(state, value, "a saved state"))
+        else:
+            state.copy_(value)
+        return state
 
     def copy(self, array: Any) -> Any:
         return array.clone()
@@ -96,10 +194,11 @@ class Tensors(Library):
         return torch.scalar_tensor(step, dtype=dtype, device="cpu")
 
     def saved_state(self, saved: Any, name: str) -> Any:
-        if not isinstance(saved, torch.Tensor):
+        if not isinstance(saved, Tensor):
             return as_tensor(as_numpy(saved, name))
         check_not_freed(saved, name)
-        return saved.detach().to_dense()  # torch's SGD keeps a sparse gradient's momentum sparse
+        # torch's SGD keeps a sparse gradient's momentum sparse.
+        return saved.detach() if saved.layout is torch.strided else saved.detach().to_dense()
 
     def written(self, arrays: list[Any]) -> None:
         torch.autograd.graph.increment_version(arrays)  # autograd does not see a kernel's writes

@@ -1,0 +1,176 @@
+"""Rearrange the ids of bags, checking each on the way."""
+
+import math
+
+import numpy as np
+
+from leantensor.arrays.dtypes import FLOAT64, INT32, INT64, Array, DType
+from leantensor.arrays.views import address_of
+from leantensor.kernels.cpu.base.launch import count_tasks, kernel
+from leantensor.kernels.cpu.base.memory import Pointer
+from leantensor.kernels.cpu.base.vectors import rarely
+from leantensor.kernels.cpu.grouping import plan_digits, sort_keys
+from leantensor.kernels.cpu.segment import outside, weight_at
+from leantensor.kernels.cpu.tiles import task_range
+from leantensor.kernels.segment_modes import SQRT_N, SUM
+
+MOST_TRANSPOSED = 2**16  # more ids than this are sorted faster on several threads
+
+
+def number_entries(ids: Array, rows: int, offsets: Array, bags: int) -> Array | None:
+    """The bag of each id up to the last bag's end; None if an id or an offset is bad."""
+    out = np.empty(len(ids) + 1, INT32 if bags < 2**31 else INT64)
+    out[-1], tasks = 0, count_tasks(3 * out.nbytes, bags)
+    _number_entries(tasks, tasks, out, ids, len(ids), rows, offsets, len(offsets), bags)
+    if out[-1] or (len(offsets) and offsets[0]):
+        return None
+    return out[: (offsets[bags] if len(offsets) > bags else len(ids)) if bags else 0]
+
+
+@kernel
+def _number_entries(
+    task: int, tasks: int, out: Pointer, ids: Pointer, count: int, rows: int,
+    offsets: Pointer, offset_count: int, bags: int,
+) -> None:  # fmt: skip
+    """`out[count]` is set on a bad input."""
+    for bag in task_range(task, tasks, bags):
+        start, stop = offsets[bag], offsets[bag + 1] if bag + 1 < offset_count else count
+        is_bad = start < 0 or stop < start or stop > count
+        for position in range(start, start if is_bad else stop):
+            is_bad |= outside(ids[position], rows)
+            out[position] = bag
+        if rarely(is_bad):
+            out[count] = 1
+
+
+def transpose_bags(
+    used: int, ids: int, offsets: int, weights: int, count: int, rows: int, bags: int,
+    offset_count: int, padding: int, mode: int, dense: bool, dtypes: tuple[DType | None, ...],
+) -> tuple[Array, int, int, int, int, int] | None:  # fmt: skip
+    """For each row, the bags that hold it, in one launch on bare addresses; None on a bad input.
+
+    `dtypes` are those of the ids, the offsets, the weights and the factors. `used` gets the rows.
+    Returns the memory that must be kept, the numbers of entries and of rows, and three addresses:
+    each entry's bag, each row's first entry (if `dense`, each entry's row), each entry's factor.
+    """
+    shift, bits = count.bit_length(), rows.bit_length()
+    if shift + bits > 63:
+        return None
+    passes, digit = plan_digits(bits, count)
+    room = np.empty(7 * count + (1 << digit), INT64)
+    at = address_of(room)
+    factors = at + 8 * 6 * count
+    _transpose.variant((INT64, INT64, FLOAT64, *dtypes, *[int] * 10)).launch(
+        1, used, at, at + 8 * 5 * count, ids, offsets, weights, factors, count, rows, bags,
+        offset_count, padding, mode, dense, shift, passes, digit,
+    )  # fmt: skip
+    kept, found = room.item(7 * count), room.item(7 * count + 1)
+    return (
+        None if kept <= 0 else (room, kept, found, at + 8 * 3 * count, at + 8 * 4 * count, factors)
+    )
+
+
+@kernel
+def _transpose(
+    task: int, used: Pointer, room: Pointer, unsorted_factors: Pointer, ids: Pointer,
+    offsets: Pointer, weights: Pointer | None, factors: Pointer | None, count: int, rows: int,
+    bags: int, offset_count: int, padding: int, mode: int, dense: int,
+    shift: int, passes: int, digit: int,
+) -> None:  # fmt: skip
+    unsorted_bags, sorted_bags = room + 2 * count, room + 3 * count
+    bounds, report = room + 4 * count, room + 7 * count
+    report[0], kept, stop = -1, 0, 0
+    for bag in range(bags):
+        start, stop = stop, offsets[bag + 1] if bag + 1 < offset_count else count
+        if rarely((stop < start) | (stop > count)):
+            return
+        first, total = kept, 0.0
+        for position in range(start, stop):
+            row, weight = ids[position], np.float64(weight_at(weights, position))
+            if rarely(outside(row, rows)):
+                return
+            if row != padding:
+                room[kept], unsorted_bags[kept] = row << shift | kept, bag
+                if factors is not None:
+                    unsorted_factors[kept] = weight
+                    total += weight * weight if mode == SQRT_N else weight
+                kept += 1
+        if mode != SUM:
+            inverse = 1 / (math.sqrt(total) if mode == SQRT_N else total) if total != 0 else 0.0
+            for entry in range(first, kept):
+                unsorted_factors[entry] *= inverse
+    keys, found, previous = sort_keys(room, room + count, kept, report, shift, passes, digit), 0, -1
+    for position in range(kept):
+        row, entry = keys[position] >> shift, keys[position] & (1 << shift) - 1
+        sorted_bags[position], used[found] = unsorted_bags[entry], row
+        bounds[position if dense else found] = row if dense else position
+        if factors is not None:
+            factors[position] = unsorted_factors[entry]
+        found += row != previous
+        previous = row
+    report[0], report[1] = kept, found
+
+
+def stack_bags(
+    ids: Array, offsets: Array, batch: int, tables: Array, sizes: Array, with_positions: bool
+) -> tuple[Array, Array, Array] | None:
+    """The bags of some tables by sample, as rows of those tables stacked; None on a bad input.
+
+    `offsets` is closed, and has `batch` bags for each table in turn. Returns the rows, their closed
+    offsets and, if asked, where each one stood. Past the last offset they are 0.
+    """
+    count, bags = len(ids), batch * len(tables)
+    starts, failed = np.empty(bags + 1, INT64), np.zeros(1, INT64)
+    _place_bags(1, failed, starts, offsets, count, batch, tables, len(tables))
+    if failed[0] or starts[-1] > count:
+        return None
+    rows, positions = np.empty(count, INT64), np.empty(count * with_positions, INT64)
+    rows[starts[-1] :] = positions[starts[-1] :] = 0
+    tasks = count_tasks(16 * (int(starts[-1]) + bags), batch)
+    _move_bags(
+        tasks, tasks, failed, rows, positions if with_positions else None, starts, ids, count,
+        offsets, batch, tables, sizes, len(tables),
+    )  # fmt: skip
+    return None if failed[0] else (rows, starts, positions)
+
+
+@kernel
+def _place_bags(
+    task: int, failed: Pointer, starts: Pointer, offsets: Pointer, count: int, batch: int,
+    tables: Pointer, table_count: int,
+) -> None:  # fmt: skip
+    total = 0
+    for sample in range(batch):
+        for place in range(table_count):
+            bag = tables[place] * batch + sample
+            start, stop = offsets[bag], offsets[bag + 1]
+            if rarely((start < 0) | (stop < start) | (stop > count)):
+                failed[0] = 1
+                return
+            starts[sample * table_count + place] = total
+            total += stop - start
+    starts[batch * table_count] = total
+
+
+@kernel
+def _move_bags(
+    task: int, tasks: int, failed: Pointer, rows: Pointer, positions: Pointer | None,
+    starts: Pointer, ids: Pointer, count: int, offsets: Pointer, batch: int,
+    tables: Pointer, sizes: Pointer, table_count: int,
+) -> None:  # fmt: skip
+    share, is_bad, first_row = task_range(task, tasks, batch), False, 0
+    for place in range(table_count):
+        size = sizes[place]
+        for sample in share:
+            bag = sample * table_count + place
+            target, length = starts[bag], starts[bag + 1] - starts[bag]
+            source = min(max(offsets[tables[place] * batch + sample], 0), count - length)
+            for step in range(length):
+                row = ids[source + step]
+                is_bad |= outside(row, size)
+                rows[target + step] = first_row + row
+                if positions is not None:
+                    positions[target + step] = source + step
+        first_row += size
+    if is_bad:
+        failed[0] = 1

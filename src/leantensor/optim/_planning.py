@@ -1,0 +1,232 @@
+"""Check a step's arrays and plan its launches, once for as long as their layouts stay the same."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from leantensor.arrays.dtypes import FLOAT64, INT64, Array
+from leantensor.arrays.extents import find_overlaps, reach_of
+from leantensor.arrays.views import dtype_name
+from leantensor.kernels.cpu.update import ALL_ROWS, DENSE, GIVEN_ROWS
+from leantensor.kernels.cpu.update_plan import Launch, Member, fit
+from leantensor.kernels.update_rules import ROWWISE_ADAGRAD
+from leantensor.optim._chunked import update_in_blocks
+from leantensor.optim._methods import Recipe
+from leantensor.optim._operands import Gradient, Library, Watch, state_dtype
+
+Job = Callable[[], object]
+_MOST_PLANS = 32
+
+
+class Run(NamedTuple):
+    """Neighbouring parameters that are updated alike."""
+
+    length: int
+    recipe: Recipe
+    skip_absent: bool
+
+
+class Step(NamedTuple):
+    """The parameters that have a gradient. Lists follow their order."""
+
+    runs: list[Run]
+    values: list[Any]  # of the gradients
+    sparse: dict[int, Gradient]  # by position, filled in here
+    parameters: list[Any]
+    states: list[Any]  # each parameter's, one after another
+    name: Callable[[int], str]
+
+
+class _Plan(NamedTuple):
+    members: list[Member]  # for the CPU kernel
+    launches: list[Launch]
+    host_runs: list[int]  # those that have members
+    others: list[tuple[int, Sequence[int]]]  # for each other parameter, its run and its arrays
+    reaches: Array  # of each array, for a sparse gradient of its first row
+    row_steps: Array  # of the sparse gradients
+    sparse_shapes: dict[int, tuple[int, ...]]
+
+
+_plans: dict[object, tuple[Watch, _Plan]] = {}
+
+
+def state_shape(recipe: Recipe, parameter: Any) -> tuple[int, ...]:
+    return tuple(parameter.shape[:1] if recipe.rule == ROWWISE_ADAGRAD else parameter.shape)
+
+
+def check_shape(shape: Sequence[int], expected: Sequence[int], name: str) -> None:
+    if shape != expected:
+        raise ValueError(f"{name} has shape {tuple(shape)}; it must be {tuple(expected)}")
+
+
+def prepare_jobs(library: Library, step: Step) -> list[Job]:
+    """Functions that make the update. Whatever can be wrong with it raises here."""
+    step, plan, addresses = _planned(library, step)
+    count, spans = len(step.values), plan.reaches + addresses
+    rows = np.array(
+        [(library.address(x.rows), x.rows.shape[0]) for x in step.sparse.values()], INT64
+    )
+    if step.sparse:
+        ends = (plan.row_steps > 0).astype(INT64)
+        spans[ends, list(step.sparse)] += (rows[:, 1] - 1) * plan.row_steps
+    are_aliased, endangered = find_overlaps(spans[:, count:], spans[:, :count])
+    if are_aliased:
+        _check_distinct(step)
+    if len(endangered):  # a gradient would change while it is being read
+        values = list(step.values)
+        for position in endangered:
+            values[position] = library.copy(values[position])
+        step = step._replace(values=values)
+        addresses, plan = _addresses(library, step), _plan(library, step)
+
+    jobs: list[Job] = [_prepare_other(library, step, *other) for other in plan.others]
+    if plan.members:
+        coefficients = np.array([step.runs[x].recipe.coefficients for x in plan.host_runs], FLOAT64)
+        # Parameters that share memory take turns, as they do in torch.
+        launches = [Launch([x]) for x in plan.members] if are_aliased else plan.launches
+        jobs += [launch.prepare(addresses, rows, coefficients) for launch in launches]
+    return [*jobs, lambda: step]  # the kernel has only addresses, so this holds the arrays
+
+
+def _planned(library: Library, step: Step) -> tuple[Step, _Plan, Array]:
+    """The step on arrays that a kernel may use, its plan, and the arrays' addresses."""
+    kinds = [(x.length, x.recipe.rule, len(x.recipe.states), x.skip_absent) for x in step.runs]
+    key = (id(step.parameters[0]), *kinds)
+    watch, plan = _plans.get(key) or (None, None)
+
+    def if_known() -> Array | None:
+        shapes = {position: x.shape for position, x in step.sparse.items()}
+        return watch(_arrays(step)) if watch and plan and plan.sparse_shapes == shapes else None
+
+    # The cheapest first: all as it was and dense; once unpacked; once checked and made plain.
+    if (addresses := if_known()) is None:
+        for position, gradient in library.unpack(step.values, step.name).items():
+            step.values[position] = gradient.values
+            if gradient.rows is not None:
+                step.sparse[position] = gradient
+        addresses = if_known()
+    if addresses is None:
+        _check_distinct(step)
+        step = _checked(library, step)
+        addresses = if_known()
+    if plan is None or addresses is None:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        plan, addresses = _plan(library, step), _addresses(library, step)
+        _plans[key] = library.watch(_arrays(step), list(step.sparse)), plan
+    return step, plan, addresses
+
+
+def _check_distinct(step: Step) -> None:
+    identities = list(map(id, step.parameters))
+    if len(set(identities)) < len(identities):
+        twice = next(n for n, x in enumerate(identities) if identities.index(x) < n)
+        raise ValueError(f"{step.name(twice)} is listed twice; each parameter must appear once")
+
+
+def _arrays(step: Step) -> list[Any]:
+    return step.values + step.parameters + step.states
+
+
+def _addresses(library: Library, step: Step) -> Array:
+    return np.array(list(map(library.address, _arrays(step))), INT64)
+
+
+def _each_parameter(step: Step) -> Iterator[tuple[int, list[int]]]:
+    """Its run, and where its gradient, itself and its states stand among all arrays."""
+    count, position = len(step.values), 0
+    state = 2 * count
+    for number, run in enumerate(step.runs):
+        for _ in range(run.length):
+            following = state + len(run.recipe.states)
+            yield number, [position, count + position, *range(state, following)]
+            position, state = position + 1, following
+
+
+def _checked(library: Library, step: Step) -> Step:
+    """The same step on arrays that a kernel may use."""
+    arrays, count = _arrays(step), len(step.values)
+    for number, places in _each_parameter(step):
+        position, recipe = places[0], step.runs[number].recipe
+        given, parameter, *states = (arrays[place] for place in places)
+        name, own = step.name(position), library.local(parameter)
+        library.check_writable(own, name)
+        dtype, label = state_dtype(parameter, name), f"the gradient of {name}"
+        gradient = step.sparse.get(position) or library.gradient(given, label)
+        check_shape(gradient.shape, parameter.shape, label)
+        state_dtype(gradient.values, label)
+        if gradient.rows is not None and own is not parameter:
+            raise TypeError(f"{label} is sparse; for a sharded parameter it must be dense")
+        values = library.part_for(parameter, gradient.values, label)
+        _check_device(values, own, label)
+        arrays[position], arrays[places[1]] = values, own
+        for key, place, state in zip(recipe.states, places[2:], states, strict=True):
+            label = f"{key!r} of {name}"
+            arrays[place] = library.local(state)
+            library.check_writable(arrays[place], label)
+            check_shape(arrays[place].shape, state_shape(recipe, own), label)
+            _check_device(arrays[place], own, label)
+            if dtype_name(state) != dtype.type.__name__:
+                raise TypeError(f"{label} has dtype {dtype_name(state)}; it must be {dtype}")
+    return step._replace(
+        values=arrays[:count], parameters=arrays[count : 2 * count], states=arrays[2 * count :]
+    )
+
+
+def _check_device(array: Any, parameter: Any, name: str) -> None:
+    if array.device != parameter.device:
+        raise ValueError(f"{name} is on {array.device}; it must be on {parameter.device}")
+
+
+def _plan(library: Library, step: Step) -> _Plan:
+    arrays = _arrays(step)
+    described = [library.describe(array) for array in arrays]
+    sparse_numbers = {position: number for number, position in enumerate(step.sparse)}
+    members: list[Member] = []
+    host_runs: dict[int, int] = {}
+    others: list[tuple[int, Sequence[int]]] = []
+    for number, places in _each_parameter(step):
+        run, shape = step.runs[number], tuple(arrays[places[1]].shape)
+        if 0 in shape:
+            continue
+        rows = sparse_numbers.get(places[0])
+        walk = DENSE if rows is None else GIVEN_ROWS if run.skip_absent else ALL_ROWS
+        layouts = [described[place] for place in places]
+        on_host = all(x.on_host for x in layouts)
+        if on_host and (fitted := fit(run.recipe.rule, walk, shape, *[x[:2] for x in layouts])):
+            members.append(
+                Member(fitted, host_runs.setdefault(number, len(host_runs)), places, rows)
+            )
+        else:
+            others.append((number, places))
+    by_signature: dict[object, list[Member]] = {}
+    for member in members:
+        by_signature.setdefault(member.fit.signature, []).append(member)
+    shapes = [(1, *x.shape[1:]) if n in step.sparse else x.shape for n, x in enumerate(arrays)]
+    reaches = [
+        reach_of(shape, x.strides, x.dtype.itemsize)
+        for shape, x in zip(shapes, described, strict=True)
+    ]
+    return _Plan(
+        members,
+        [Launch(group) for group in by_signature.values()],
+        list(host_runs),
+        others,
+        np.array(reaches, INT64).T.copy(),
+        np.array([described[position].strides[0] for position in step.sparse], INT64),
+        {position: x.shape for position, x in step.sparse.items()},
+    )
+
+
+def _prepare_other(library: Library, step: Step, run: int, places: Sequence[int]) -> Job:
+    (_, recipe, skip_absent), (position, *rest), count = step.runs[run], places, len(step.values)
+    parameter, states = step.parameters[position], [step.states[x - 2 * count] for x in rest[1:]]
+    rows = step.sparse[position].rows if position in step.sparse else None
+    gradient = Gradient(step.values[position], rows, tuple(parameter.shape))
+    if prepare := library.device_kernel(parameter):
+        operands = (parameter, states, gradient.values, rows)
+        if job := prepare(recipe.rule, recipe.coefficients, *operands, skip_absent):
+            return job
+    return partial(update_in_blocks, library, recipe, parameter, states, gradient, skip_absent)

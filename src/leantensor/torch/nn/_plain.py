@@ -1,0 +1,72 @@
+"""Stand-ins for the modules that torch lacks, in its own operations and fit for TorchScript."""
+
+import torch
+
+Tensor = torch.Tensor
+
+
+class EmbeddingBags(torch.nn.Module):
+    """`EmbeddingBagCollection` as a loop over torch's modules, which can be quantised."""
+
+    def __init__(self, bags: list[torch.nn.EmbeddingBag]) -> None:
+        super().__init__()
+        self.bags, self.count = torch.nn.ModuleList(bags), len(bags)
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        if offsets is None:
+            offsets = torch.arange(self.count * input.size(1) + 1, device=input.device)
+            offsets = offsets * input.size(2)
+        ids, batch, pooled = input.reshape(-1), (offsets.size(0) - 1) // self.count, []
+        for table, bag in enumerate(self.bags):
+            start, stop = int(offsets[table * batch]), int(offsets[(table + 1) * batch])
+            factors = per_sample_weights
+            if factors is not None:
+                factors = factors.reshape(-1)[start:stop]
+            own = offsets[table * batch : (table + 1) * batch] - start
+            pooled.append(bag(ids[start:stop], own.to(ids.dtype), factors))
+        return torch.cat(pooled, 1)
+
+
+def _kept(input: Tensor, channel: int, mask: Tensor | None, lengths: Tensor | None) -> Tensor:
+    """Of the input's shape, but for one channel."""
+    keep = torch.ones_like(input.select(channel, 0), dtype=torch.bool)
+    if mask is not None:
+        keep = keep & (mask != 0)
+    if lengths is not None:
+        steps = torch.arange(keep.size(1), device=input.device) < lengths.unsqueeze(1)
+        keep = keep & steps.reshape(list(steps.shape) + [1] * (keep.dim() - 2))
+    return keep.unsqueeze(channel)
+
+
+class MaskedAvgPool1d(torch.nn.Module):
+    channels_last: bool
+    keepdim: bool
+
+    def forward(
+        self, input: Tensor, mask: Tensor | None = None, lengths: Tensor | None = None
+    ) -> Tensor:
+        time = 1 if self.channels_last else 2
+        keep, wide = (
+            _kept(input, 3 - time, mask, lengths),
+            torch.promote_types(input.dtype, torch.float32),
+        )
+        total = torch.where(keep, input, 0.0).sum(time, keepdim=self.keepdim, dtype=wide)
+        return (total / keep.sum(time, keepdim=self.keepdim).clamp(min=1)).to(input.dtype)
+
+
+class MaskedBatchNorm(torch.nn.Module):
+    """Torch's module on the kept positions alone."""
+
+    def __init__(self, norm: torch.nn.BatchNorm1d) -> None:
+        super().__init__()
+        self.norm = norm
+
+    def forward(
+        self, input: Tensor, mask: Tensor | None = None, lengths: Tensor | None = None
+    ) -> Tensor:
+        keep, by_position = _kept(input, 1, mask, lengths).squeeze(1), input.movedim(1, -1)
+        out = torch.zeros_like(by_position)
+        out[keep] = self.norm(by_position[keep])
+        return out.movedim(-1, 1)
