@@ -171,10 +171,11 @@ def test_a_partial_audit_is_never_clean_and_its_work_ends():
 
 def test_the_limit_ends_a_worker_that_hangs(sabotage):
     log = sabotage(HANG)
-    deadline = time.monotonic() + 60
-    while not log.exists():  # On a busy machine, the limit can pass before the worker is up.
-        assert audit(backend="onnxruntime", time_limit=2).partial
-        assert time.monotonic() < deadline
+    for limit in (2, 6, 18):  # On a busy machine, it can pass before the worker is up.
+        assert audit(backend="onnxruntime", time_limit=limit).partial
+        if log.exists():
+            break
+    deadline = time.monotonic() + 10
     with pytest.raises(ProcessLookupError):  # noqa: PT012
         while time.monotonic() < deadline:
             os.kill(int(log.read_text().split()[0]), 0)
