@@ -12,6 +12,8 @@ if _TYPE_CHECKING:
     from leantensor.graph.dumps import TensorDump, keep_tensors
     from leantensor.inference.model import GraphModel
     from leantensor.kernels.cpu.base.threads import get_num_threads, set_num_threads
+    from leantensor.repairer.api import repair
+    from leantensor.repairer.report.repair_report import RepairReport
     from leantensor.segment.bags import embedding_bag
     from leantensor.segment.gradients import sparse_segment_grad, sparse_segment_weights_grad
     from leantensor.segment.reductions import (
@@ -36,6 +38,7 @@ __all__ = [
     "Comparison",
     "GraphModel",
     "IndexedSlices",
+    "RepairReport",
     "SparseTensor",
     "TensorDump",
     "assert_close",
@@ -47,6 +50,7 @@ __all__ = [
     "masked",
     "ops",
     "optim",
+    "repair",
     "segment_max",
     "segment_mean",
     "segment_min",
@@ -71,6 +75,8 @@ _HOMES = {
     "graph.dumps": "TensorDump keep_tensors",
     "inference.model": "GraphModel",
     "kernels.cpu.base.threads": "get_num_threads set_num_threads",
+    "repairer.api": "repair",
+    "repairer.report.repair_report": "RepairReport",
     "sparse.tensor": "SparseTensor",
     "sparse.slices": "IndexedSlices",
     "segment.bags": "embedding_bag",

@@ -13,12 +13,15 @@ from tests.auditor.test_gate import FEEDS, coarse_and_original
 from tests.graph.building import dense_layer, model, node, save, save_with_external_data, tensor
 
 
-def test_the_demo_audits_and_prints_a_command_that_does_the_same(command):
+def test_the_demo_audits_and_repairs_and_prints_the_commands(command):
     status, out, _ = command("demo")
     assert status == 0
     assert "layer1/attention/softmax (Softmax)" in out[2]
-    status, again, _ = command(*shlex.split(out[-1])[1:])
+    audit, repair = (shlex.split(x)[1:] for x in out if x.startswith("  leantensor "))
+    status, again, _ = command(*audit)
     assert (status, again) == (1, out[: len(again)])
+    assert "changed   layer1/attention/softmax: restored from the original" in out
+    assert (repair[0], out[-1]) == ("repair", f"wrote     {repair[-1]}")
 
 
 def test_inputs_shapes_and_json(command):

@@ -148,6 +148,47 @@ def audit(
 
 
 @app.command()
+def repair(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX file to mend.")],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="F", help="The new model.")],
+    inputs: InputFiles = None,
+    backend: Annotated[
+        str | None, typer.Option(metavar="SPEC", help=f"{_SPEC} [default: onnxruntime]")
+    ] = None,
+    original: Annotated[
+        Path | None, typer.Option(metavar="MODEL", help="The model that this one was made from.")
+    ] = None,
+    to: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="Convert to float16 or bfloat16.")
+    ] = None,
+    max_error: Annotated[
+        float | None,
+        typer.Option(
+            metavar="E", help="The bound on relative L2 error. [default: 0.01 in 16 bits]"
+        ),
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=2x128", help="The shape of a generated input. Repeatable."),
+    ] = None,
+    time_limit: Annotated[
+        float | None, typer.Option(metavar="S", help="Settle for the best found in S seconds.")
+    ] = None,
+    json: JsonFile = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="F", help="Write a page that plots size against error.")
+    ] = None,
+) -> int:
+    """Write a mended model, changed as little as possible, and audit it afresh."""
+    from leantensor.cli.repair_command import repair_and_show
+    from leantensor.repairer.api import Job
+
+    shapes = dict(map(_parse_shape, shape or ()))
+    job = Job(model, inputs or None, output, backend, original, to, max_error, shapes, time_limit)
+    return NOTHING_FOUND if repair_and_show(job, json, html) else FOUND
+
+
+@app.command()
 def run(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX file to run.")],
     inputs: InputFiles = None,
@@ -214,7 +255,7 @@ def diff(
 
 @app.command()
 def demo() -> int:
-    """Build a small model and a copy with one fault, and audit the copy."""
+    """Build a small model and a copy with one fault; audit the copy, and repair it."""
     from leantensor.cli.demo_model import build_encoder
 
     folder = Path(tempfile.mkdtemp(prefix="leantensor-demo-"))  # kept, so the command can be rerun
@@ -226,7 +267,15 @@ def demo() -> int:
     say("That was a small transformer, and a copy in which one Softmax has the wrong axis:")
     command = ["leantensor", "audit", str(converted), "--original", str(original)]
     say(("  " + shlex.join(command), "bold"))
-    return NOTHING_FOUND if status == FOUND else status
+    if status != FOUND:
+        return status
+    mended = folder / "mended.onnx"
+    command[1:2] = ["repair"]
+    say()
+    say("This mends the copy, and audits the result:")
+    say(("  " + shlex.join([*command, "-o", str(mended)]), "bold"))
+    say()
+    return repair(converted, mended, original=original)
 
 
 def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:

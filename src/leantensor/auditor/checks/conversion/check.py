@@ -46,7 +46,7 @@ def check_conversion(
     original = Original(source)
     roomy = outputs_of(copy, Headroom(copy))
     outputs = pair_outputs(copy.outputs, roomy, original)
-    walk = _settled_walk(copy, original, inputs, outputs, progress)
+    walk = settled_walk(copy, original, inputs, outputs, progress)
     yield Matched(frozenset(walk.matched), walk.originals)
     yield from _dropped_outputs(original, outputs.values())
     yield from _inherited_or_not(copy, original, walk, own_faults)
@@ -89,7 +89,7 @@ def check_conversion(
         )
 
 
-def _settled_walk(
+def settled_walk(
     copy: Subject,
     original: Original,
     inputs: Mapping[str, str],

@@ -1,0 +1,306 @@
+"""`repair`: from a model and its inputs to a mended file, and a fresh audit of it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx_ir as ir
+from onnx import ModelProto, checker
+
+from leantensor.arrays.dtypes import named_dtype
+from leantensor.auditor.api import NO_RUNTIME, run_audit
+from leantensor.auditor.checks.conversion.pairing import with_wider_inputs
+from leantensor.auditor.findings import Progress
+from leantensor.auditor.gate import Gate
+from leantensor.auditor.inputs import Inputs, batches
+from leantensor.auditor.numerics.deviation import is_half
+from leantensor.auditor.report.audit_report import AuditReport
+from leantensor.backends.resolving import is_installed
+from leantensor.backends.runner import BackendFunction, Runner
+from leantensor.files.input_paths import files_of_inputs
+from leantensor.files.onnx_models import files_of_model
+from leantensor.files.writing import check_destinations
+from leantensor.graph.errors import one_line
+from leantensor.graph.inferring import computed_types
+from leantensor.graph.loading import ModelSource, load_graph
+from leantensor.graph.structure import Graph
+from leantensor.repairer import storage
+from leantensor.repairer.half.search import in_float32, mend_half, to_half
+from leantensor.repairer.measuring import measure
+from leantensor.repairer.quantised.search import mend_regions
+from leantensor.repairer.report.data import Log, Measures
+from leantensor.repairer.report.repair_report import RepairReport
+from leantensor.repairer.runtime.search import work_round_faults
+from leantensor.repairer.trials import Clock, Trials
+
+_HALF_TYPES = ("float16", "bfloat16")
+_HALF_ERROR = 0.01
+_FIRST_OPSET_WITH_BFLOAT16 = 13
+_QUANTISED_MARKS = ("Quantize", "QLinear", "Integer", "NBits", "Bnb4")
+_MOST_LISTED = 5
+
+
+def repair(
+    model: ModelSource,
+    inputs: Inputs | None = None,
+    *,
+    output: str | os.PathLike[str],
+    backend: str | BackendFunction | None = None,
+    original: ModelSource | None = None,
+    to: str | None = None,
+    max_error: float | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    time_limit: float | None = None,
+) -> RepairReport:
+    """Write a mended copy of an ONNX model, changed as little as possible, and audit it afresh.
+
+    The best model that was found is written even if it does not pass; `ok` tells which.
+
+    Args:
+        model: An ONNX file or `onnx.ModelProto`. It is never changed.
+        inputs: As for `audit`. Of several sets, the last is kept out of the search.
+        output: The file to write. External data goes beside it, with ".data" added to its name.
+        backend: The runtime on which the result must be right, as for `audit`.
+        original: The model that this one was converted or quantised from.
+        to: "float16" or "bfloat16", to convert a float32 model.
+        max_error: The bound on the worst output's relative L2 error. For half precision it is 0.01
+            by default. A quantised model without it has only its breaks mended.
+        shapes: Shapes for generated inputs whose size the model leaves open.
+        time_limit: In seconds. The search settles for what it has, so that the audit can finish.
+    """
+    job = Job(model, inputs, Path(output), backend, original, to, max_error, shapes, time_limit)
+    job.check_destinations({})
+    return run_repair(job, lambda *_: None)
+
+
+@dataclass(frozen=True)
+class Job:
+    model: ModelSource
+    inputs: Inputs | None
+    output: Path
+    backend: str | BackendFunction | None
+    original: ModelSource | None
+    to: str | None
+    max_error: float | None
+    shapes: Mapping[str, Sequence[int]] | None
+    time_limit: float | None
+
+    def __post_init__(self) -> None:
+        Gate(self.max_error, False, self.time_limit)  # It checks them.
+        if self.to is not None and self.to not in _HALF_TYPES:
+            raise ValueError(f"to is {self.to!r}; allowed are 'float16' and 'bfloat16'")
+        if self.to and self.original is not None:
+            raise ValueError(
+                "to and original cannot be given together: to converts a float32 model, and "
+                "original mends a copy that is converted already"
+            )
+
+    def check_destinations(self, others: Mapping[str, Path | None]) -> None:
+        if self.output.exists() and not (self.output.is_file() or self.output.is_dir()):
+            raise ValueError(f"cannot write {str(self.output)!r}: the output must be a plain file")
+        sources = self.inputs if isinstance(self.inputs, list | tuple) else [self.inputs]
+        paths = [Path(x) for x in sources if isinstance(x, str | os.PathLike)]
+        data = None if self.output.is_dir() else storage.data_file_of(self.output)
+        check_destinations(
+            {"the output": self.output, "the output's external data": data, **others},
+            {
+                "the model": lambda: _files_of(self.model),
+                "the original": lambda: _files_of(self.original),
+                "the inputs": lambda: files_of_inputs(paths),
+            },
+        )
+
+
+def run_repair(job: Job, progress: Progress) -> RepairReport:
+    clock, log = Clock(job.time_limit), Log()
+    graph = load_graph(job.model)
+    right = graph if job.original is None else load_graph(job.original)
+    accepting = graph if job.inputs is None else with_wider_inputs(graph, right)
+    sets = batches(accepting, job.inputs, job.shapes, 0)
+    feeds = [load() for _, load in sets]
+    if job.inputs is None:
+        log.notes.append("The inputs were generated. Real ones may reach other values: give some.")
+    backend = _backend_for(job, graph, log)
+    with Runner(backend) as runner, storage.staging(job.output) as staged:
+        model = storage.open_model(job.model, graph)
+        halves = [] if job.to or _is_quantised(graph) else sorted(_half_types(graph))
+        if halves and job.original is None:
+            right = in_float32(model, named_dtype(halves[0]))
+        everything = Trials(graph, right, feeds, runner, clock, progress)
+        trials = replace(everything, sets=feeds[:-1] or feeds)
+        held_out = everything.only(len(feeds) - 1) if len(feeds) > 1 else None
+        is_strict = bool(job.to or halves)
+        mending = _Mending(job, backend, trials, staged, log, is_half=is_strict)
+        model, report = mending.run(model)
+        progress("measuring the cost", 0, 1)
+        problem = _checker_problem(staged)
+        size = sum(x.stat().st_size for x in staged.parent.iterdir())
+        before = measure(graph, _size_of(job.model), trials, held_out, is_strict=is_strict)
+        after = measure(storage.as_graph(model), size, trials, held_out, is_strict=is_strict)
+        storage.publish(staged, job.output)
+    remaining = _remaining(report, after, mending.bound, problem)
+    if clock.cut_short:
+        log.notes.append("The time limit cut the search short; more may have changed than needed.")
+    return RepairReport(
+        ok=not remaining,
+        model=_label(job.model),
+        output=os.fspath(job.output),
+        original=None if job.original is None else _label(job.original),
+        to=job.to,
+        max_error=mending.bound,
+        backend=report.backend,
+        changes=log.changes,
+        block_list=log.block_list,
+        before=before,
+        after=after,
+        trade=sorted(log.trade, key=lambda x: (x.size, -x.error)),
+        remaining=remaining and [*log.remaining, *remaining],
+        advice=log.advice,
+        notes=log.notes,
+        held_out=sets[-1][0] if held_out else None,
+        audit=replace(report, model=os.fspath(job.output)),
+    )
+
+
+class _Mending:
+    """First the model's own numbers, then what the runtime gets wrong in the result."""
+
+    def __init__(
+        self,
+        job: Job,
+        backend: str | BackendFunction,
+        trials: Trials,
+        staged: Path,
+        log: Log,
+        *,
+        is_half: bool,
+    ) -> None:
+        self._job, self._graph, self._backend = job, trials.model, backend
+        self._trials, self._staged, self._log = trials, staged, log
+        self.is_half = is_half
+        has_default = self.is_half and (job.to or job.original is not None)
+        self.bound = _HALF_ERROR if job.max_error is None and has_default else job.max_error
+
+    def run(self, model: ir.Model) -> tuple[ir.Model, AuditReport]:
+        job, trials, log = self._job, self._trials, self._log
+        bound = _HALF_ERROR if self.bound is None else self.bound
+        if job.to:
+            _check_convertible(self._graph, job.to)
+            model = to_half(model, named_dtype(job.to), bound, trials, log)
+        elif job.original is not None and not self.is_half:
+            model = mend_regions(model, self.bound, trials, log)
+        elif self.is_half:
+            is_off = job.original is not None and trials.strict_error(self._graph) > bound
+            report = None if is_off else self._audit(model)
+            if report and not any(x.kind in ("model", "conversion") for x in report.culprits):
+                return work_round_faults(model, report, self._audit, self._backend, trials, log)
+            source = job.original
+            original = None if source is None else storage.open_model(source, trials.right)
+            model = mend_half(model, original, bound, trials, log, self._mend_wide)
+        report = self._audit(model)
+        blamed = [x.nodes[0] for x in report.culprits if x.kind == "conversion"]
+        if blamed and job.original is not None and not trials.clock.has_used(0.7):
+            model, before = mend_regions(model, None, trials, log, blamed), model
+            report = report if model is before else self._audit(model)
+        return work_round_faults(model, report, self._audit, self._backend, trials, log)
+
+    def _mend_wide(self, wide: ir.Model) -> ir.Model:
+        """What the wider type alone does not cure was changed by the converter."""
+        if self._job.original is None or self.bound is None:
+            return wide
+        is_near = self._trials.strict_error(storage.as_graph(wide)) <= self.bound / 2
+        return wide if is_near else mend_regions(wide, None, self._trials, self._log)
+
+    def _audit(self, model: ir.Model) -> AuditReport:
+        """Of the very file that is handed over."""
+        job, trials = self._job, self._trials
+        trials.progress("writing the model", 0, 1)
+        storage.save(model, self._staged)
+        left = job.time_limit and max(job.time_limit - trials.clock.elapsed, job.time_limit / 5)
+        return run_audit(
+            self._staged,
+            trials.sets[0] if job.inputs is None else job.inputs,
+            self._backend,
+            "exact",
+            job.model if job.to else job.original,
+            None,
+            0,
+            lambda activity, *counts: trials.progress(f"audit: {activity}", *counts),
+            gate=Gate(self.bound, False, left),
+        )
+
+
+def _backend_for(job: Job, graph: Graph, log: Log) -> str | BackendFunction:
+    if job.backend is not None:
+        return job.backend
+    if job.to == "bfloat16" or "bfloat16" in _half_types(graph):
+        log.notes.append(
+            "No runtime was tested: ONNX Runtime lacks most bfloat16 kernels on a CPU."
+        )
+    elif is_installed("onnxruntime"):
+        return "onnxruntime"
+    else:
+        log.notes.append(NO_RUNTIME)
+    return "numpy"
+
+
+def _is_quantised(graph: Graph) -> bool:
+    return any(mark in x.op_type for x in graph.nodes for mark in _QUANTISED_MARKS)
+
+
+def _half_types(graph: Graph) -> set[str]:
+    specs = (*graph.inputs, *computed_types(graph).values())
+    found = {x.dtype.name for x in specs if x.dtype is not None}
+    found.update(x.dtype.name for x in graph.weights.values() if is_half(x))
+    return found.intersection(_HALF_TYPES)
+
+
+def _check_convertible(graph: Graph, to: str) -> None:
+    opset = graph.opsets.get("", 0)
+    if to == "bfloat16" and opset < _FIRST_OPSET_WITH_BFLOAT16:
+        raise ValueError(f"to is 'bfloat16', which needs opset 13 or later; the model has {opset}")
+
+
+def _checker_problem(path: Path) -> str | None:
+    try:
+        checker.check_model(path)
+    except (checker.ValidationError, ValueError) as error:
+        return one_line(error)
+    return None
+
+
+def _remaining(
+    report: AuditReport, after: Measures, bound: float | None, problem: str | None
+) -> list[str]:
+    """Empty if the model passes."""
+    found = [
+        f"{x.nodes[0]} ({x.op_types[0]}), {x.kind}: {x.message}"
+        for x in report.culprits[:_MOST_LISTED]
+    ]
+    if more := len(report.culprits[_MOST_LISTED:]):
+        found.append(f"The audit names {more} more culprits.")
+    errors = {"": after.error, " on the inputs kept out of the search": after.held_out_error}
+    for where, error in errors.items():
+        if bound is not None and error is not None and not error <= bound:
+            found.append(f"The error{where} is {error:.3g}, above the bound of {bound:g}.")
+    if report.partial:
+        found.append("The time ran out before the audit could prove the result.")
+    elif not (report.ok or found):
+        reasons = [f"output {x.name!r}: {x.reason}" for x in report.outputs if x.reason]
+        found += report.failures or [f"The audit is {report.verdict}.", *reasons[:_MOST_LISTED]]
+    return found + ([f"onnx.checker refuses the model: {problem}"] if problem else [])
+
+
+def _files_of(model: ModelSource | None) -> set[Path]:
+    return files_of_model(Path(model)) if isinstance(model, str | os.PathLike) else set()
+
+
+def _size_of(model: ModelSource) -> int:
+    if isinstance(model, ModelProto):
+        return int(model.ByteSize())
+    return sum(x.stat().st_size for x in _files_of(model))
+
+
+def _label(model: ModelSource) -> str:
+    return "<ModelProto>" if isinstance(model, ModelProto) else os.fspath(model)

@@ -1,0 +1,1 @@
+"""Bring a quantised or broken copy back towards its original."""

@@ -1,0 +1,252 @@
+"""The regions in which a copy differs from its original, and what each remedy gains there."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from leantensor.arrays.dtypes import Array, DType
+from leantensor.auditor.checks.conversion.check import settled_walk
+from leantensor.auditor.checks.conversion.original import Original
+from leantensor.auditor.checks.conversion.pairing import pair_inputs, pair_outputs
+from leantensor.auditor.checks.conversion.twin_walk import Repair, TwinWalk
+from leantensor.auditor.numerics.deviation import cast_like, furthest, is_float, output_error
+from leantensor.auditor.subjects.interface import Step
+from leantensor.auditor.subjects.walking import Walk, outputs_of, upstream
+from leantensor.graph.errors import BackendError, ModelError
+from leantensor.graph.operators import Arithmetic
+from leantensor.graph.pieces import cut
+from leantensor.graph.structure import Graph, Value
+from leantensor.repairer.editing import Editor, InapplicableError, require
+from leantensor.repairer.quantised.grafting import Graft
+from leantensor.repairer.quantised.remedies import FULL_SPAN, REMEDIES, Site
+from leantensor.repairer.storage import as_graph, from_graph
+from leantensor.repairer.trials import Trials
+
+RESTORED = "restored from the original"
+_HEADROOM = 1.25  # of a recalibrated scale
+_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
+
+
+@dataclass(frozen=True)
+class Option:
+    text: str
+    tier: int
+    error: float  # of the region alone, on the original's values
+    size: int  # of its weights
+    apply: Callable[[Editor, int], None] | None = None  # None leaves the region as it is
+
+
+@dataclass
+class Region:
+    name: str  # of its main node
+    target: str
+    sources: list[str]
+    theirs: list[str]  # the original's nodes
+    is_broken: bool
+    options: list[Option]  # The first is the region as it is, and the last its restoration.
+    gain: float = 1.0  # from its own error to the outputs'
+
+
+@dataclass
+class Surveyor:
+    """Finds the regions on one set of inputs."""
+
+    graph: Graph
+    trials: Trials
+    at: int
+    extents: Mapping[str, tuple[float, float]]
+    made: dict[object, Any]
+    _dtypes: dict[str, DType | None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        trials = self.trials
+        self._copy = trials.subject(self.graph, self.at, "exact")
+        self._original = Original(trials.subject(trials.right, self.at, "exact"))
+        self._quick = trials.subject(trials.right, self.at)
+        self._positions = {x: at for at, node in enumerate(self.graph.nodes) for x in node.writes}
+        walk = Walk(trials.subject(self.graph, self.at))
+        for step in walk:
+            values = step.values | step.written
+            self._dtypes |= {name: getattr(x, "dtype", None) for name, x in values.items()}
+        got, inputs = walk.known(self._copy.outputs), pair_inputs(self.graph, trials.right)
+        self._outputs = pair_outputs(self._copy.outputs, got, self._original)
+        self._walk: TwinWalk = settled_walk(
+            self._copy, self._original, inputs, self._outputs, trials.progress
+        )
+
+    def suspects(
+        self, blamed: Collection[str], *, with_losses: bool
+    ) -> dict[str, tuple[str, Repair, float, bool]]:
+        """By the tensor that each ends in: its main node, its edges, its error, and if it broke."""
+        nodes, model_of = {x.name: x for x in self.graph.nodes}, self._copy.model_of
+
+        def is_quantised(name: str) -> bool:
+            model = model_of(nodes[name])
+            return bool(model.levels) or model.arithmetic is Arithmetic.QUANTIZES
+
+        losses = [x for x in self._walk.losses if with_losses and any(map(is_quantised, x.nodes))]
+        found = {
+            repair.target: (x.nodes[0], repair, x.error, x.fault is not None)
+            for x in (*losses, *self._walk.breaks.values())
+            for repair in x.repairs
+        }
+        for name in blamed:
+            found |= {x.target: (name, x, math.inf, True) for x in self._ends_after(name)}
+        return dict(sorted(found.items(), key=lambda pair: self._positions[pair[0]]))
+
+    def _ends_after(self, name: str) -> Iterator[Repair]:
+        """The first tensors from a node on that have a partner in the original."""
+        partners = self._outputs | self._walk.matches.meanings
+        reached: set[str] = set()
+        for node in self.graph.nodes:
+            is_inside = node.name == name or not reached.isdisjoint(node.reads)
+            for ours in node.writes if is_inside else ():
+                is_namesake = ours not in self._dtypes and ours in self._original.writers
+                theirs = partners.get(ours, ours if is_namesake else "")
+                if self._original.has(theirs):
+                    yield Repair({}, ours, theirs)
+                else:
+                    reached.add(ours)
+
+    def region(self, name: str, repair: Repair, *, is_broken: bool, ranked: bool) -> Region:
+        """`ranked` asks for its gain, which costs a run of the model."""
+        graft = self._graft(repair)
+        expected = self._original.value(repair.theirs)
+        nodes = upstream(self.graph.nodes, [repair.target], self._known(repair))
+        feeds = {
+            ours: self._as_ours(ours, self._original.value(theirs))
+            for ours, theirs in self._known(repair).items()
+            if any(ours in x.reads for x in nodes)
+        }
+        piece = cut(self.graph, nodes, feeds, [repair.target])
+        got = self._run(piece, feeds)
+        options = [Option("", 0, _error(got, expected), _size(piece))]
+        table, _ = self._weight_of(graft.piece, ["Gather"], 0)
+        weight, is_transposed = self._weight_of(graft.piece, _PRODUCTS, 1)
+        names, extent = [x.name for x in nodes], self.extents.get(repair.theirs)
+        site = Site(names, repair.target, table, weight, is_transposed, extent, self.made)
+        model = from_graph(piece)
+        for remedy in REMEDIES:
+            with suppress(InapplicableError, ModelError):
+                remedy.edit(site, editor := Editor(model), FULL_SPAN)
+                edited = as_graph(editor.finish())
+                result = self._run(edited, feeds)
+                require(not self._differs(repair.target, result))
+                error = _error(result, expected)
+                edit = partial(remedy.edit, site)
+                options.append(Option(remedy.text, remedy.tier, error, _size(edited), edit))
+        options.append(Option(RESTORED, 2, 0.0, graft.size, lambda editor, _: graft(editor)))
+        theirs = self._names_in(graft.piece, repair)
+        region = Region(name, repair.target, [*graft.sources.values()], theirs, is_broken, options)
+        if ranked and not is_broken and 0 < options[0].error < math.inf:
+            region.gain = self._effect(repair.theirs, got) / options[0].error
+        return region
+
+    def _known(self, repair: Repair) -> dict[str, str]:
+        """The tensors before the region's end that stand for one of the original's."""
+        end, meanings = self._positions[repair.target], self._walk.matches.meanings
+        return {a: b for a, b in meanings.items() if self._positions.get(a, -1) < end}
+
+    def _graft(self, repair: Repair) -> Graft:
+        original, right = self._original, self.trials.right
+        ours_of = {b: a for a, b in (*self._known(repair).items(), *repair.sources.items())}
+        nodes = [] if repair.theirs in ours_of else upstream(right.nodes, [repair.theirs], ours_of)
+        read = {repair.theirs, *(x for node in nodes for x in node.reads)}
+        values = {x: original.value(x) for x in ours_of if x in read}
+        weights = {name: x for name, x in right.weights.items() if name in read - values.keys()}
+        piece = cut(right, nodes, values, [repair.theirs], constants=weights)
+        sources = {x.name: ours_of[x.name] for x in piece.inputs}
+        casts = {
+            ours: values[theirs].dtype
+            for theirs, ours in sources.items()
+            if self._differs(ours, values[theirs])
+        }
+        dtype = self._dtypes.get(repair.target)
+        if dtype is not None and self._differs(repair.target, original.value(repair.theirs)):
+            casts[repair.target] = dtype
+        return Graft(piece, sources, repair.target, casts)
+
+    def _differs(self, ours: str, theirs: Value) -> bool:
+        dtype = self._dtypes.get(ours)
+        return dtype is not None and isinstance(theirs, np.ndarray) and theirs.dtype != dtype
+
+    def _as_ours(self, name: str, value: Value) -> Value:
+        with np.errstate(all="ignore"):
+            return value.astype(self._dtypes[name]) if self._differs(name, value) else value
+
+    def _weight_of(
+        self, piece: Graph, op_types: Collection[str], slot: int
+    ) -> tuple[Array | None, bool]:
+        """The only one of its kind, and whether it is used transposed."""
+        original = self._original
+        nodes = (x for x in piece.nodes if x.op_type in op_types)
+        constant = (x for x in nodes if x.inputs[slot] in original.constants)
+        found = [x for x in constant if is_float(original.value(x.inputs[slot]))]
+        if len(found) != 1:
+            return None, False
+        name = found[0].inputs[slot]
+        is_transposed = any(x.name == "transB" and x.i for x in found[0].proto.attribute)
+        # One array for each weight, so that regions that share it share its new levels too.
+        return self.made.setdefault(name, original.value(name)), is_transposed
+
+    def _names_in(self, piece: Graph, repair: Repair) -> list[str]:
+        """For a scale alone, the node whose result it rounds."""
+        writer = self._original.writers.get(repair.theirs)
+        names = [x.name for x in piece.nodes if not self._original.constants.issuperset(x.writes)]
+        return names or ([writer.name] if writer else [])
+
+    def _run(self, piece: Graph, feeds: Mapping[str, Value]) -> Value:
+        try:
+            return self.trials.backend.run(piece, feeds)[piece.output_names[0]]
+        except BackendError:
+            return None
+
+    def _effect(self, theirs: str, got: Value) -> float:
+        """The outputs' error if only this tensor is off."""
+        subject = self._quick
+
+        def rule(step: Step) -> None:
+            subject.compute(step)
+            if theirs in step.written:
+                step.outputs[step.node.outputs.index(theirs)] = cast_like(got, step.written[theirs])
+
+        if theirs in subject.feeds:
+            feeds = {**subject.feeds, theirs: cast_like(got, subject.feeds[theirs])}
+            outputs = outputs_of(replace(subject, feeds=feeds))
+        else:
+            outputs = outputs_of(subject, rule)
+        error = output_error(outputs, self._original.outputs)
+        return error if math.isfinite(error) else 1.0
+
+
+def extents_of(trials: Trials) -> dict[str, tuple[float, float]]:
+    """The range of each of the original's tensors on all sets, with headroom at its open ends."""
+    extents: dict[str, tuple[float, float]] = {}
+    for at in range(len(trials.sets)):
+        subject = trials.subject(trials.right, at)
+        for step in Walk(subject):
+            fed = {name: x for name, x in step.values.items() if name in subject.feeds}
+            for name, value in (fed | step.written).items():
+                if is_float(value) and value.size and np.isfinite(value).all():
+                    # An end that many elements share is a limit, such as a Clip's.
+                    ends = [
+                        float(x) * (_HEADROOM if np.count_nonzero(value == x) <= 2 else 1)
+                        for x in (value.min(), value.max())
+                    ]
+                    known = [*ends, *extents.get(name, ())]
+                    extents[name] = min(known), max(known)
+    return extents
+
+
+def _error(got: Value, expected: Value) -> float:
+    return math.inf if got is None else furthest(got, expected).error
+
+
+def _size(piece: Graph) -> int:
+    """Four-bit levels take a byte each in memory."""
+    return sum(x.nbytes // (2 if "int4" in x.dtype.name else 1) for x in piece.weights.values())

@@ -1,0 +1,1 @@
+"""What a repair did: as data, as JSON and as a page."""

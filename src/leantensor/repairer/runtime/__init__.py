@@ -1,0 +1,1 @@
+"""Edits that take a model round a fault of its runtime."""

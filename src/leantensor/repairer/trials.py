@@ -1,0 +1,98 @@
+"""Run candidate models on the user's inputs, and keep the time."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from leantensor.auditor.checks.conversion.pairing import feeds_for, pair_inputs
+from leantensor.auditor.findings import Progress
+from leantensor.auditor.numerics.deviation import output_error
+from leantensor.auditor.subjects.interface import Values
+from leantensor.auditor.subjects.onnx_model import OnnxSubject
+from leantensor.auditor.subjects.reference import Reference
+from leantensor.auditor.subjects.walking import outputs_of
+from leantensor.backends.runner import Runner
+from leantensor.graph.errors import BackendError
+from leantensor.graph.structure import Graph
+
+MARGIN = 0.9
+"""A search aims this far under the bound, since other inputs and devices round otherwise."""
+
+
+@dataclass
+class Clock:
+    limit: float | None
+    start: float = field(default_factory=time.monotonic)
+    cut_short: bool = False
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.start
+
+    def has_used(self, share: float) -> bool:
+        """Whether a search that may take this share of the limit has to stop."""
+        is_over = self.limit is not None and self.elapsed > share * self.limit
+        self.cut_short |= is_over
+        return is_over
+
+
+@dataclass
+class Trials:
+    """`right` is the model whose outputs count as right; the inputs go by the names of `model`."""
+
+    model: Graph
+    right: Graph
+    sets: Sequence[Values]
+    backend: Runner
+    clock: Clock
+    progress: Progress
+    _expected: dict[int, Values] = field(default_factory=dict)
+
+    def subject(self, graph: Graph, at: int, reference: str = "numpy") -> OnnxSubject:
+        """On "numpy", each result is rounded to its declared type, as on a GPU."""
+        judge = Reference(Runner(reference), self.backend)
+        return OnnxSubject(graph, self._feeds(graph, at), judge, self.backend)
+
+    def only(self, at: int) -> "Trials":
+        return replace(self, sets=[self.sets[at]], _expected={0: self.expected(at)})
+
+    def against(self, right: Graph) -> "Trials":
+        return replace(self, right=right, _expected={})
+
+    def expected(self, at: int) -> Values:
+        """By the output names of `model`."""
+        if at not in self._expected:
+            found = outputs_of(self.subject(self.right, at, "exact"))
+            ours, theirs = self.model.output_names, self.right.output_names
+            pairs = {name: name for name in ours if name in theirs}
+            left, right = ([x for x in names if x not in pairs] for names in (ours, theirs))
+            pairs |= dict(zip(left, right, strict=False))
+            self._expected[at] = {a: found[b] for a, b in pairs.items() if b in found}
+        return self._expected[at]
+
+    def strict_error(self, graph: Graph) -> float:
+        return self.worst(lambda at: outputs_of(self.subject(graph, at)))
+
+    def backend_error(self, graph: Graph) -> float:
+        try:
+            return self.worst(lambda at: self.backend.run(graph, self._feeds(graph, at)))
+        except BackendError:
+            return math.inf
+
+    def worst(self, run: Callable[[int], Values]) -> float:
+        errors = [output_error(run(at), self.expected(at)) for at in range(len(self.sets))]
+        return max(math.inf if math.isnan(x) else x for x in errors)
+
+    def _feeds(self, graph: Graph, at: int) -> Mapping[str, object]:
+        names = pair_inputs(self.model, graph)
+        return feeds_for(graph, {names[n]: x for n, x in self.sets[at].items() if n in names})
+
+
+def shortest_prefix(length: int, is_enough: Callable[[int], bool], clock: Clock) -> int:
+    """How many of some steps to take, if all are enough and none is not. Few are tried first."""
+    low, high = 0, length
+    while high - low > 1 and not clock.has_used(0.7):
+        middle = min(max(4 * low, 4), (low + high) // 2)
+        low, high = (low, middle) if is_enough(middle) else (middle, high)
+    return high
