@@ -1,10 +1,10 @@
 """Audit the models named on the command line, or all, and write the table in docs/zoo.md."""
 
 import json
+import os
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +13,34 @@ from benchmarks.zoo.catalogue import ENTRIES, Entry
 
 PAGE = Path(__file__).parents[2] / "docs" / "zoo.md"
 HEADER = [
-    "| Name | Model | Job | Exporter | Form | Nodes | Verdict | Error | To original | Seconds |",
+    "| Name | Model | Job | Exporter | Form | Nodes | Verdict | Error | To original | CPU s |",
     "|---|---|---|---|---|--:|---|--:|--:|--:|",
 ]
 _START, _END = "<!-- measured -->", "<!-- end -->"
 
 
+def _cpu_seconds() -> float:
+    """Of the processes that have ended. Unlike the clock, it is the same on a busy machine."""
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def audit(entry: Entry) -> tuple[dict[str, Any], float]:
-    """The report, and the seconds that the whole process took. Its text is kept beside it."""
+    """The report, and the CPU seconds that it took. Its text is kept beside it."""
     report = FOLDER / "reports" / f"{entry.name}.json"
     report.parent.mkdir(parents=True, exist_ok=True)
     report.unlink(missing_ok=True)
     command = [sys.executable, "-m", "leantensor", "audit", entry.model(), "--json", report]
     command += ["--inputs", entry.inputs(), "--backend", entry.backend]
     command += ["--original", entry.original()] if entry.original else []
-    log, start = report.with_suffix(".txt"), time.perf_counter()
+    log, start = report.with_suffix(".txt"), _cpu_seconds()
     with log.open("w") as output:
-        subprocess.run(command, stdout=output, stderr=subprocess.STDOUT, check=False)
+        # With one thread, BLAS spends no time spinning.
+        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+        subprocess.run(command, stdout=output, stderr=output, env=environment, check=False)
     if not report.exists():
         sys.exit(f"The audit of {entry.name} wrote no report: see {log}")
-    return json.loads(report.read_text()), time.perf_counter() - start
+    return json.loads(report.read_text()), _cpu_seconds() - start
 
 
 def _worst(report: dict[str, Any], field: str) -> str:
