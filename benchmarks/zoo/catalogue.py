@@ -29,7 +29,7 @@ class Entry(NamedTuple):
     form: str = "float32"
     original: File | None = None
     backend: str = "onnxruntime"
-    verdicts: tuple[str, ...] = ("clean",)  # docs/zoo.md confirms any other
+    verdicts: tuple[str, ...] = ("clean",)
 
     def copy(self, suffix: str, form: str, model: File) -> "Entry":
         """A converted model, to be held to this one."""
@@ -41,6 +41,10 @@ class Entry(NamedTuple):
         self, suffix: str, form: str, convert: Callable[..., File], *arguments: object
     ) -> "Entry":
         return self.copy(suffix, form, convert(f"{self.name}_{suffix}", self.model, *arguments))
+
+    def confirmed(self, verdict: str) -> "Entry":
+        """With a verdict that docs/zoo.md confirms. Other processors may not have the fault."""
+        return self._replace(verdicts=("clean", verdict))
 
     def on_openvino(self) -> "Entry":
         form, backend = f"{self.form}, on OpenVINO", "openvino:precision=f32"
@@ -95,7 +99,9 @@ def _vision() -> Iterator[Entry]:
     yield resnet
     yield resnet.converted("float16", "float16", float16)
     yield resnet.converted("fused", "float32, fused", fused_by_a_session)
-    yield resnet.converted("qoperator", "int8, static operators", static_int8, "QOperator", True)
+    yield resnet.converted(
+        "qoperator", "int8, static operators", static_int8, "QOperator", True
+    ).confirmed("faulty")
     mobile = Entry(
         "mobilenetv3",
         "MobileNetV3-Small, untrained",

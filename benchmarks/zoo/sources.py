@@ -90,10 +90,10 @@ def waveform() -> dict[str, np.ndarray]:
 @arrays
 def kokoro_phonemes() -> dict[str, np.ndarray]:
     table = json.loads(downloaded(_KOKORO, "tokenizer.json")().read_text())["model"]["vocab"]
-    ids = [0, *(table[x] for x in " ".join(PHONEMES.split()[:2])), 0]
-    # A voice is a point in a space of styles, and this one is near its middle.
+    ids = [0, *(table[x] for x in PHONEMES.split()[1]), 0]
+    # A seeded style stands in for a voice file.
     style = np.random.default_rng(0).normal(0, 0.1, (1, 256))
-    return {"input_ids": [ids], "style": np.float32(style), "speed": np.float32([1])}
+    return {"input_ids": [ids], "style": np.float32(style), "speed": np.float32([2])}
 
 
 @model
