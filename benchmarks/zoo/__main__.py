@@ -1,7 +1,6 @@
 """Audit the models named on the command line, or all, and write the table in docs/zoo.md."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -13,34 +12,26 @@ from benchmarks.zoo.catalogue import ENTRIES, Entry
 
 PAGE = Path(__file__).parents[2] / "docs" / "zoo.md"
 HEADER = [
-    "| Name | Model | Job | Exporter | Form | Nodes | Verdict | Error | To original | CPU s |",
-    "|---|---|---|---|---|--:|---|--:|--:|--:|",
+    "| Name | Model | Job | Exporter | Form | Nodes | Verdict | Error | To original |",
+    "|---|---|---|---|---|--:|---|--:|--:|",
 ]
 _START, _END = "<!-- measured -->", "<!-- end -->"
 
 
-def _cpu_seconds() -> float:
-    """Of the processes that have ended. Unlike the clock, it is the same on a busy machine."""
-    times = os.times()
-    return times.children_user + times.children_system
-
-
-def audit(entry: Entry) -> tuple[dict[str, Any], float]:
-    """The report, and the CPU seconds that it took. Its text is kept beside it."""
+def audit(entry: Entry) -> dict[str, Any]:
+    """The JSON report. What the command prints is kept beside it."""
     report = FOLDER / "reports" / f"{entry.name}.json"
     report.parent.mkdir(parents=True, exist_ok=True)
     report.unlink(missing_ok=True)
     command = [sys.executable, "-m", "leantensor", "audit", entry.model(), "--json", report]
     command += ["--inputs", entry.inputs(), "--backend", entry.backend]
     command += ["--original", entry.original()] if entry.original else []
-    log, start = report.with_suffix(".txt"), _cpu_seconds()
+    log = report.with_suffix(".txt")
     with log.open("w") as output:
-        # With one thread, BLAS spends no time spinning.
-        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-        subprocess.run(command, stdout=output, stderr=output, env=environment, check=False)
+        subprocess.run(command, stdout=output, stderr=output, check=False)
     if not report.exists():
         sys.exit(f"The audit of {entry.name} wrote no report: see {log}")
-    return json.loads(report.read_text()), _cpu_seconds() - start
+    return json.loads(report.read_text())
 
 
 def _worst(report: dict[str, Any], field: str) -> str:
@@ -48,14 +39,13 @@ def _worst(report: dict[str, Any], field: str) -> str:
     return f"{max(errors):.2g}" if errors else ""
 
 
-def format_row(entry: Entry, report: dict[str, Any], seconds: float) -> str:
+def format_row(entry: Entry, report: dict[str, Any]) -> str:
     unchecked = sum(node["status"] == "unchecked" for node in report["nodes"])
     cells = (
         *(f"`{entry.name}`", entry.family, entry.job, entry.exporter, entry.form),
         f"{len(report['nodes']):,}",
         f"`{report['verdict']}`" + (f", {unchecked} unchecked" if unchecked else ""),
         *(_worst(report, field) for field in ("error", "error_to_original")),
-        f"{seconds:.0f}",
     )
     return f"| {' | '.join(cells)} |"
 
@@ -77,8 +67,8 @@ def main(names: list[str]) -> None:
     surprises = []
     for name in names or ENTRIES:
         entry = ENTRIES[name]
-        report, seconds = audit(entry)
-        row = format_row(entry, report, seconds)
+        report = audit(entry)
+        row = format_row(entry, report)
         print(row, flush=True)
         publish(name, row)
         surprises += [name] if report["verdict"] not in entry.verdicts else []

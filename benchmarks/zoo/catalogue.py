@@ -85,7 +85,7 @@ def _text() -> Iterator[Entry]:
         sources.t5_encoder_tokens,
     )
     yield flan
-    yield flan.converted("float16", "float16", float16)
+    yield flan.converted("float16", "float16", float16).confirmed("faulty")
     yield Entry("distilgpt2", "DistilGPT2", "text", SCRIPT, models.distilgpt2, sources.gpt2_tokens)
     smol = Entry(
         "smollm2", "SmolLM2-135M, one step", "text", BY_HAND, sources.smollm2, sources.smollm2_step
@@ -111,7 +111,7 @@ def _vision() -> Iterator[Entry]:
         sources.cat_image,
     )
     yield mobile
-    yield mobile.converted("qdq", "int8, static QDQ", static_int8, "QDQ")
+    yield mobile.converted("qdq", "int8, static QDQ", static_int8, "QDQ").confirmed("faulty")
     resnet = Entry("resnet50", "ResNet-50", "vision", DYNAMO, sources.resnet50, sources.cat_pixels)
     yield resnet
     yield resnet.on_openvino()
@@ -133,7 +133,9 @@ def _speech() -> Iterator[Entry]:
     yield whisper
     yield whisper.converted("int8", "int8, dynamic", dynamic_int8)
     yield Entry("wav2vec2", "wav2vec 2.0", "speech", DYNAMO, sources.wav2vec2, sources.waveform)
-    yield Entry("piper", "Piper", "speech", SCRIPT, models.piper, piper_phonemes)
+    yield Entry("piper", "Piper", "speech", SCRIPT, models.piper, piper_phonemes).confirmed(
+        "incomplete"
+    )
     kokoro = Entry("kokoro", "Kokoro", "speech", SCRIPT, sources.kokoro, sources.kokoro_phonemes)
     yield kokoro
     # Two runs draw different noise, so there is no holding it to the original.

@@ -5,6 +5,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from leantensor.arrays.dtypes import Array
 from leantensor.graph.operators.error_models import Call, ErrorModel
+from leantensor.graph.operators.manner import as_terms, sums_plainly
 from leantensor.graph.operators.registry import operator
 
 
@@ -18,7 +19,20 @@ def _frame_length(call: Call) -> float:
     return rounded_angles(2 * bins if call.attributes["onesided"] else bins)
 
 
-@operator("STFT", ErrorModel(growth=_frame_length))
+def _transformed(frames: Array) -> Array:
+    """In the plain manner, the frames are turned in the complex plane and back again.
+
+    Kernels for any length do that (Bluestein's), so their real bins have an imaginary part of
+    the size of a rounding, whose sign moves the phase by 2π.
+    """
+    if not sums_plainly():
+        return np.fft.fft(frames)
+    turn = np.result_type(as_terms(frames.real).dtype, np.complex64).type(np.exp(1j))
+    spectrum = np.fft.fft(frames.astype(turn.dtype) * turn) * turn.conjugate()
+    return spectrum.astype(np.result_type(frames, np.complex64))
+
+
+@operator("STFT", ErrorModel(growth=_frame_length, sums=True))
 def stft(
     signal: Array,
     step: Array,
@@ -37,6 +51,6 @@ def stft(
     if step.item() < 1:
         raise ValueError(f"frame_step is {step.item()}, but must be positive")
     frames = sliding_window_view(signal, size, axis=1)[:, :: int(step.item())]
-    spectrum = np.fft.fft(frames if window is None else frames * window)
+    spectrum = _transformed(frames if window is None else frames * window)
     spectrum = spectrum[..., : size // 2 + 1] if onesided else spectrum
     return np.stack([spectrum.real, spectrum.imag], axis=-1)
