@@ -5,7 +5,8 @@ import pytest
 
 import leantensor as lt
 from tests.graph.building import model, node, tensor
-from tests.graph.operators.nodes import normal, runtime
+from tests.graph.operators.microsoft.checking import judged
+from tests.graph.operators.nodes import bound, normal, runtime
 
 
 def phases():
@@ -38,16 +39,9 @@ def test_the_jumps_are_put_down_to_rounding():
     assert any("sensitive to rounding" in note for note in report.notes)
 
 
-@pytest.mark.parametrize(("leak", "verdict"), [(0, "clean"), (1e-4, "faulty")])
-def test_a_small_fault_in_the_transform_is_still_caught(leak, verdict):
-    window = np.float32(np.hanning(21)[:20])
-    transform = node("STFT", ["x", "step", "window"], ["y"])
-    alone = model([transform], [tensor("x", [1, 500, 1])], ["y"], {"step": 5, "window": window})
-    x = normal(1, 500, 1)
-    (spectrum,) = runtime("STFT", [x, np.array(5), window])
+@pytest.mark.parametrize(("leak", "is_right"), [(0, True), (1e-4, False)])
+def test_a_small_fault_in_a_real_bin_is_still_caught(leak, is_right):
+    inputs = [normal(1, 500, 1), np.array(5), np.float32(np.hanning(21)[:20])]
+    (spectrum,) = runtime("STFT", inputs)
     spectrum[:, :, 0, 1] += leak
-
-    def backend(path, feeds):
-        return {"y": spectrum}
-
-    assert lt.audit(alone, {"x": x}, backend=backend).verdict == verdict
+    assert judged(bound("STFT", inputs), inputs, [spectrum]).is_right == is_right

@@ -29,7 +29,7 @@ def _transformed(frames: Array) -> Array:
         return np.fft.fft(frames)
     turn = np.result_type(as_terms(frames.real).dtype, np.complex64).type(np.exp(1j))
     spectrum = np.fft.fft(frames.astype(turn.dtype) * turn) * turn.conjugate()
-    return spectrum.astype(np.result_type(frames, np.complex64))
+    return np.asarray(spectrum, np.result_type(frames, np.complex64))
 
 
 @operator("STFT", ErrorModel(growth=_frame_length, sums=True))
