@@ -35,9 +35,9 @@ def main() -> None:
             tempfile.TemporaryDirectory() as os.environ["LEANTENSOR_CACHE_DIR"],
             ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
         ):
-            lines = [format_row(suite, row) for row in pool.submit(run_suite, suite).result()]
-        print(*lines, sep="\n", flush=True)
-        publish({suite: lines}, SUITES)
+            rows = pool.submit(run_suite, suite).result()
+        print(*map(format_row, rows), sep="\n", flush=True)
+        publish(suite, rows)
 
 
 if __name__ == "__main__":

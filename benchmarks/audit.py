@@ -1,4 +1,4 @@
-"""Auditing MiniLM, against dumping every tensor."""
+"""Auditing real models, against dumping every tensor and against merely running them."""
 
 import re
 import subprocess
@@ -13,9 +13,14 @@ import numpy as np
 
 from benchmarks.harness import Row, alternate, run
 from benchmarks.models import minilm, token_inputs
+from benchmarks.zoo.sources import whisper_encoder, whisper_features
 
 BIN = Path(sys.executable).parent
 AUDIT = "import sys, leantensor as lt; assert lt.audit(sys.argv[1], sys.argv[2]).verdict == 'clean'"
+RUN_ONCE = """
+import sys, numpy, onnxruntime
+onnxruntime.InferenceSession(sys.argv[1]).run(None, dict(numpy.load(sys.argv[2])))
+"""
 EXPOSE_EVERY_TENSOR = """
 import sys, numpy, onnx, onnxruntime
 model = onnx.load(sys.argv[1])
@@ -54,6 +59,15 @@ def _statuses(pid: int) -> Iterator[str]:
                 yield from _statuses(int(child))
 
 
+def against_one_run(name: str, model: Path, inputs: Path) -> Row:
+    times = alternate(
+        lambda: run(BIN / "leantensor", "audit", model, "--inputs", inputs),
+        lambda: run(sys.executable, "-c", RUN_ONCE, model, inputs),
+        rounds=3,
+    )
+    return Row(f"`leantensor audit`, {name}", "ONNX Runtime, one run", *times, target=0.1)
+
+
 def rows() -> Iterator[Row]:
     from polygraphy.json import save_json
 
@@ -76,6 +90,8 @@ def rows() -> Iterator[Row]:
             rounds=3,
         )
         yield Row("`leantensor audit`, MiniLM 2 × 19", "Polygraphy, two runs", *times, target=1)
+        yield against_one_run("MiniLM 8 × 256", model, folder / "large.npz")
+        yield against_one_run("Whisper-tiny encoder", whisper_encoder(), whisper_features())
         peaks = [
             tree_peak_mib(x, model, folder / "large.npz") for x in (AUDIT, EXPOSE_EVERY_TENSOR)
         ]

@@ -10,18 +10,21 @@ from pathlib import Path
 from benchmarks.harness import Row
 
 DOCS = Path(__file__).parents[1] / "docs"
-HEADER = [
-    "| Suite | Work | Peer | Ours | Theirs | Ratio | Target | Extra memory | Compiling |",
-    "|---" * 9 + "|",
-]
-_START, _END = "<!-- measured -->", "<!-- end -->"
+_COLUMNS = ("Work", "Peer", "Ours", "Theirs", "Ratio", "Extra memory")
+HEADER = [f"| {' | '.join(_COLUMNS)} | Target | Compiling |", "|---" * 8 + "|"]
+# Rows that check how the work scales, or that a mean sums up. They are printed, not published.
+_DETAILS = re.compile(
+    r"ten times|same ids|one tensor|100,000 nodes|shape 10|half a second|the live set|one bag of"
+    r"|(sum|mean)(, bfloat16)?, [\d,]+ × \d+ .*torch `embedding_bag`|`sparse_segment_sum`, geo"
+    r"|unrelated|broadcast|float16 and float32|GiB, float32|channels first"
+)
 # The start of a row's work, with the label that it has in the chart.
 _HEADLINES = {
     "`assert_close`, 2 × 256 MiB, failing": "assert_close, failing, against torch",
     "confusion counts": "confusion counts, against searchsorted",
     "lazy Adam step, 1M × 64, uniform": "lazy Adam step, against SparseAdam",
     "`numpy` backend, MiniLM 4": "MiniLM on NumPy, against onnx.reference",
-    "`leantensor audit`, MiniLM": "audit of MiniLM, against Polygraphy",
+    "`leantensor audit`, MiniLM 2": "audit of MiniLM, against Polygraphy",
     "masked batch norm, forward and backward, channels last": "batch norm, against torch.compile",
     "masked mean over time, channels last": "masked mean, against torch.compile",
     "sparse add, 2M": "sparse add, against SciPy",
@@ -30,33 +33,33 @@ _HEADLINES = {
 }
 
 
-def format_row(suite: str, row: Row) -> str:
-    digits = (0 if x >= 100 else 1 if x >= 10 else 2 for x in (row.ours, row.theirs))
-    times = (f"{x:,.{n}f} {row.unit}" for x, n in zip((row.ours, row.theirs), digits, strict=True))
+def format_row(row: Row) -> str:
+    """For the terminal, with the target."""
     aims = [f"{row.target:.3g}×"] if row.target else []
     aims += [f"{row.most_mib:,.0f} MiB"] if row.most_mib else []
-    cells = (
-        *(suite, row.work, row.peer, *times, f"{row.ratio:.2f}×"),
-        ", ".join(aims) + ("" if row.met else " **missed**"),
-        "" if row.extra_mib is None else f"{row.extra_mib:,.1f} MiB",
-        f"{row.compile_seconds:.1f} s" if row.compile_seconds else "",
-    )
-    return f"| {' | '.join(cells)} |"
+    compiling = f"{row.compile_seconds:.1f} s" if row.compile_seconds else ""
+    return f"{_published(row)} {', '.join(aims)}{' missed' * (not row.met)} | {compiling} |"
 
 
-def publish(measured: dict[str, list[str]], suites: tuple[str, ...]) -> None:
-    """Suites that were not measured keep their rows."""
-    page = DOCS / "benchmarks.md"
-    before, _, rest = page.read_text().partition(_START)
-    old, _, after = rest.partition(_END)
-    lines = [
-        line
-        for suite in suites
-        for line in measured.get(suite) or re.findall(rf"^\| {suite} \|.*", old, re.MULTILINE)
-    ]
-    table = "\n".join([f"Hardware: {_hardware()}.", "", *HEADER, *lines])
-    page.write_text(f"{before}{_START}\n{table}\n{_END}{after}")
-    (DOCS / "images" / "speed.svg").write_text(_chart(lines))
+def _published(row: Row) -> str:
+    digits = (0 if x >= 100 else 1 if x >= 10 else 2 for x in (row.ours, row.theirs))
+    times = (f"{x:,.{n}f} {row.unit}" for x, n in zip((row.ours, row.theirs), digits, strict=True))
+    extra = "" if row.extra_mib is None else f"{row.extra_mib:,.1f} MiB"
+    return f"| {' | '.join((row.work, row.peer, *times, f'{row.ratio:.2f}×', extra))} |"
+
+
+def publish(suite: str, rows: list[Row]) -> None:
+    """Replace the suite's table, or add a section for it."""
+    page, start = DOCS / "benchmarks.md", f"<!-- {suite} -->"
+    text = page.read_text()
+    if start not in text:
+        text += f"\n## {suite.replace('_', ' ').capitalize()}\n\n{start}\n<!-- end -->\n"
+    lines = [line for line in map(_published, rows) if not _DETAILS.search(line)]
+    table = "\n".join([f"| {' | '.join(_COLUMNS)} |", "|---" * len(_COLUMNS) + "|", *lines])
+    before, _, rest = text.partition(start)
+    text = f"{before}{start}\n{table}\n{rest[rest.index('<!-- end -->') :]}"
+    page.write_text(text := re.sub(r"Hardware: .*", f"Hardware: {_hardware()}.", text))
+    (DOCS / "images" / "speed.svg").write_text(_chart(text.splitlines()))
 
 
 def _hardware() -> str:
@@ -68,12 +71,12 @@ def _hardware() -> str:
 
 
 def _chart(lines: list[str]) -> str:
-    cells = [line.split(" | ") for line in lines]
+    cells = [line[2:].split(" | ") for line in lines if line.startswith("| ")]
     bars = [
-        (label, float(row[5].rstrip("×")))
+        (label, float(row[4].rstrip("×")))
         for start, label in _HEADLINES.items()
         for row in cells
-        if row[1].startswith(start)
+        if row[0].startswith(start)
     ]
     even, per_decade, height = 350, 150, 24 * len(bars) + 56
     parts = [

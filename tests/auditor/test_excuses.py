@@ -363,3 +363,45 @@ def test_an_endless_loop_is_refused(condition, monkeypatch):
 def test_minimise_finds_exactly_the_items_that_fail_together(case):
     count, guilty = case
     assert list(minimise(range(count), lambda items: guilty <= set(items))) == sorted(guilty)
+
+
+def test_ties_do_not_excuse_a_step_in_one_direction():
+    names = ["QuantizeLinear", "DequantizeLinear", "MatMul", "QuantizeLinear", "DequantizeLinear"]
+    nodes = [
+        node(x, [f"t{n}", *(["w"] if x == "MatMul" else ["s", "z"])], [f"t{n + 1}"], name=f"n{n}")
+        for n, x in enumerate(names)
+    ]
+    weights = {"w": normal(64, 64) / 8, "s": np.float32(0.05), "z": np.int8(0)}
+    quantised = with_spare_input(model(nodes, [tensor("t0", [8, 64])], ["t5"], weights))
+
+    def shifted(path, feeds):
+        step = np.float32(0.05 * ("spare" in feeds))
+        return {
+            name: x + step if step else x for name, x in lt.GraphModel(path).execute(feeds).items()
+        }
+
+    assert lt.audit(quantised, backend=shifted).verdict == "unexplained"
+    assert lt.audit(quantised, backend="numpy").verdict == "clean"
+
+
+def test_an_exact_tie_must_go_to_even():
+    x, weights = np.float32([0.5, 2.5, 3.2]), {"scale": np.float32(1)}
+    away = replacing("QuantizeLinear", lambda xs, _: [np.floor(xs[0] + 0.5).astype(np.uint8)])
+    case = single("QuantizeLinear", x, weights=weights)
+    assert (blamed(lt.audit(*case, backend=away)), lt.audit(*case).verdict) == (
+        [("op", "n")],
+        "clean",
+    )
+
+
+def test_a_lacking_operator_does_not_excuse_a_false_declaration():
+    nodes = [node("Mystery", ["x"], ["u"], domain="acme"), node("Relu", ["x"], ["y"], name="relu")]
+    outputs = [tensor("y", [4], np.int64), "u"]
+    report = lt.audit(model(nodes, [tensor("x", [4])], outputs, domains=["acme"]))
+    assert blamed(report) == [("model", "relu")]
+
+
+@pytest.mark.parametrize("op_type", ["ReduceSum", "Shape"])
+def test_an_output_of_an_empty_batch_checks_nothing(op_type):
+    report = lt.audit(*single(op_type, np.zeros((0, 4), np.float32)))
+    assert (report.verdict, report.ok) == ("incomplete", False)

@@ -202,3 +202,19 @@ def test_random_nodes_leave_the_rest_compared():
 
     assert audit(build("Sin"), build("Sin")).verdict == "incomplete"
     assert blamed(audit(build("Cos"), build("Sin"))) == [("conversion", "last")]
+
+
+def test_a_quantised_gemm_with_a_small_bias_is_no_break(tmp_path):
+    original = chain([4, 64], ("g", "Gemm", "w", "b"), w=normal(64, 64) / 10, b=normal(64) / 500)
+    assert audit(dynamic(original, tmp_path), original).verdict == "clean"
+
+
+def test_levels_that_keep_a_name_are_no_break(tmp_path):
+    nodes = [
+        node("Gather", ["table", "ids"], ["rows"], name="gather"),
+        node("Transpose", ["rows"], ["turned"], name="turn"),
+        node("MatMul", ["turned", "w"], ["y"], name="product"),
+    ]
+    weights = {"table": normal(50, 32) * 3000, "w": normal(16, 8)}
+    original = model(nodes, [tensor("ids", [16], np.int64)], [tensor("y", [32, 8])], weights)
+    assert audit(dynamic(original, tmp_path), original).verdict == "clean"

@@ -40,11 +40,13 @@ def check_backend(subject: Subject, progress: Progress) -> Generator[Finding, No
         yield from backend_impacts(subject, expected, narrowed[:_MOST_NARROWED_SUSPECTS])
 
     got = trial.got
+    if got is None and any(x.culprit.kind == "model" for x in survey.refusals):
+        return None  # No runtime can run it, so there is no fused run to examine.
     if trial.is_wrong and survey.contradictions:
         undeclared = subject.undeclaring(survey.contradictions)
         if not (again := run_whole(undeclared, survey)).is_wrong:
             yield from _blame_declarations(subject, survey)
-        subject, trial = undeclared, again
+            subject, trial = undeclared, again
     if trial.is_wrong or trial.far_off or _differs_in_doubt(subject, survey, trial):
         yield from _search(subject, survey, trial, blamed, progress)
     return got
@@ -90,8 +92,11 @@ def _search(
 
     def noting(findings: Iterable[Finding]) -> Iterator[Finding]:
         for finding in _noting(blamed, findings):
-            tolerable.difference_update(finding.culprit.nodes if isinstance(finding, Fault) else ())
-            yield finding
+            nodes = finding.culprit.nodes if isinstance(finding, Fault) else []
+            tolerable.difference_update(nodes)
+            # A node that goes wrong only under a false declaration is not the runtime's fault.
+            declared = (x for x in survey.contradictions.values() if x.culprit.nodes == nodes)
+            yield next(declared, finding)
 
     is_rest_right = True
     for is_declared in (False, True) if trial.is_wrong else (False,):
@@ -106,9 +111,8 @@ def _search(
         # Over a whole model, rounding may explain what it does not over a few nodes.
         if (trial.far_off and not is_declared) or not search.the_rest_is_right():
             yield from noting(search.groups())
-            is_rest_right &= (
-                bool(trial.far_off) and not trial.is_wrong
-            ) or search.the_rest_is_right()
+            was_explained = bool(trial.far_off) and not trial.is_wrong
+            is_rest_right &= was_explained or search.the_rest_is_right()
 
     behind_faults = downstream(subject.nodes, blamed)
     is_excused = bool(blamed or survey.unrunnable) if has_failed else behind_faults >= trial.wrong

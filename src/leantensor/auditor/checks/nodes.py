@@ -72,7 +72,7 @@ def check_nodes(
     check, walk, drift = _NodeCheck(seconds), Walk(subject), Drift(subject)
     sizes: dict[Any, int] = {}
     done = 0
-    for window in windows(walk):
+    for window in windows(walk, subject.is_costly):
         for step, answer in replay(subject, window, set(), seconds):
             yield from check.node(subject, step, answer, None)
             for name, text in subject.contradictions(step, sizes).items():

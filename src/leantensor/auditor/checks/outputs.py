@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from leantensor.auditor.checks.nodes import Survey, is_all_nan, is_empty
+from leantensor.auditor.checks.nodes import Survey, is_all_nan
 from leantensor.auditor.findings import Fault, Finding, Remark
 from leantensor.auditor.minimise import minimise
 from leantensor.auditor.numerics.deviation import (
@@ -57,7 +57,9 @@ def run_whole(subject: Subject, survey: Survey) -> Trial:
     unaffected = expected.keys() - downstream(subject.nodes, survey.faulty)
     try:
         runs = subject.run()
-        is_cheap = unaffected and survey.result_bytes <= _MOST_REPEATED_BYTES
+        is_cheap = (
+            unaffected and not subject.is_costly and survey.result_bytes <= _MOST_REPEATED_BYTES
+        )
         repeats = subject.run(unaffected, REPEAT_SECONDS) if is_cheap else []
     except BackendError as error:
         return Trial(None, str(error), {})
@@ -76,7 +78,7 @@ def run_whole(subject: Subject, survey: Survey) -> Trial:
 
 
 def describe_outputs(subject: Subject, survey: Survey, trial: Trial) -> Iterator[Finding]:
-    has_empty_input = any(is_empty(x) or getattr(x, "size", 1) == 0 for x in _fed(subject))
+    has_empty_input = any(getattr(x, "size", 1) == 0 for x in _fed(subject))
     vacuous = 0
     for name in subject.outputs:
         value, outcome = survey.expected.get(name), trial.outcomes.get(name)
@@ -91,8 +93,9 @@ def describe_outputs(subject: Subject, survey: Survey, trial: Trial) -> Iterator
             status, vacuous = "unchecked", vacuous + 1
             reason = "it is all NaN" if is_all_nan(value) else "it is empty, as an input is"
         yield OutputResult(name=name, status=status, error=outcome.deviation.error, reason=reason)
-    if vacuous == len(subject.outputs):
-        yield Remark("On these inputs the outputs hold no numbers to check.", "vacuous")
+    blank = [is_all_nan(x) or getattr(x, "size", 1) == 0 for x in _fed(subject)]
+    if vacuous == len(subject.outputs) or (blank and all(blank)):
+        yield Remark("On these inputs there are no numbers to check.", "vacuous")
     if any(map(has_nan, survey.expected.values())) and not any(map(has_nan, _fed(subject))):
         first = next((x for x in Walk(subject) if any(map(has_nan, x.outputs))), None)
         where = f"; it starts at {first.node.name!r}" if first else ""
@@ -142,7 +145,7 @@ def describe_far_off(subject: Subject, trial: Trial, behind_faults: set[str]) ->
     assert outcome.account
     yield Remark(
         f"The model is sensitive to rounding: output {name!r} is off by "
-        f"{outcome.deviation.error:.2g}, and rounding alone moves it by {outcome.reach:.2g}. "
+        f"{outcome.deviation.error:.2g}, and right kernels move it by {outcome.reach:.2g}. "
         f"The error grows most at {where_error_grows(subject, outcome.account())!r}."
     )
 

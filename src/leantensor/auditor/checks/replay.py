@@ -13,18 +13,19 @@ from leantensor.graph.structure import Value
 
 _WINDOW_BYTES = 48 * 2**20
 _WINDOW_NODES = 256
+_LARGER_IF_COSTLY = 10
 
 # The results of one run or more, or why there are none. None if the backend was not asked.
 Answer = list[Results] | BackendError | None
 
 
-def windows(steps: Iterable[Step]) -> Iterator[list[Step]]:
+def windows(steps: Iterable[Step], is_costly: bool = False) -> Iterator[list[Step]]:
     """Runs of steps that are small enough to hold at once."""
     window: list[Step] = []
-    held = 0
+    held, scale = 0, _LARGER_IF_COSTLY if is_costly else 1
     for step in steps:
         size = count_bytes(step.operands) + 2 * count_bytes(step.results)
-        if window and (held + size > _WINDOW_BYTES or len(window) == _WINDOW_NODES):
+        if window and (held + size > scale * _WINDOW_BYTES or len(window) == scale * _WINDOW_NODES):
             yield window
             window, held = [], 0
         window.append(step)

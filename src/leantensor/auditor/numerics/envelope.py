@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from leantensor.arrays.dtypes import Array
+from leantensor.arrays.dtypes import FLOAT64, Array
 from leantensor.auditor.numerics.deviation import (
     Allowance,
     Deviation,
@@ -43,6 +43,7 @@ QUICK, THOROUGH = 4, 24  # the most noisy runs
 _FEW_ELEMENTS = 4096
 _FEW_NODES = 64
 _MOST_WITNESSED = 512  # nodes in one run; each costs the backend a compilation
+_ENOUGH_TO_POOL = 16
 _JUMP = 2.0**-7  # a larger move is a tie that tipped, and says nothing of other elements
 
 
@@ -134,8 +135,8 @@ class _Spread:
         self.outcome = Outcome("matches" if is_close else "differs", self._deviation)
 
     def may_still_grow(self, run: int) -> bool:
-        """A smooth spread is known after two runs; a near-tie may take many to tip."""
-        return run < 2 or self._excess < 4 or any(x.may_tip for x in self._tensors)
+        """A smooth spread is known after three runs; a near-tie may take many to tip."""
+        return run < 3 or self._excess < 4 or any(x.may_tip for x in self._tensors)
 
     def add_noisy_run(self, value: Value, make: Callable[[], Rule], takes_steps: bool) -> None:
         for tensor, moved in self._beside(value):
@@ -190,7 +191,8 @@ class _Tensor:
     def __init__(self, got: Value, expected: Value, leeway: Leeway) -> None:
         self.got, self.expected, self.centres = got, expected, [expected]
         self._each: Array | None = None
-        self._level = self._largest = self._norm = 0.0
+        self._level = self._largest = self._norm = self._bias = 0.0
+        self._is_stored = bool(leeway.stored)
         self.may_tip = not is_float(expected) or expected.size <= _FEW_ELEMENTS
         if is_float(expected):
             dtype = FORMATS.get(leeway.computed_in or "", expected.dtype)
@@ -220,12 +222,19 @@ class _Tensor:
         self._each = move if self._each is None else np.maximum(self._each, move)
         self._norm = max(self._norm, float(np.linalg.norm(move.ravel())))
         self._largest = max(self._largest, float(move.max(initial=0)) * takes_steps)
+        if takes_steps and not self._is_stored and move.size and moved.dtype != object:
+            self._bias = max(self._bias, _bias(moved, self.expected), self._norm / move.size)
         if is_float(moved) and move.size:
             share = max(_JUMP, 32 * self._limits.eps)
             is_jump = move > share * np.abs(self.expected) + share * self._typical
             is_mask = move > share * self._typical * 2**12
-            smooth = np.where(is_jump | is_mask, 0, move).ravel()
-            self._level = max(self._level, float(np.linalg.norm(smooth)) / math.sqrt(move.size))
+            squares = np.square(np.where(is_jump | is_mask, 0, move)).reshape(-1, *move.shape[-1:])
+            level = math.sqrt(squares.mean())
+            self._level = max(self._level, level)
+            if level and squares.ndim == 2 and min(squares.shape) >= _ENOUGH_TO_POOL:
+                # One draw can be small by luck, but not over a whole row or column.
+                pooled = np.sqrt(np.outer(squares.mean(1), squares.mean(0))) / level
+                self._each = np.maximum(self._each, pooled.reshape(move.shape))
             self.may_tip |= bool(is_jump.any()) and not takes_steps
 
     def measure(self) -> tuple[float, Deviation]:
@@ -244,4 +253,12 @@ class _Tensor:
             root = math.sqrt(centre.size)
             norm += typical * eps * (deviation.size + root * self._typical) + root * self._tiny
         share = deviation.gap / norm if norm else deviation.gap and math.inf
+        if self._bias and not deviation.mismatch:  # Ties tip both ways; a zero point does not.
+            share = max(share, _bias(self.got, centre) / (MARGIN * self._bias))
         return max(deviation.score, share), deviation
+
+
+def _bias(a: Array, b: Array) -> float:
+    with np.errstate(all="ignore"):
+        gaps = np.asarray(a.astype(FLOAT64) - b.astype(FLOAT64))
+        return abs(float(np.where(np.isfinite(gaps), gaps, 0).mean()))

@@ -130,7 +130,7 @@ class Probe:
 class Noise:
     """A rule that computes each node as another right kernel might.
 
-    The first run is the cheapest. Later ones also round the operands of sums, and add plainly.
+    The first two runs are cheap. Later ones also round the operands of sums, and add plainly.
     `computed_in` is a narrower type that the backend is known to use. With `stored`, all operands
     are rounded copies of truer values: by one step of a narrow type, or this many of a wide one.
     """
@@ -169,7 +169,9 @@ class Noise:
         return None
 
     def _manner(self, step: Step) -> Manner:
-        is_plain = self._run % 2 and step.model.sums and not step.model.multiplies
+        is_plain = (
+            self._run and self._run % 2 == 0 and step.model.sums and not step.model.multiplies
+        )
         is_wide = all(x.itemsize == 4 for x in step.operands if is_float(x))
         lean = self._rng.uniform(-_LEAN, _LEAN)
         return Manner(plainly_in=FLOAT32 if is_plain and is_wide else None, lean=lean)
@@ -192,7 +194,7 @@ class Noise:
         if self._stored and (rounds or dtype.itemsize < 4) and not _is_whole(x):
             tiny = underflow(dtype) / 2 / MARGIN * self._rng.choice([-1, 1], x.shape)
             return _as_operand(jitter(x, size, self._rng) + tiny, x, rounds)
-        if dtype != x.dtype or (self._run and rounds and not model.pointwise):
+        if dtype != x.dtype or (self._run > 1 and rounds and not model.pointwise):
             return _as_operand(jitter(x, size, self._rng, dtype), x, rounds)
         return x
 

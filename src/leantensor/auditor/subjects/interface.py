@@ -157,6 +157,11 @@ class Subject(abc.ABC):
         return None
 
     @property
+    def is_costly(self) -> bool:
+        """Whether each run of the backend is so slow that as few as possible should be made."""
+        return False
+
+    @property
     def has_hung(self) -> bool:
         return False
 

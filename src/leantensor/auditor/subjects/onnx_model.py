@@ -132,6 +132,10 @@ class OnnxSubject(Subject):
         return self.runner.advice(format_name) or usual
 
     @property
+    def is_costly(self) -> bool:
+        return self.runner.is_costly
+
+    @property
     def has_hung(self) -> bool:
         return self.runner.deadline.has_passed
 

@@ -101,7 +101,7 @@ def settled_walk(
     for _ in range(_MOST_WALKS):
         walk = TwinWalk(copy, original, matches := Matches(original, names, pinned, banned))
         walk.run(progress)
-        if walk.failed and not banned >= matches.premature:
+        if (walk.failed or walk.breaks) and not banned >= matches.premature:
             banned |= matches.premature
             continue
         found = {

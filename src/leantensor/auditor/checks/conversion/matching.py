@@ -46,6 +46,8 @@ class Matches:
         if len(region.working) > 1 and not region.is_quantised:
             return None
         for theirs in self._names.guesses[name]:
+            if is_float(step.written[name]) != (theirs in self._original.floats):
+                continue  # a quantiser may keep a name for the levels
             writer = self._original.writers.get(theirs)
             has_inputs = writer is not None and writer.inputs == step.node.inputs
             starts = self._original.behind(theirs, self.claimed)[1] | {theirs}
@@ -58,6 +60,8 @@ class Matches:
     def candidates(self, region: Region, name: str, got: Value, bound: str | None) -> list[str]:
         """The likeliest first."""
         first = [bound] if bound else []
+        if bound and not region.only_converts:
+            self.premature |= {self._by_value_alone.get(bound, "")} & region.values.keys()
         if name in region.subject.outputs or name in self._banned:
             return first
         near, named = self._original.nearest(got, region.near), self._names.guesses[name]

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, Array, kind_of
-from leantensor.auditor.numerics.deviation import is_half, sample_places
+from leantensor.auditor.numerics.deviation import is_float, is_half, sample_places
 from leantensor.auditor.numerics.perturbing import has_nan
 from leantensor.auditor.subjects.interface import Results, Step, Subject
 from leantensor.auditor.subjects.walking import Recall, Walk
@@ -25,6 +25,7 @@ class Original:
         self._draws: dict[str, Results | None] = {}
         self._sketches: dict[object, dict[str, Array]] = defaultdict(dict)
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.floats: set[str] = set()
         self.by_chance: set[str] = set()  # the tensors that depend on a random node
         for name in subject.given.keys() - subject.constants:
             self._remember(name, subject.given[name])
@@ -92,6 +93,7 @@ class Original:
 
     def _remember(self, name: str, value: Value) -> None:
         self.shapes[name] = getattr(value, "shape", ())
+        self.floats.update([name] * is_float(value))
         if (sketch := sketch_of(value)) is not None:
             self._sketches[_kind(value)][name] = sketch
 

@@ -24,6 +24,7 @@ from leantensor.auditor.numerics.deviation import (
     are_alike,
     furthest,
     is_float,
+    is_half,
     measure,
     roundoff,
     underflow,
@@ -143,7 +144,8 @@ class TwinWalk:
 
     def _pair(self, region: Region, name: str, got: Value, theirs: str) -> _Pair:
         expected, beyond = self._original.value(theirs), None
-        if region.is_narrow and is_float(got) and is_float(expected) and are_alike(got, expected):
+        has_halves = is_half(got) or (region.is_narrow and not region.is_quantised)
+        if has_halves and is_float(got) and is_float(expected) and are_alike(got, expected):
             places = regions.out_of_range(got, expected)
             if places.any():
                 beyond, expected = places, np.where(places, got, expected)

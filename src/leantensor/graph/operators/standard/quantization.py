@@ -59,6 +59,9 @@ def quantize_linear(
     steps = widen(np.asarray(round_to(x, division) / divisor), FLOAT32)
     offset = _aligned(zero_point, x, axis, block_size)
     if not is_float(zero_point.dtype):
+        # Dividing by a power of two is exact by any formula, so its ties must go to even.
+        if (is_exact := np.frexp(widen(divisor, FLOAT32))[0] == 0.5).any():
+            steps = np.where(is_exact & (np.abs(steps) % 1 == 0.5), np.rint(steps), steps)
         return to_steps(steps, offset, zero_point.dtype, division)
     steps, offset = leaning(steps, divided_in=division), offset.astype(steps.dtype)
     np.add(steps, offset, out=steps, where=offset != 0)  # Adding zero would turn -0 into 0.
