@@ -255,7 +255,7 @@ def fully_sharded(rank, optimiser):
         ours.load_state_dict(saved)
     for sharded, plain in zip(own.parameters(), whole.parameters(), strict=True):
         assert_close(sharded.full_tensor(), plain)
-        for key in ours.state[sharded].keys() - {"step"}:
+        for key in sorted(ours.state[sharded].keys() - {"step"}):  # one order on both ranks
             assert_close(ours.state[sharded][key].full_tensor(), theirs.state[plain][key])
     with pytest.raises(TypeError, match=r"is a DTensor.*full_tensor"):
         lt.compare(own.head.weight, own.head.weight)
