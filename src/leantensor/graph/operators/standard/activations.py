@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from leantensor.arrays.dtypes import FLOAT32, Array
+from leantensor.arrays.dtypes import FLOAT32, Array, DType
 from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.dtypes import widen
 from leantensor.graph.operators.error_models import (
@@ -19,10 +19,12 @@ from leantensor.graph.operators.error_models import (
     normalising,
 )
 from leantensor.graph.operators.manner import (
+    sums_plainly,
     total,
 )
 from leantensor.graph.operators.registry import operator
 from leantensor.kernels.cpu import error_function
+from leantensor.kernels.cpu.row_softmax import row_softmax
 
 
 @operator("Relu", MOVES)
@@ -144,12 +146,21 @@ def _trailing_length(call: Call) -> float:
     return float(math.prod(call.inputs[0].shape[call.attributes["axis"] :]))
 
 
+_LEAST_FOR_A_KERNEL = 2**16  # elements
 # Its exponentials are approximated.
 _SOFTMAX = {"typical": 16, "tabulates": True}
 _LOG_SOFTMAX = {"typical": 16, "near_one": True}
 
 
 @operator("Softmax", normalising(_axis_length, **_SOFTMAX), since=13)
+def softmax_node(x: Array, *, axis: int, work: DType) -> Array:
+    """Attention's scores are a model's largest tensors, so they are not widened first."""
+    is_rows = x.size >= _LEAST_FOR_A_KERNEL and axis in (-1, x.ndim - 1)
+    if is_rows and x.dtype in (FLOAT32, work) and not sums_plainly():
+        return row_softmax(x, work)
+    return softmax(widen(x, work), axis=axis)
+
+
 def softmax(x: Array, *, axis: int) -> Array:
     result: Array = x - x.max(axis, keepdims=True, initial=-np.inf)
     np.exp(result, out=result)
@@ -186,7 +197,9 @@ def _over_trailing_axes(function: Callable[..., Array]) -> Callable[..., Array]:
     return flattened
 
 
-operator("Softmax", normalising(_trailing_length, **_SOFTMAX))(_over_trailing_axes(softmax))
+operator("Softmax", normalising(_trailing_length, **_SOFTMAX))(
+    _over_trailing_axes(lambda rows, axis: softmax_node(rows, axis=axis, work=rows.dtype))
+)
 operator("LogSoftmax", normalising(_trailing_length, **_LOG_SOFTMAX))(
     _over_trailing_axes(log_softmax)
 )

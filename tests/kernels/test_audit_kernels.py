@@ -1,0 +1,80 @@
+"""The kernels behind the audit, against plain NumPy."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from leantensor.kernels.cpu.base.launch import events
+from leantensor.kernels.cpu.plain_product import plain_product
+from leantensor.kernels.cpu.row_softmax import row_softmax
+from leantensor.kernels.cpu.scoring import add_noise, score
+from tests.graph.operators.nodes import bound
+
+# Across the ends of a vector, and of a task.
+SIZES = st.sampled_from([1, 7, 8, 9, 63, 1000, 70_001, 200_003])
+SEEDS = st.integers(0, 99)
+
+
+@given(SIZES, SEEDS, st.booleans(), st.sampled_from([np.float16, np.float32, np.float64]))
+def test_scores(size, seed, has_extras, dtype):
+    rng = np.random.default_rng(seed)
+    got, expected = rng.standard_normal((2, size)).astype(dtype)
+    each, slack = rng.random((2, size)) * has_extras
+    gaps, sizes = np.abs(got.astype(float) - expected), np.abs(expected.astype(float))
+    scores = np.maximum(gaps - slack, 0) / (0.5 * sizes + 0.25 + each)
+    found = score(got, expected, 0.5, 0.25, *((each, slack) if has_extras else (None, None)))
+    wanted = (scores.max(), scores.argmax(), *(np.square(x).sum() for x in (scores, gaps, sizes)))
+    assert found == pytest.approx(wanted, rel=1e-9)
+
+
+@pytest.mark.parametrize("got", [np.nan, np.inf, -np.inf, 1.0])
+@pytest.mark.parametrize("expected", [np.nan, np.inf, -np.inf, 1.0])
+def test_nan_and_infinity_must_agree(got, expected):
+    pair = (np.float32([2] * 9 + [x]) for x in (got, expected))
+    found = score(*pair, 1, 1, None, None)
+    agree = np.array_equal(got, expected, equal_nan=True)
+    assert (found.worst, found.position, found.gap_squares) == (
+        (0, 0, 0) if agree else (np.inf, 9, 0)
+    )
+
+
+@given(SIZES, SEEDS)
+def test_noise_goes_round_its_table_and_spares_exact_values(size, start):
+    rng = np.random.default_rng(0)
+    values, noise = rng.standard_normal(size), rng.uniform(-1, 1, 101)
+    values[::3] = [1, 0.5, np.inf][start % 3]
+    noisy = add_noise(values, np.resize(noise, 109), start, 0.01, 2.0**26 + 1, 1e300)
+    wanted = values * (1 + 0.01 * noise[(start + np.arange(size)) % 101])
+    wanted[::3] = values[::3]
+    np.testing.assert_allclose(noisy, wanted, rtol=1e-14)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("shapes", [((5, 70), (70, 9)), ((2, 1, 3, 40), (4, 40, 17)), ((9,), (9,))])
+def test_a_plain_product_is_the_plain_loop(dtype, shapes):
+    a, b = (np.random.default_rng(0).standard_normal(x).astype(dtype) for x in shapes)
+    terms = a * b if a.ndim == 1 else a[..., None, :] * b.swapaxes(-1, -2)[..., None, :, :]
+    wanted = np.add.accumulate(terms, -1)[..., -1]
+    np.testing.assert_array_equal(plain_product(a, b, np.dtype(dtype)), wanted, strict=True)
+
+
+@pytest.mark.parametrize("width", [1, 7, 8, 9, 1500])
+@pytest.mark.parametrize(("work", "tolerance"), [(np.float32, 1e-5), (np.float64, 1e-14)])
+def test_row_softmax(width, work, tolerance):
+    x = np.random.default_rng(0).standard_normal((60, width), np.float32) * 5 - 100
+    x[0, -1], x[1, 0], x[2], x[3, 1:] = np.nan, np.inf, -np.inf, -np.inf
+    with np.errstate(all="ignore"):
+        terms = np.exp(x.astype(float) - x.max(1, keepdims=True))
+        wanted = terms / terms.sum(1, keepdims=True)
+    np.testing.assert_allclose(row_softmax(x, np.dtype(work)), wanted, rtol=tolerance)
+
+
+@pytest.mark.parametrize(("rows", "axis", "launches"), [(300, -1, 1), (3, -1, 0), (300, 0, 0)])
+def test_large_rows_take_the_softmax_kernel(rows, axis, launches):
+    def count():
+        return sum(events["_softmax", path] for path in ("serial", "pool", "openmp"))
+
+    x, before = np.zeros((rows, 256), np.float32), count()
+    (result,) = bound("Softmax", [x], axis=axis).run_exact([x])
+    assert (result[0, 0], count() - before) == (np.float32(1 / x.shape[axis]), launches)
