@@ -4,7 +4,7 @@ BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: demo test test-nodes lint check-wheel check-git bench zoo bench-gpu examples
+.PHONY: demo test test-nodes test-torch-audit lint check-wheel check-git bench zoo bench-gpu examples
 
 demo: .venv/has-onnxruntime
 	$(BIN)/leantensor demo
@@ -14,6 +14,10 @@ test: lint .venv/node_modules/onnxruntime-web
 
 test-nodes: .venv/has-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/auditor/onnx_node_cases.py
+
+# These run Inductor or download a model.
+test-torch-audit: .venv/has-models
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/torch_audit/slow
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

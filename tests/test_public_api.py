@@ -20,6 +20,7 @@ MODULES = [
     "leantensor.masked",
     "leantensor.ops",
     "leantensor.optim",
+    "leantensor.torch",
     "leantensor.torch.distributed",
     "leantensor.torch.nn",
     "leantensor.torch.optim",

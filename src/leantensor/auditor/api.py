@@ -140,8 +140,8 @@ def run_audit(
             graph.nodes,
             gate=gate,
             original_graph=source.nodes if source else (),
-            model=_label(model),
-            original=None if original is None else _label(original),
+            model=label_of(model),
+            original=None if original is None else label_of(original),
             backend=runner.spec,
             backend_version=version,
             reference=reference,
@@ -218,5 +218,5 @@ def _setting_aside(
             yield finding
 
 
-def _label(model: ModelSource) -> str:
+def label_of(model: ModelSource) -> str:
     return os.fspath(model) if isinstance(model, str | os.PathLike) else "<ModelProto>"

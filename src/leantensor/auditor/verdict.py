@@ -182,7 +182,7 @@ def _explained(
     return replace(
         culprit,
         original_nodes=names,
-        module=culprit.module or found[0][0] or found[1][0],
+        module=(found[0][0] or found[1][0]) if culprit.module is None else culprit.module,
         source=culprit.source or found[0][1] or found[1][1],
         advice=culprit.advice or for_culprit(culprit),
     )

@@ -65,6 +65,13 @@ def audit(
     original: Annotated[
         Path | None, typer.Option(metavar="MODEL", help="The model that this one was made from.")
     ] = None,
+    module: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE.py:FUNCTION",
+            help="Returns the PyTorch module that MODEL was exported from, and its arguments.",
+        ),
+    ] = None,
     shape: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=2x128", help="The shape of a generated input. Repeatable."),
@@ -97,6 +104,7 @@ def audit(
     from leantensor.auditor.report.page import render_page
     from leantensor.auditor.report.reproducers import check_folder, write_reproducers
     from leantensor.cli.audit_view import show_report
+    from leantensor.cli.module_builder import Builder
     from leantensor.files.input_paths import files_of_inputs
     from leantensor.files.onnx_models import files_of_model
     from leantensor.files.termination import unwinding_on_termination
@@ -104,10 +112,14 @@ def audit(
 
     shapes = dict(map(_parse_shape, shape or ()))
     gate = Gate(max_error, strict, time_limit)
+    others: dict[str, object] = {"inputs": inputs, "original": original, "shape": shape}
+    others |= {"expected": expected, "time-limit": time_limit, "reference": reference != "exact"}
+    builder = None if module is None else Builder.parse(module, others)
     check_destinations(
         {"--json": json, "--html": html},
         {
             "MODEL": lambda: files_of_model(model),
+            "--module": lambda: [builder.file] if builder else (),
             "--original": lambda: files_of_model(original) if original else (),
             "--inputs": lambda: files_of_inputs(inputs or ()),
             "--expected": lambda: files_of_inputs(expected or (), "output"),
@@ -122,9 +134,12 @@ def audit(
     with progress_bar(logs=True) as progress:
         given, saved = inputs or None, expected or None
         try:
-            report = run_audit(
-                model, given, backend, reference, original, shapes, seed, progress, saved, gate
-            )
+            if builder:
+                report = builder.audit(model, backend, progress, gate)
+            else:
+                report = run_audit(
+                    model, given, backend, reference, original, shapes, seed, progress, saved, gate
+                )
         except KeyboardInterrupt as interrupt:
             if not hasattr(interrupt, "report"):
                 raise

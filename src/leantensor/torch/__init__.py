@@ -1,6 +1,9 @@
-"""PyTorch modules and optimisers: see `leantensor.torch.nn` and `leantensor.torch.optim`."""
+"""Audits of PyTorch modules. For layers and optimisers see `leantensor.torch.nn` and `.optim`."""
 
 # Programs that hold our operators, as older releases exported them, load once these are imported.
 import leantensor.dispatch.torch_front_end
 import leantensor.masked._declarations
 import leantensor.segment.declarations  # noqa: F401
+from leantensor.torch.auditing.api import audit_compile, audit_export
+
+__all__ = ["audit_compile", "audit_export"]

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import asdict, replace
+from pathlib import Path
 
 from leantensor.auditor.report.data import ReportData
 from leantensor.auditor.report.page import render_notebook, render_page
@@ -29,6 +30,12 @@ class AuditReport(ReportData):
         if path is not None:
             write_text(path, text)
         return text
+
+    def write_reproducers(self, path: str | os.PathLike[str]) -> list[Path]:
+        """Write a new folder with a script for each culprit that has one, and return those."""
+        from leantensor.auditor.report import reproducers  # slow to import
+
+        return reproducers.write_reproducers(self, path).folders
 
     def _repr_html_(self) -> str:
         return render_notebook(self)

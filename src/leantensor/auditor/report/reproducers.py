@@ -125,7 +125,7 @@ def _publish(parent: Path, name: str, files: Iterator[tuple[str, bytes]]) -> Pat
 
 
 def _files(report: ReportData, culprit: Culprit, evidence: Evidence) -> Iterator[tuple[str, bytes]]:
-    model = _typed_model(evidence)
+    model = typed_model(evidence)
     yield "model.onnx", model.SerializeToString()
     for role, declared, values in _roles(evidence, model):
         for n, info in enumerate(declared):
@@ -145,7 +145,7 @@ def _files(report: ReportData, culprit: Culprit, evidence: Evidence) -> Iterator
     yield "README.txt", readme.encode(errors="backslashreplace")
 
 
-def _typed_model(evidence: Evidence) -> ModelProto:
+def typed_model(evidence: Evidence) -> ModelProto:
     """ONNX's checker wants each output's type and rank. Sizes stay open."""
     model = to_proto(evidence.piece)
     inferred = shape_inference.infer_shapes(model).graph.output

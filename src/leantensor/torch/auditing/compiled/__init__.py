@@ -1,0 +1,1 @@
+"""Hold `torch.compile` to the eager code."""

@@ -1,0 +1,1 @@
+"""An eager run, recorded as a graph that the auditor can walk."""

@@ -1,0 +1,1 @@
+"""Hold an ONNX graph to the module that it was exported from."""
