@@ -405,3 +405,17 @@ def test_a_lacking_operator_does_not_excuse_a_false_declaration():
 def test_an_output_of_an_empty_batch_checks_nothing(op_type):
     report = lt.audit(*single(op_type, np.zeros((0, 4), np.float32)))
     assert (report.verdict, report.ok) == ("incomplete", False)
+
+
+def test_chaos_is_sensitivity_and_hides_no_fusion():
+    """Each round triples the error, so the last tensor has nothing left of the first."""
+    nodes = []
+    for n in range(40):
+        nodes.append(node("Mul", [f"t{n}", "k"], [f"m{n}"], name=f"mul{n}"))
+        nodes.append(node("Sin", [f"m{n}"], [f"t{n + 1}"], name=f"sin{n}"))
+    nodes.append(node("Tan", ["t40"], ["y"]))
+    chaotic = model(nodes, [tensor("t0", [5000])], ["y"], {"k": np.float32(6.1)})
+    report = lt.audit(chaotic)
+    assert (report.verdict, "sensitive to rounding" in report.notes[0]) == ("clean", True)
+    report = lt.audit(chaotic, backend=editing(fuses("Mul", "Sin", "Cos", only="t17")))
+    assert blamed(report) == [("fusion", "mul16", "sin16")]

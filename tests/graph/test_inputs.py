@@ -1,10 +1,12 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
+import leantensor as lt
 from leantensor.graph.inputs import check_inputs, generate_inputs
 from leantensor.graph.loading import load_graph
-from tests.graph.building import model, node, tensor
+from tests.graph.building import dense_layer, model, node, tensor
 
 
 def taking(*inputs, nodes=(), weights=None):
@@ -140,3 +142,11 @@ def test_bad_shapes(shapes, message):
 def test_an_input_of_unknown_rank_needs_a_shape():
     with pytest.raises(ValueError, match="no shape for input 'x'"):
         generate_inputs(taking(tensor("x")))
+
+
+def test_a_tensor_that_was_fed_can_still_be_resized_and_a_freed_one_is_refused():
+    x, layer = torch.ones(2, 4), lt.GraphModel(dense_layer())
+    layer.execute({"x": x})
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"input 'x'.*storage"):
+        layer.execute({"x": x})

@@ -26,7 +26,7 @@ from leantensor.auditor.verdict import collect, decide
 from leantensor.backends.resolving import is_installed
 from leantensor.backends.runner import BackendFunction, Runner
 from leantensor.graph.loading import ModelSource, load_graph
-from leantensor.graph.structure import Graph, describe_value
+from leantensor.graph.structure import Graph, copy_value, describe_value
 
 NO_RUNTIME = (
     "No runtime was tested, only the built-in numpy backend. To test one: pip install onnxruntime"
@@ -119,7 +119,8 @@ def run_audit(
         with runners:  # on the thread that uses them, which may outlast the time limit
             for at, (label, load) in enumerate(sets):
                 progress("replaying nodes", 0, len(graph.nodes))
-                feeds = load()
+                # Copied, since the report keeps some of them as evidence.
+                feeds = {name: copy_value(x) for name, x in load().items()}
                 subject = OnnxSubject(graph, feeds_for(graph, feeds), judge, runner)
                 found = _check(subject, source, feeds, saved[at], waiting[at], own_faults, progress)
                 collect((_labelled(x, label) for x in found), findings)

@@ -1,14 +1,13 @@
 """Check the inputs that a user gives, and bring them into the form that backends take."""
 
-import sys
 import warnings
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from leantensor.arrays.dtypes import Array
+from leantensor.arrays.views import as_numpy, is_tensor
 from leantensor.graph.errors import list_names, one_line
 from leantensor.graph.generating import generate_inputs
 from leantensor.graph.shapes import SymbolicSizes, unknown_input
@@ -106,15 +105,7 @@ def _check_tensor(spec: TensorSpec, value: Any) -> Array:
 
 
 def _as_array(value: Any) -> Array:
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(value, torch.Tensor):
-        return np.asarray(value)
-    tensor = value.detach().resolve_conj().resolve_neg()
-    narrow_type = getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None)
-    if narrow_type is None:
-        return np.asarray(tensor.numpy())
-    bits = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.uint8)
-    return np.asarray(bits.numpy().view(narrow_type))
+    return as_numpy(value, "it") if is_tensor(value) else np.asarray(value)
 
 
 def _check_strings(spec: TensorSpec, array: Array) -> Array:

@@ -1,5 +1,7 @@
 """The weights of a graph that is to be run."""
 
+import mmap
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -59,3 +61,16 @@ def _map_file(path: Path) -> Array:
     if path.stat().st_size == 0:  # An empty file cannot be mapped.
         return np.empty(0, np.uint8)
     return np.asarray(np.memmap(path, np.uint8, mode="r"))
+
+
+def release_pages(weights: Iterable[Array]) -> None:
+    """Give back the memory of those that are mapped from files. They are read again when needed."""
+    mappings: dict[int, object] = {}
+    for owner in weights:
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, np.memmap) and owner.mode == "r" and hasattr(mmap, "MADV_DONTNEED"):
+            mappings[id(owner.base)] = owner.base
+    for mapping in mappings.values():
+        if isinstance(mapping, mmap.mmap):
+            mapping.madvise(mmap.MADV_DONTNEED)

@@ -17,6 +17,7 @@ from leantensor.auditor.subjects.interface import Subject, Values
 from leantensor.auditor.subjects.walking import downstream
 
 _MOST_NARROWED_SUSPECTS = 6  # each costs the backend one more compilation
+_FEW_NODES = 64
 _UNEXPLAINED = "No culprit accounts for all that is wrong with the outputs."
 
 
@@ -110,8 +111,8 @@ def _search(
             yield from noting(_look_again(variant, blamed, is_declared, seconds, progress))
         # Over a whole model, rounding may explain what it does not over a few nodes.
         if (trial.far_off and not is_declared) or not search.the_rest_is_right():
-            yield from noting(search.groups())
             was_explained = bool(trial.far_off) and not trial.is_wrong
+            yield from noting(search.groups(_FEW_NODES if was_explained else math.inf))
             is_rest_right &= was_explained or search.the_rest_is_right()
 
     behind_faults = downstream(subject.nodes, blamed)

@@ -69,7 +69,7 @@ class GroupSearch:
             self._verdicts[rest] = self._try(rest, THOROUGH) is None
         return self._verdicts[rest]
 
-    def groups(self) -> Iterator[Finding]:
+    def groups(self, most_nodes: float = math.inf) -> Iterator[Finding]:
         nodes, size, found = self._usable(self._subject.nodes), _FIRST_WINDOW, 0
         while True:
             found_before = found
@@ -81,7 +81,8 @@ class GroupSearch:
                     if found == _MOST_GROUPS:
                         yield Remark(f"The search for fused groups stopped at {_MOST_GROUPS}.")
                         return
-            if size >= len(nodes) or (found > found_before and self.the_rest_is_right()):
+            is_last = size >= min(len(nodes), most_nodes)
+            if is_last or (found > found_before and self.the_rest_is_right()):
                 return
             size *= 4
 

@@ -228,6 +228,8 @@ class _Tensor:
             share = max(_JUMP, 32 * self._limits.eps)
             is_jump = move > share * np.abs(self.expected) + share * self._typical
             is_mask = move > share * self._typical * 2**12
+            if is_jump.mean() > 0.5 and move.size > _FEW_ELEMENTS and not takes_steps:
+                is_jump = is_mask = np.zeros_like(is_jump)  # most moved: it is the spread, no tie
             squares = np.square(np.where(is_jump | is_mask, 0, move)).reshape(-1, *move.shape[-1:])
             level = math.sqrt(squares.mean())
             self._level = max(self._level, level)

@@ -21,6 +21,7 @@ from leantensor.graph.executor import Plan
 from leantensor.graph.iterations import limiting_iterations
 from leantensor.graph.pieces import cut, rename_node
 from leantensor.graph.structure import Graph, Node, TensorSpec, Value
+from leantensor.graph.weights import release_pages
 
 # Where a runtime has to supply values, each iteration costs it a compilation.
 _MOST_BORROWED_ITERATIONS = 256
@@ -72,6 +73,7 @@ class OnnxSubject(Subject):
         return OnnxSubject(graph, feeds, self.reference, self.runner, declared=self.declared)
 
     def run(self, watched: Collection[str] = (), seconds: float = 0.0) -> list[dict[str, Value]]:
+        release_pages(self.graph.weights.values())  # the runtime is about to load its own copy
         if watched and seconds:
             return self.runner.run_repeatedly(self.graph, self.feeds, watched, seconds)
         return [self.runner.run(self.graph, self.feeds)]
