@@ -11,6 +11,7 @@ from benchmarks.publishing import HEADER, format_row, publish
 
 SUITES = (
     "audit",
+    "repair",
     "comparison",
     "diff",
     "segment",

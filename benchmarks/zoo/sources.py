@@ -131,6 +131,7 @@ t5 = pretrained("t5", "T5ForConditionalGeneration", _T5, t5_tokens, "logits")
 flan_t5_encoder = pretrained(
     "flan_t5_encoder", "T5EncoderModel", "google/flan-t5-small", t5_encoder_tokens, _HIDDEN
 )
+t5_encoder = pretrained("t5_encoder", "T5EncoderModel", _T5, t5_encoder_tokens, _HIDDEN)
 whisper_encoder = pretrained(
     "whisper_encoder", "WhisperModel", _WHISPER, whisper_features, _HIDDEN, part=lambda x: x.encoder
 )

@@ -85,6 +85,21 @@ def test_only_the_faulty_call_of_a_function_changes(tmp_path):
     assert error(by_onnxruntime(mended, feeds), by_reference(model, feeds)) == 0
 
 
+def test_a_fault_in_a_branch_is_mended_for_every_size(tmp_path):
+    model = parse("""
+        g (float[1, 2, h, w] x, bool c) => (float[1, 2, a, b] y) {
+            y = If(c) <else_branch = no () => (float[1, 2, a, b] q) { q = Neg(x) },
+                then_branch = yes () => (float[1, 2, a, b] p) {
+                    p = MaxPool<auto_pad = "SAME_UPPER", dilations = [2, 2], strides = [2, 2],
+                        kernel_shape = [3, 3]>(x) }>
+        }""")
+    feeds = {"x": normal(1, 2, 7, 8), "c": np.array(True)}
+    report = lt.repair(model, feeds, output=tmp_path / "out.onnx")
+    assert (report.ok, report.changes[0].nodes) == (True, ["If_0/then_branch/MaxPool_0"])
+    feeds["x"] = normal(1, 2, 10, 5)
+    assert error(by_onnxruntime(tmp_path / "out.onnx", feeds), by_reference(model, feeds)) == 0
+
+
 def reformed(edit, model, feeds):
     """The model with one remedy applied to its last node."""
     graph, exact = load_graph(model), Runner("exact")

@@ -288,6 +288,7 @@ def _remaining(
         found.append("The time ran out before the audit could prove the result.")
     elif not (report.ok or found):
         reasons = [f"output {x.name!r}: {x.reason}" for x in report.outputs if x.reason]
+        reasons += [f"node {x.name!r}: {x.reason}" for x in report.unchecked[:1]]
         found += report.failures or [f"The audit is {report.verdict}.", *reasons[:_MOST_LISTED]]
     return found + ([f"onnx.checker refuses the model: {problem}"] if problem else [])
 

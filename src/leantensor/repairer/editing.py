@@ -14,8 +14,8 @@ from leantensor.repairer.storage import copy_of, tensor_of
 Item = TypeVar("Item")
 
 _FIRST_OPSET_WITH_AXES_AS_INPUT = {"ReduceSum": 13, "Squeeze": 13, "Unsqueeze": 13}
-_LISTED = {"value_float": np.float32, "value_floats": np.float32}
-_LISTED_INTEGERS = {"value_int": np.int64, "value_ints": np.int64}
+_FIRST_IR_WITH_CONSTANT_WEIGHTS = 4  # Before, each had to be an input too.
+_LISTED = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 
 class InapplicableError(Exception):
@@ -54,8 +54,8 @@ def constant_of(value: ir.Value | None) -> Array | None:
         for name, attribute in node.attributes.items():
             if name == "value" and not attribute.is_ref():
                 return attribute.as_tensor().numpy()
-            if name in _LISTED | _LISTED_INTEGERS and not attribute.is_ref():
-                return np.array(attribute.value, {**_LISTED, **_LISTED_INTEGERS}[name])
+            if name in _LISTED and not attribute.is_ref():
+                return np.array(attribute.value, _LISTED[name])
     return None
 
 
@@ -138,7 +138,12 @@ class Editor:
                 pending += filter(None, node.inputs)
                 graph.remove(node, safe=True)
         scopes.merge_calls(self.model)
-        self.model.ir_version = max(self.model.ir_version, 4)  # before, a weight was also an input
+        graph = self.model.graph
+        has_new_weights = not all(x.is_graph_input() for x in graph.initializers.values())
+        if self.model.ir_version < _FIRST_IR_WITH_CONSTANT_WEIGHTS and has_new_weights:
+            self.model.ir_version = _FIRST_IR_WITH_CONSTANT_WEIGHTS
+            for value in [x for x in graph.inputs if x.is_initializer()]:
+                graph.inputs.remove(value)
         return self.model
 
 

@@ -79,7 +79,8 @@ class Planner:
         spans, fed = set(kept), set[str]()
         for name, seen in self.nodes.items():
             writers = (self._writers[x].node.name for x in seen.reads if x in self._writers)
-            if only_moves(seen) and all(x in spans or x in fed for x in writers):
+            is_moving = only_moves(seen) or seen.node.op_type == "Cast"
+            if is_moving and all(x in spans or x in fed for x in writers):
                 fed.add(name)
         for name, seen in reversed(self.nodes.items()):
             wanted = [x.node.name in spans for y in seen.writes for x in self._readers[y]]

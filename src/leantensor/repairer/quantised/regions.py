@@ -225,7 +225,7 @@ class Surveyor:
 
 
 def extents_of(trials: Trials) -> dict[str, tuple[float, float]]:
-    """The range of each of the original's tensors on all sets, with headroom at its open ends."""
+    """The range of each of the original's tensors on all sets, with headroom."""
     extents: dict[str, tuple[float, float]] = {}
     for at in range(len(trials.sets)):
         subject = trials.subject(trials.right, at)
@@ -233,11 +233,9 @@ def extents_of(trials: Trials) -> dict[str, tuple[float, float]]:
             fed = {name: x for name, x in step.values.items() if name in subject.feeds}
             for name, value in (fed | step.written).items():
                 if is_float(value) and value.size and np.isfinite(value).all():
-                    # An end that many elements share is a limit, such as a Clip's.
-                    ends = [
-                        float(x) * (_HEADROOM if np.count_nonzero(value == x) <= 2 else 1)
-                        for x in (value.min(), value.max())
-                    ]
+                    # A scale that stands in for a Clip must not reach past it.
+                    room = 1 if step.node.op_type == "Clip" else _HEADROOM
+                    ends = room * float(value.min()), room * float(value.max())
                     known = [*ends, *extents.get(name, ())]
                     extents[name] = min(known), max(known)
     return extents

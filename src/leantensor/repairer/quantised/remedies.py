@@ -25,7 +25,7 @@ from leantensor.repairer.quantised import rounding
 
 FULL_SPAN, REDUCED_SPAN = 127, 63
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
-_LEAST_USED_SHARE = 0.25  # of a scale's range, below which it is too coarse
+_LEAST_USED_SHARE = 0.2  # of a scale's range, below which it is too coarse
 _SMALL_BLOCK = 32
 
 
@@ -210,11 +210,14 @@ def recalibrated(site: Site, editor: Editor, most: int) -> None:
     old, zero = (given(constant_of(operand(quantise, at))) for at in (1, 2))
     require(old.size == 1 and zero.dtype.kind in "iu")
     low, high = given(site.extent)
-    scale, new_zero = rounding.covering(low, high, zero.dtype)
     limits = np.iinfo(zero.dtype)
     least, largest = (float(old.item()) * (x - zero.item()) for x in (limits.min, limits.max))
-    is_same = all(np.array_equal(given(constant_of(x.inputs[1])), old) for x in readers)
-    require(low < least or high > largest or scale < _LEAST_USED_SHARE * old.item() or not is_same)
+    # The calibration saw more inputs than these, so its range is given up only if it is far off.
+    if low >= least and high <= largest and high - low < _LEAST_USED_SHARE * (largest - least):
+        low, high = max(2 * low, least), min(2 * high, largest)
+    else:
+        low, high = min(low, least), max(high, largest)
+    scale, new_zero = rounding.covering(low, high, zero.dtype)
     if zero.dtype.kind == "i" and not zero.item():  # Some runtimes take only symmetric scales.
         scale, new_zero = max(high, -low) / limits.max or scale, 0
     arrays = np.full(old.shape, scale, old.dtype), np.full(zero.shape, new_zero, zero.dtype)

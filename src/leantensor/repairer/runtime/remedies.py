@@ -169,8 +169,13 @@ def resize_by_matrices(site: Site) -> None:
     """Resizing is linear along each axis, so the reference's answer to an identity is a matrix."""
     b, step, sizes = site.build, site.step, given(site.shape)
     require(is_float(site.x) and len(step.constants) == len(step.node.reads) - 1)
-    result = site.input(0)
-    for axis, (old, new) in enumerate(zip(site.x.shape, step.outputs[0].shape, strict=True)):
+    result, is_to_sizes = site.input(0), operand(site.node, 3) is not None
+    pairs = list(enumerate(zip(site.x.shape, step.outputs[0].shape, strict=True)))
+    # An open axis that keeps its size here must keep it on all inputs.
+    scaled = None if is_to_sizes else np.count_nonzero(step.operands[-1] != 1)
+    is_fixed = all(isinstance(x, int) for x in sizes)
+    require(is_fixed or scaled == sum(old != new for _, (old, new) in pairs))
+    for axis, (old, new) in pairs:
         if old != new:
             require(sizes[axis] == old <= _MOST_MATRIX_ROWS)
             order = list(range(site.x.ndim))

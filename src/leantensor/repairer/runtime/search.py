@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from leantensor.backends.runner import BackendFunction, Runner, count_bytes
 from leantensor.backends.specs import format_spec, name_in
 from leantensor.graph.errors import BackendError, ModelError
 from leantensor.graph.inferring import infer_types
-from leantensor.graph.serializing import to_proto
+from leantensor.graph.serializing import to_proto, with_outputs
 from leantensor.graph.structure import Graph, TensorSpec
 from leantensor.repairer.editing import Editor, InapplicableError, given
 from leantensor.repairer.report.data import Log
@@ -76,7 +76,7 @@ def work_round_faults(
                 continue
             fault = _blamed_again(culprit, faults)
             if fault is None and evidence and known >= {x.name for x in evidence.piece.nodes}:
-                piece = _Piece(culprit, evidence, types, backend, trials)
+                piece = _Piece(culprit, _as_used(evidence, graph), types, backend, trials)
                 faults.append(fault := _Fault(culprit, piece.remedies(), piece.why_not))
                 if tuple(culprit.op_types) not in advised:
                     advised.add(tuple(culprit.op_types))
@@ -84,14 +84,18 @@ def work_round_faults(
             if fault and not fault.is_hopeless:
                 # A narrower type is the runtime's choice for many nodes, and not one node's fault.
                 is_local = culprit.kind != "precision" or len(culprit.nodes) <= _MOST_ROUNDS // 2
-                fault.edit = next(fault.options, None) if is_local else None
+                fitting = (x for x in fault.options if _fits(x, model))
+                fault.edit = next(fitting, None) if is_local else None
                 fault.is_hopeless = fault.edit is None
         edits = [x.edit for x in faults if x.edit]
         if edits == applied:
             break
         editor, applied = Editor(model), edits
         for edit in edits:
-            edit.apply(editor)
+            with suppress(
+                InapplicableError
+            ):  # The audit tells if two edits got in each other's way.
+                edit.apply(editor)
         report = audit_again(mended := editor.finish())
     for edit in applied:
         log.record(edit.text, edit.node)
@@ -99,6 +103,25 @@ def work_round_faults(
         if fault.is_hopeless:
             log.remaining.append(f"{fault.culprit.nodes[0]} is not mended: {fault.why_not()}")
     return mended, report
+
+
+def _as_used(evidence: Evidence, graph: Graph) -> Evidence:
+    """Without the results that nothing reads, such as a cell state, which a remedy may spoil."""
+    unread = {name for node in graph.nodes for name in node.writes}
+    unread.difference_update(graph.output_names, *(node.reads for node in graph.nodes))
+    expected = {name: x for name, x in evidence.expected.items() if name not in unread}
+    if not expected:
+        return evidence
+    return replace(evidence, piece=with_outputs(evidence.piece, list(expected)), expected=expected)
+
+
+def _fits(edit: Edit, model: ir.Model) -> bool:
+    """What is a constant in a piece may be computed in the whole."""
+    try:
+        edit.apply(Editor(model))
+    except InapplicableError:
+        return False
+    return True
 
 
 def _blamed_again(culprit: Culprit, faults: Sequence[_Fault]) -> _Fault | None:
@@ -224,7 +247,7 @@ class _Piece:
                 if error > 0 and error >= self.culprit.error / 2:
                     return False
             report = audit(to_proto(graph), dict(feeds), backend=backend)
-        except BackendError:
+        except (BackendError, ModelError):
             return False
         return report.ok and all(x.status != "unchecked" for x in report.outputs)
 
