@@ -79,3 +79,14 @@ def test_in_float32(op_type, inputs, attributes, fault):
 def test_in_float16(op_type, inputs, attributes, fault):
     inputs = [x if x is None or x.dtype != np.float32 else np.float16(x) for x in inputs]
     assert verdicts(op_type, inputs, attributes, max(fault, 0.03)) == [True, False]
+
+
+@pytest.mark.parametrize(("outlier", "expected"), [(1, [True, False]), (1e5, [False, False])])
+def test_int8_activations_may_have_long_tails_but_not_ruin_the_result(outlier, expected):
+    gated = normal(4, WIDTH) ** 5
+    gated[:, 0], gated[:, 2] = outlier, 100  # a large value shares the outlier's block
+    packed = codes(64, WIDTH // 32, 16)
+    packed[:, 0, 0] = 0x88  # the outlier's own weights are zero
+    inputs = [gated, packed, scales(64, WIDTH // 32)]
+    attributes = {"K": WIDTH, "N": 64, "block_size": 32, "accuracy_level": 4}
+    assert verdicts("MatMulNBits", inputs, attributes, 0.005) == expected

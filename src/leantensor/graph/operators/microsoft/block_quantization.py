@@ -1,20 +1,22 @@
 """Weights of a few bits each, with a scale for each block. None is ever unpacked whole."""
 
 import math
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from leantensor.arrays.dtypes import Array, DType
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType
 from leantensor.graph.operators.axes import along
 from leantensor.graph.operators.dtypes import is_float, widen
-from leantensor.graph.operators.error_models import ARITHMETIC, Attributes, ErrorModel
+from leantensor.graph.operators.error_models import ARITHMETIC, Attributes, Call, ErrorModel
 from leantensor.graph.operators.microsoft.activations import biased
 from leantensor.graph.operators.microsoft.domain import microsoft
 from leantensor.graph.operators.standard.matrices import PRODUCT, multiply_by_blocks
 
 _INT8_ACTIVATIONS = 4  # the accuracy level that allows them
+_RUINOUS = 0.05  # of a row: ten times the ordinary cost, and half that of 4-bit weights
 _FP4_SIZES = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
 # The quantiles of a normal distribution, from Dettmers et al., "QLoRA" (2023), appendix E.
 _NF4_NEGATIVE = (1, 0.6961928, 0.52507305, 0.39491749, 0.28444138, 0.18477343, 0.091050036)
@@ -31,10 +33,42 @@ def _unpacked(packed: Array, bits: int, work: DType) -> Array:
     return levels.reshape(*packed.shape[:-1], packed.shape[-1] * (8 // bits))
 
 
+def _through_int8(a: Array, block_size: int) -> Array:
+    """Each block of a row, rounded to 127ths of its largest value."""
+    a, depth = a.astype(FLOAT32), a.shape[-1]
+    peaks = np.maximum.reduceat(np.abs(a), np.arange(0, depth, block_size), axis=-1)
+    steps = np.repeat(np.where(peaks, peaks / 127, 1), block_size, axis=-1)[..., :depth]
+    return np.asarray(np.rint(a / steps) * steps)
+
+
+def _on_int8_blocks(call: Call, got: Sequence[Any]) -> Sequence[Any]:
+    """The rows as the documented rounding of the input gives them, unless that ruins them.
+
+    Gated activations have long tails, so this costs them more than it does ordinary ones.
+    """
+    (exact,), (a, *weights) = call.results, call.inputs
+    if np.shape(got[0]) != exact.shape or not a.size:
+        return call.results
+
+    def size(x: Array) -> Array:
+        return np.asarray(np.linalg.norm(x, axis=-1, keepdims=True))
+
+    with np.errstate(all="ignore"):
+        a = _through_int8(a, call.attributes["block_size"])
+        rounded, wide = (
+            matmul_n_bits(a, *weights, work=FLOAT64, **call.attributes),
+            widen(exact, FLOAT64),
+        )
+        is_nearer = size(got[0] - rounded) < size(got[0] - wide)
+        is_mild = size(rounded - wide) <= _RUINOUS * size(wide)
+        return [np.where(is_nearer & is_mild, rounded.astype(exact.dtype), exact)]
+
+
 def _packed_product(attributes: Attributes) -> ErrorModel:
-    quantises = (0,) if attributes["accuracy_level"] == _INT8_ACTIVATIONS else ()
-    bits = attributes["bits"]
-    return PRODUCT.but(levels=(1,), level_bits=bits, quantises=quantises, settings=(3,))
+    model = PRODUCT.but(levels=(1,), level_bits=attributes["bits"], settings=(3,))
+    if attributes["accuracy_level"] != _INT8_ACTIVATIONS:
+        return model
+    return model.but(quantises=(0,), closest=_on_int8_blocks)
 
 
 def _check_depth(a: Array, depth: int) -> None:
