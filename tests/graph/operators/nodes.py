@@ -37,12 +37,14 @@ def ours(op_type, inputs, opset=22, **attributes):
     return operator.run(inputs)
 
 
-def runtime(op_type, inputs, opset=22, **attributes):
+def runtime(op_type, inputs, opset=22, constants=(), **attributes):
+    """`constants` are the positions of the inputs to store in the model."""
     node = make_node(op_type, inputs, **attributes)
     feeds = {name: x for name, x in zip(node.input, inputs, strict=True) if name}
     # NumPy's types of under a byte cannot be fed.
     packed = [name for name, x in feeds.items() if x.dtype.kind == "V"]
-    weights = [onnx.numpy_helper.from_array(feeds.pop(name), name) for name in packed]
+    stored = [*packed, *(node.input[position] for position in constants)]
+    weights = [onnx.numpy_helper.from_array(feeds.pop(name), name) for name in stored]
     declared = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
         for name, x in feeds.items()

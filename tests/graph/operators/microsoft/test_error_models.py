@@ -66,7 +66,9 @@ HALF_CASES = [x for x in CASES if "Quantize" not in x.id and "Integer" not in x.
 
 def verdicts(op_type, inputs, attributes, fault):
     operator = fused(op_type, inputs, **attributes)
-    first, *others = runtime(op_type, inputs, domain=MICROSOFT, **attributes)
+    # Only with constant weights does MatMulNBits use its 8-bit kernel.
+    constants = (1, 2) if op_type == "MatMulNBits" else ()
+    first, *others = runtime(op_type, inputs, constants=constants, domain=MICROSOFT, **attributes)
     return [judged(operator, inputs, [first * x, *others]).is_right for x in (1, 1 + fault)]
 
 
