@@ -122,7 +122,7 @@ def _vision() -> Iterator[Entry]:
 
 
 def _speech() -> Iterator[Entry]:
-    whisper = Entry(
+    yield Entry(
         "whisper_encoder",
         "Whisper-tiny encoder",
         "speech",
@@ -130,16 +130,11 @@ def _speech() -> Iterator[Entry]:
         sources.whisper_encoder,
         sources.whisper_features,
     )
-    yield whisper
-    yield whisper.converted("int8", "int8, dynamic", dynamic_int8)
     yield Entry("wav2vec2", "wav2vec 2.0", "speech", DYNAMO, sources.wav2vec2, sources.waveform)
     yield Entry("piper", "Piper", "speech", SCRIPT, models.piper, piper_phonemes).confirmed(
         "incomplete"
     )
-    kokoro = Entry("kokoro", "Kokoro", "speech", SCRIPT, sources.kokoro, sources.kokoro_phonemes)
-    yield kokoro
-    # Two runs draw different noise, so there is no holding it to the original.
-    yield kokoro.copy("int8", "int8, dynamic", sources.kokoro_int8)._replace(original=None)
+    yield Entry("kokoro", "Kokoro", "speech", SCRIPT, sources.kokoro, sources.kokoro_phonemes)
 
 
 ENTRIES = {entry.name: entry for entry in (*_text(), *_vision(), *_speech())}
