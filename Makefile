@@ -4,7 +4,7 @@ BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: demo test test-nodes test-torch-audit lint check-wheel check-git bench zoo bench-gpu examples
+.PHONY: demo test test-nodes test-torch-audit lint check-wheel check-oldest check-git bench zoo bench-gpu examples
 
 demo: .venv/has-onnxruntime
 	$(BIN)/leantensor demo
@@ -29,6 +29,12 @@ check-wheel: | $(BIN)/python
 	rm -rf dist
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 	.ci/check-install "file://$$(ls "$(CURDIR)"/dist/*.whl)"
+
+# This downloads PyTorch 2.8, which is several GB on Linux.
+check-oldest:
+	$(PYTHON) -m venv .venv/oldest
+	.venv/oldest/bin/pip install --quiet --requirement .ci/oldest.txt --editable . pytest hypothesis safetensors scipy
+	.ci/check-oldest .venv/oldest/bin/python
 
 check-git:
 	.ci/check-install "git+file://$(CURDIR)"

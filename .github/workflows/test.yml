@@ -19,3 +19,13 @@ jobs:
           python-version: "3.11"
       - run: make test
       - run: make check-wheel
+
+  oldest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make check-oldest

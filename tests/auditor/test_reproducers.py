@@ -1,6 +1,8 @@
 """Reproducers, with their scripts really run."""
 
+import functools
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -16,9 +18,9 @@ from leantensor.auditor.report import reproducers
 from leantensor.auditor.report.data import Culprit
 from leantensor.auditor.report.evidence import Evidence
 from leantensor.auditor.report.reproducers import write_reproducers
-from leantensor.backends.resolving import is_installed
 from leantensor.graph.loading import load_graph
 from leantensor.graph.pieces import cut
+from tests.backends.programs import WEB, command, needs_web
 from tests.graph.building import dense_layer, model, node, tensor
 
 CASES = Path(__file__).parents[1] / "data" / "audit-cases"
@@ -27,10 +29,15 @@ ORT, OPENVINO = "onnxruntime:optimize=off,threads=1", "openvino:precision=f32,th
 
 def run_script(folder):
     onnx.checker.check_model(folder / "model.onnx", full_check=True)
-    assert "leantensor" not in (folder / "reproduce.py").read_text()
+    assert not re.search("(import|from) leantensor", (folder / "reproduce.py").read_text())
     done = subprocess.run([sys.executable, folder / "reproduce.py"], capture_output=True, text=True)
     assert "Traceback" not in done.stderr, done.stderr
     return done.returncode, done.stdout
+
+
+@functools.cache
+def clean_report():
+    return lt.audit(dense_layer(), backend="numpy")
 
 
 def report_on(operator, x, expected, got, backend="exact", name="n", kind="op"):
@@ -43,8 +50,7 @@ def report_on(operator, x, expected, got, backend="exact", name="n", kind="op"):
     results = None if got is None else {"y/\n": got}
     evidence = Evidence(cut(graph, graph.nodes, feeds), feeds, {"y/\n": expected}, results, backend)
     culprit = Culprit(nodes=[name], kind=kind, op_types=["Op"], shapes="", error=1, message=name)
-    clean = lt.audit(dense_layer(), backend="numpy")
-    return replace(clean, culprits=[culprit], _evidence=[evidence])
+    return replace(clean_report(), culprits=[culprit], _evidence=[evidence])
 
 
 @pytest.mark.parametrize(
@@ -62,8 +68,6 @@ def report_on(operator, x, expected, got, backend="exact", name="n", kind="op"):
 def test_real_faults_show(name, tmp_path):
     case, original = CASES / name, CASES / name / "original.onnx"
     backend = json.loads((case / "case.json").read_text())["backend"]
-    if not is_installed(backend.partition(":")[0]):
-        pytest.skip(f"no {backend}")
     report = lt.audit(
         case / "model.onnx",
         case / "inputs.npz",
@@ -95,8 +99,6 @@ WORDS = np.array(["a", "ü"], object)
     ],
 )
 def test_a_right_runtime_passes_with_any_type(backend, operator, x, y, tmp_path):
-    if not is_installed(backend.partition(":")[0]):
-        pytest.skip(f"no {backend}")
     (folder,) = write_reproducers(report_on(operator, x, y, y, backend), tmp_path).folders
     status, out = run_script(folder)
     assert (status, out.splitlines()[-1]) == (0, r"'y/\n': as expected")
@@ -134,3 +136,55 @@ def test_an_interrupt_leaves_nothing(tmp_path, monkeypatch):
         write_reproducers(report, tmp_path)
     assert list(tmp_path.iterdir()) == []
     assert write_reproducers(replace(report, _evidence=[None]), tmp_path).skipped
+
+
+def write_one(folder, *arguments, **options):
+    (written,) = write_reproducers(report_on(*arguments, **options), folder).folders
+    return written
+
+
+@pytest.mark.parametrize("spec", ["opencv", "tract", pytest.param(WEB, marks=needs_web), "command"])
+def test_each_runtime_is_run_by_its_own_lines(spec, tmp_path):
+    spec = command(tmp_path) if spec == "command" else spec
+    assert run_script(write_one(tmp_path, ("Neg", {}), HALVES, -HALVES, HALVES, spec))[0] == 0
+    assert run_script(write_one(tmp_path, ("Abs", {}), HALVES, -HALVES, HALVES, spec))[0] == 1
+
+
+def test_the_fusion_bug_of_opencv_shows(tmp_path):
+    case = CASES / "ort_layernorm_keepdims0"
+    report = lt.audit(case / "model.onnx", case / "inputs.npz", backend="opencv")
+    (culprit,) = report.culprits
+    assert (culprit.kind, {"n3", "n4", "n5"} <= set(culprit.nodes)) == ("fusion", True)
+    assert run_script(write_reproducers(report, tmp_path).folders[0])[0] == 1
+
+
+@pytest.mark.parametrize("got", [HALVES, None], ids=["wrong", "crashed"])
+@pytest.mark.parametrize("damaged", ["model.onnx", "input_0.pb", "expected_0.pb"])
+def test_trouble_of_its_own_is_not_the_fault(damaged, got, tmp_path):
+    folder = write_one(tmp_path, ("Abs", {}), HALVES, -HALVES, got, ORT)
+    (folder / damaged).write_bytes(b"\xff" * 9)
+    done = subprocess.run([sys.executable, folder / "reproduce.py"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("operator", "got", "backend", "status"),
+    [
+        ("Not", None, ORT, 1),  # It refused then, and refuses now.
+        ("Not", HALVES, ORT, 2),
+        ("Neg", None, "onnxruntime:provider=CUDA", 2),
+        ("Neg", None, "some_function", 2),
+    ],
+)
+def test_an_exception_counts_only_if_it_was_the_fault(operator, got, backend, status, tmp_path):
+    folder = write_one(tmp_path, (operator, {}), HALVES, -HALVES, got, backend)
+    done = subprocess.run([sys.executable, folder / "reproduce.py"], capture_output=True)
+    assert done.returncode == status
+
+
+def test_a_script_for_another_environment_does_without_onnx(tmp_path):
+    x = np.arange(300, dtype=np.int16).reshape(150, 2) - 1
+    folder = write_one(tmp_path, ("Abs", {}), x, x, abs(x), f"onnxruntime:python={sys.executable}")
+    assert "import onnx\n" not in (folder / "reproduce.py").read_text()
+    status, out = run_script(folder)
+    assert (status, "1 of 300 elements differ; at [0, 0] got 1, expected -1" in out) == (1, True)

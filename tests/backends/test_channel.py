@@ -13,11 +13,20 @@ from onnx import TensorProto, numpy_helper
 
 import leantensor as lt
 from leantensor.backends.protocol import Backend
+from leantensor.backends.runner import Runner
 from leantensor.backends.staging import stage
 from leantensor.backends.worker import channel
 from leantensor.graph import wire
 from leantensor.graph.loading import load_graph
-from tests.graph.building import dense_layer, model, node, save_with_external_data, tensor
+from leantensor.graph.pieces import cut
+from tests.graph.building import (
+    dense_layer,
+    model,
+    node,
+    save_as_hub_snapshot,
+    save_with_external_data,
+    tensor,
+)
 
 
 @pytest.fixture
@@ -109,3 +118,14 @@ def test_an_intermediate_of_a_bfloat16_model_past_the_limit(backend, monkeypatch
     monkeypatch.setattr(wire, "LARGEST_MESSAGE", 2**16)
     rows = served.execute({"i": [3, 9999]}, ["rows"])["rows"]
     assert (rows.dtype, rows.tolist()) == (table.dtype, table[[3, 9999]].tolist())
+
+
+@pytest.mark.parametrize("save", [save_with_external_data, save_as_hub_snapshot])
+def test_onnx_runtime_reads_a_piece_from_the_external_data_itself(save, tmp_path):
+    graph = load_graph(save(dense_layer(256), tmp_path))
+    feeds = {"x": np.eye(256, dtype=np.float32)}
+    piece = cut(graph, graph.nodes[:1], feeds)
+    _, loose, folder = stage(piece, Backend, "once", as_copy=True).in_parts(in_place=True)
+    assert (loose, folder.startswith(str(tmp_path))) == ({}, True)
+    with Runner("onnxruntime") as runner:
+        np.testing.assert_array_equal(runner.run(piece, feeds)["product"], graph.weights["w"])

@@ -120,3 +120,11 @@ def test_a_command_says_how_it_failed(edit, kind, tmp_path):
 def test_a_missing_runtime_gives_one_line(spec, text):
     with pytest.raises(MissingBackendError, match=text):
         lt.audit(dense_layer(), backend=spec)
+
+
+@each_runtime
+def test_a_computed_shape_leaves_no_node_unchecked(spec):
+    nodes = [node("Shape", ["like"], ["size"]), node("Reshape", ["x", "size"], ["y"])]
+    inputs = [tensor("x", ["n", 4]), tensor("like", ["a", "b"])]
+    reshaping = model(nodes, inputs, [tensor("y", ["a", "b"])], opset=17)
+    assert lt.audit(reshaping, {"x": X, "like": X.reshape(2, 2)}, backend=spec).verdict == "clean"

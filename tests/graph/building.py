@@ -1,5 +1,7 @@
 """Small models for tests."""
 
+from importlib.metadata import version
+
 import numpy as np
 import onnx
 import pytest
@@ -8,6 +10,8 @@ from onnx import helper, numpy_helper
 from leantensor.backends.resolving import is_installed
 
 node = helper.make_node
+# `make check-oldest` has a runtime that reads nothing newer.
+OPSET, IR_VERSION = (19, 9) if version("onnxruntime").startswith("1.17.") else (21, 10)
 
 
 def needs(spec):
@@ -34,7 +38,7 @@ def graph(nodes, inputs, outputs, weights=None):
     return helper.make_graph(nodes, "test", inputs, outputs, initializers)
 
 
-def model(nodes, inputs, outputs, weights=None, *, opset=21, ir_version=10, domains=()):
+def model(nodes, inputs, outputs, weights=None, *, opset=OPSET, ir_version=IR_VERSION, domains=()):
     opsets = [helper.make_opsetid("", opset), *(helper.make_opsetid(name, 1) for name in domains)]
     return helper.make_model(
         graph(nodes, inputs, outputs, weights), opset_imports=opsets, ir_version=ir_version

@@ -79,7 +79,7 @@ def test_concurrent_runs(backend):
 
 
 @each_backend
-@pytest.mark.parametrize("ir_version", [3, 10])
+@pytest.mark.parametrize("ir_version", [3, building.IR_VERSION])
 def test_a_default_can_be_overridden(backend, ir_version, tmp_path):
     inputs = [tensor("x", [1]), tensor("w", [1])]
     add = node("Add", ["x", "w"], ["y"])

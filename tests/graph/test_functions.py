@@ -14,7 +14,7 @@ X = np.float32([[[-2, 0], [1, 3]]])
 
 def parse(main, *functions, opset=18):
     """Each function is its text, or that and its opset."""
-    text = f"""<ir_version: 10, opset_import: ["": {opset}, "f": 1]>
+    text = f"""<ir_version: 9, opset_import: ["": {opset}, "f": 1]>
         main (float[1,2,2] x) => (float y) {main}"""
     for function in functions:
         body, own = (function, opset) if isinstance(function, str) else function
@@ -76,7 +76,7 @@ ALONG = np.exp(X) / np.exp(X).sum(1, keepdims=True)
             [("M (p) => (q) { q = ReduceMax <axes = [2]> (p) }", 13)],
             2 * X.max(2, keepdims=True),
         ),
-        ("{ y = f.F (x) }", 21, [(LEAKY, 14)], np.where(X < 0, X / 2, X)),
+        ("{ y = f.F (x) }", 19, [(LEAKY, 14)], np.where(X < 0, X / 2, X)),
     ],
 )
 def test_a_function_keeps_the_meaning_of_its_own_opset(main, opset, functions, expected, backend):

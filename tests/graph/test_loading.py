@@ -26,7 +26,11 @@ def test_a_file_is_described(tmp_path):
     path = save(dense_layer(), tmp_path / "m.onnx")
     loaded = load_graph(str(path))
     assert loaded.inputs == (TensorSpec("x", np.dtype(np.float32), ("batch", 4)),)
-    assert (loaded.output_names, dict(loaded.opsets), loaded.path) == (("y",), {"": 21}, path)
+    assert (loaded.output_names, dict(loaded.opsets), loaded.path) == (
+        ("y",),
+        {"": building.OPSET},
+        path,
+    )
     assert not loaded.weights["w"].flags.writeable
 
 

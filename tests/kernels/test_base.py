@@ -202,5 +202,23 @@ def test_a_kernel_is_stale_only_when_a_source_that_it_reaches_changes(monkeypatc
             return cache._fingerprint.__wrapped__(masked.__file__)
 
     reached = ["cpu/masked.py", "cpu/rows.py", "masked_formulas.py", "base/compiler.py"]
-    assert len({fingerprint(name) for name in [*reached, "nothing"]}) == 5
+    reached += ["arrays/dtypes.py", "numba/_version.py"]
+    assert len({fingerprint(name) for name in [*reached, "nothing"]}) == len(reached) + 1
     assert fingerprint("gpu/*.py") == fingerprint("cpu/update.py") == fingerprint("nothing")
+
+
+def test_replaced_and_unused_kernels_are_removed(tmp_path):
+    replaced, other_type, other_install, unused, used, new = (
+        tmp_path / f"double-{n}.kernel" for n in range(6)
+    )
+    cache.write(replaced, b"old", "here.py", "float32")
+    cache.write(other_type, b"code", "here.py", "float16")
+    cache.write(other_install, b"code", "there.py", "float32")
+    for path in (unused, used):
+        cache.write(path, b"code", path.name, "float32")
+    for path in (unused, used, notes := tmp_path / "notes.txt"):
+        path.touch()
+        os.utime(path, (0, 0))
+    assert cache.read(used) == b"code"
+    cache.write(new, b"new", "here.py", "float32")
+    assert set(tmp_path.iterdir()) == {other_type, other_install, used, new, notes}

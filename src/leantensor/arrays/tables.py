@@ -1,6 +1,7 @@
 """See arrays of any rank as the 2-D tables that the kernels take, without copying."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -16,10 +17,16 @@ def as_tables(*arrays: Array) -> Iterator[tuple[Array, ...]]:
         yield arrays
         return
     width = int(np.prod(arrays[0].shape[1:]))
-    try:
-        tables = tuple(array.reshape(len(array), width, copy=False) for array in arrays)
-    except ValueError:
-        for position in range(arrays[0].shape[1]):
-            yield from as_tables(*(array[:, position] for array in arrays))
-    else:
-        yield tables
+    if all(map(_has_even_rows, arrays)):
+        yield tuple(array.reshape(len(array), width) for array in arrays)
+        return
+    for position in range(arrays[0].shape[1]):
+        yield from as_tables(*(array[:, position] for array in arrays))
+
+
+def _has_even_rows(array: Array) -> bool:
+    """Whether one stride leads through all the trailing axes, so that `reshape` does not copy."""
+    if array.flags.c_contiguous:
+        return True
+    axes = [pair for pair in zip(array.shape[1:], array.strides[1:], strict=True) if pair[0] != 1]
+    return all(outer == size * inner for (_, outer), (size, inner) in pairwise(axes))

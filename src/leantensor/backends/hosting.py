@@ -16,6 +16,7 @@ from leantensor.graph.errors import (
     list_names,
     one_line,
 )
+from leantensor.graph.wire import NARROW_TYPES, name_of
 
 if TYPE_CHECKING:
     from leantensor.backends.model import Model
@@ -89,6 +90,8 @@ def _as_value(name: str, value: object) -> Any:
         if not all(isinstance(item, (str, bytes)) for item in array.flat):
             raise BackendError(f"its output {name!r} holds neither numbers nor strings")
         return array.astype(object)
+    if array.dtype.kind not in "biufc" and name_of(array.dtype) not in NARROW_TYPES:
+        raise BackendError(f"its output {name!r} is {array.dtype}, which is no type of ONNX")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import tempfile
 import weakref
@@ -52,13 +53,25 @@ class Model:
         """The model's bytes, to save writing a file. None if it has one, or is over 2 GiB."""
         return b"".join(self._whole()) if self._outline and self._fits_one_file else None
 
-    def in_parts(self) -> tuple[bytes, dict[str, Array]] | None:
-        """Its bytes with the large weights as external data, and those weights, uncopied.
+    def in_parts(self, *, in_place: bool = False) -> tuple[bytes, dict[str, Array], str] | None:
+        """Its bytes with the large weights as external data; those weights; and a folder.
 
-        None if the model has a file of its own.
+        With `in_place`, weights that lie in files of one folder are left out of the second part,
+        and the bytes refer to those files. None if the model has a file of its own.
         """
-        weights = {name: array for name, (_, array) in self._weights.items()}
-        return (b"".join(self._detached()), weights) if self._outline else None
+        if not self._outline:
+            return None
+        chunks, loose, folder = [self._outline], {}, ""
+        for name, (header, array) in self._weights.items():
+            path, offset = (in_place and wire.place_in_file(array)) or ("", 0)
+            parent, file = os.path.split(os.path.realpath(path)) if path else ("", "")
+            # Runtimes take only paths in UTF-8, and the marks of other bytes are not printable.
+            if parent and folder in ("", parent) and (parent + file).isprintable():
+                folder = parent
+            else:
+                loose[name], file, offset = array, _DATA_FILE, 0
+            chunks.append(b"".join(_reference(header, array, file, offset)))
+        return b"".join(chunks), loose, folder
 
     @property
     def _fits_one_file(self) -> bool:
@@ -77,10 +90,7 @@ class Model:
         """The model with its large weights as external data."""
         yield self._outline
         for offset, header, array in self._placed():
-            length = wire.raw_size(array.dtype, array.shape)
-            yield from wire.external_weight(
-                header, location=_DATA_FILE, offset=offset, length=length
-            )
+            yield from _reference(header, array, _DATA_FILE, offset)
 
     def _placed(self) -> Iterator[tuple[int, bytes, Array]]:
         offset = 0
@@ -98,3 +108,8 @@ class Model:
                     file.seek(offset)
                     file.write(wire.to_raw(array).data)
         return path
+
+
+def _reference(header: bytes, array: Array, file: str, offset: int) -> list[bytes | memoryview]:
+    length = wire.raw_size(array.dtype, array.shape)
+    return wire.external_weight(header, location=file, offset=offset, length=length)

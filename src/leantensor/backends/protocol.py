@@ -34,6 +34,8 @@ class Backend(ABC):
     """What it reads beside the model's file. With "none", a model under 2 GiB is one file."""
     needs_output_types: ClassVar[bool] = True
     """Whether a piece of a model must declare its outputs' types and ranks."""
+    needs_constant_sizes: ClassVar[bool] = False
+    """Whether it works out shapes as it compiles, so that a piece must hold them as constants."""
     takes_containers: ClassVar[bool] = False
     """Whether a dump may ask it for intermediate strings, sequences and optionals."""
     is_reentrant: ClassVar[bool] = False

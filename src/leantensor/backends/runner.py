@@ -14,6 +14,7 @@ from leantensor.backends.remote import RemoteEngine, count_bytes
 from leantensor.backends.resolving import registered_names, resolve_backend
 from leantensor.backends.runtimes.function import backend_of
 from leantensor.backends.specs import format_spec
+from leantensor.backends.staging import suit_piece
 from leantensor.backends.worker.process import BackendHangError
 from leantensor.graph.errors import BackendCrashError, BackendError, list_names
 from leantensor.graph.structure import Graph, Node, TensorSpec, Value
@@ -107,9 +108,8 @@ class Runner:
         self, graph: Graph, feeds: Mapping[str, Value], outputs: Sequence[str] | None = None
     ) -> dict[str, Value]:
         """Compile and run a graph once. Raises BackendError if the backend cannot."""
-        return self._guarded(
-            graph, lambda: [self._engine.prepare(graph, outputs, purpose="once").run(feeds)]
-        )[0]
+        session = self._engine.prepare(self._suited(graph, feeds), outputs, purpose="once")
+        return self._guarded(graph, lambda: [session.run(feeds)])[0]
 
     def run_repeatedly(
         self, graph: Graph, feeds: Mapping[str, Value], watched: Collection[str], seconds: float
@@ -121,8 +121,11 @@ class Runner:
         """
         if self.is_costly or not seconds:
             return [self.run(graph, feeds)]
-        session = self._engine.prepare(graph, purpose="racing")
+        session = self._engine.prepare(self._suited(graph, feeds), purpose="racing")
         return self._guarded(graph, lambda: session.run_repeatedly(feeds, watched, seconds))
+
+    def _suited(self, graph: Graph, feeds: Mapping[str, Value]) -> Graph:
+        return suit_piece(graph, feeds, self._remote.choice.backend) if self._remote else graph
 
     def _guarded(
         self, graph: Graph, run: Callable[[], list[dict[str, Value]]]

@@ -1,18 +1,21 @@
 """From a `Graph` to the `Model` that a backend is given. No weight is copied."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-from onnx import ModelProto, TensorProto, helper, shape_inference
+import numpy as np
+from onnx import ModelProto, helper, shape_inference
 
 from leantensor.backends.model import Model, Purpose
 from leantensor.backends.protocol import Backend
 from leantensor.graph.encoding import onnx_type_of
 from leantensor.graph.loading import read_spec
 from leantensor.graph.serializing import to_bytes, weight_header
-from leantensor.graph.structure import Graph, TensorSpec
+from leantensor.graph.structure import Graph, TensorSpec, Value
 
 # Smaller weights stay inside the model, where shape inference can read them.
 _SMALLEST_DETACHED_BYTES = 64 * 1024
+_HIGHEST_RANK = 8
 
 
 def stage(graph: Graph, backend: type[Backend], purpose: Purpose, *, as_copy: bool) -> Model:
@@ -45,6 +48,23 @@ def stage(graph: Graph, backend: type[Backend], purpose: Purpose, *, as_copy: bo
     return model
 
 
+def suit_piece(graph: Graph, feeds: Mapping[str, Value], backend: type[Backend]) -> Graph:
+    """Turn the sizes that a piece is fed into the constants that they are in the whole model."""
+    is_piece = all(spec.dtype is None for spec in graph.outputs)
+    if not (backend.needs_constant_sizes and is_piece):
+        return graph
+    sizes = {
+        spec.name: feeds[spec.name]
+        for spec in graph.inputs
+        if isinstance(value := feeds.get(spec.name), np.ndarray)
+        and value.dtype == np.int64
+        and value.ndim <= 1
+        and value.size <= _HIGHEST_RANK
+    }
+    inputs = tuple(spec for spec in graph.inputs if spec.name not in sizes)
+    return replace(graph, inputs=inputs, weights={**graph.weights, **sizes}, path=None)
+
+
 def _can_read_file(graph: Graph, backend: type[Backend]) -> bool:
     if backend.needs_output_types and not all(map(_is_declared, graph.outputs)):
         return False
@@ -65,12 +85,24 @@ def _with_output_types(graph: Graph, model: Model) -> Graph:
         for name, (_, array) in model._weights.items()
     )
     try:
-        inferred = shape_inference.infer_shapes(proto, data_prop=True).graph.output
+        inferred = shape_inference.infer_shapes(proto, data_prop=True).graph
     except (shape_inference.InferenceError, ValueError):
         return graph
-    for output in inferred:
-        if output.type.tensor_type.elem_type != TensorProto.UNDEFINED:
-            for dim in output.type.tensor_type.shape.dim:
-                dim.Clear()
-    pairs = zip(graph.outputs, map(read_spec, inferred), strict=True)
-    return replace(graph, outputs=tuple(x if _is_declared(x) else typed for x, typed in pairs))
+    specs = {
+        x.name: read_spec(x) for x in (*inferred.input, *inferred.value_info, *inferred.output)
+    }
+    ranks = {name: len(x.shape) for name, x in specs.items() if x.shape is not None}
+    for node in graph.nodes:  # ONNX gives a Reshape no rank unless it knows the sizes too.
+        if node.op_type == "Reshape" and node.inputs[-1] in specs:
+            length, *_ = specs[node.inputs[-1]].shape or (None,)
+            if isinstance(length, int):
+                ranks.setdefault(node.outputs[0], length)
+
+    def declare(name: str) -> TensorSpec:
+        return replace(
+            specs[name], shape=(None,) * ranks[name] if name in ranks else None, proto=None
+        )
+
+    return replace(
+        graph, outputs=tuple(x if _is_declared(x) else declare(x.name) for x in graph.outputs)
+    )

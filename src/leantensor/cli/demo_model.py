@@ -27,9 +27,11 @@ def build_encoder(*, faulty: bool) -> ModelProto:
 
     def add_and_normalise(name: str, x: str, update: str) -> str:
         total = node(f"{name}/residual", "Add", x, update)
-        return node(f"{name}/norm", "LayerNormalization", total, "ones")
+        return node(f"{name}/norm", "LayerNormalization", total, "ones", "zeros")
 
     weights.append(numpy_helper.from_array(np.ones(_WIDTH, np.float32), "ones"))
+    # Without a bias, ONNX Runtime 1.17 crashes as it fuses the Add and the norm.
+    weights.append(numpy_helper.from_array(np.zeros(_WIDTH, np.float32), "zeros"))
     x = node("embed", "Gather", weight("embed", _VOCABULARY, _WIDTH), "input_ids")
     for layer in range(_LAYERS):
         attention, mlp = f"layer{layer}/attention", f"layer{layer}/mlp"

@@ -7,6 +7,7 @@ arrays, where filling in a proto and serialising it would copy each three times.
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -84,6 +85,23 @@ def from_raw(raw: Array, dtype: DType, shape: Sequence[int]) -> Array:
         each = np.unpackbits(raw, count=math.prod(shape) * bits, bitorder="little")
         raw = np.packbits(each.reshape(-1, bits), axis=1, bitorder="little").reshape(-1)
     return raw.view(dtype).reshape(tuple(shape))
+
+
+def place_in_file(array: Array) -> tuple[str, int] | None:
+    """The file and the offset, for an array that is mapped read-only."""
+    if array.flags.writeable or not (array.flags.c_contiguous and array.dtype.isnative):
+        return None
+    owner: Any = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    if not (isinstance(owner, np.memmap) and owner.mode == "r" and owner.filename and array.size):
+        return None
+    path = os.fspath(owner.filename)
+    return (
+        (path, owner.offset + array.ctypes.data - owner.ctypes.data)
+        if os.path.isfile(path)
+        else None
+    )
 
 
 def inline_weight(header: bytes, array: Array) -> Chunks:

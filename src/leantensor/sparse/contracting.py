@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
+from leantensor.arrays.axes import normalize_axis_tuple
 from leantensor.arrays.dtypes import FLOAT64, Array, kind_of
 from leantensor.arrays.tables import as_tables
 from leantensor.kernels.cpu.segment import reduce_segments

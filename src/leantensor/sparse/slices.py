@@ -44,7 +44,7 @@ class IndexedSlices(SparseArray):
                 f"dense_shape {self._shape} it must be {needed}"
             )
         check_in_range(rows, self._shape)
-        self._keys = kept(np.array(rows, INT64, copy=copy or None, order="C"))
+        self._keys = kept((np.array if copy else np.asarray)(rows, INT64, order="C"))
 
     @property
     def indices(self) -> Array:

@@ -6,6 +6,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib import resources
 from itertools import count
 from pathlib import Path
@@ -30,6 +31,7 @@ from leantensor.auditor.report.evidence import Evidence
 from leantensor.backends.hosted import Choice
 from leantensor.backends.resolving import BUILT_IN, choose, registered_names
 from leantensor.backends.specs import name_in
+from leantensor.backends.staging import suit_piece
 from leantensor.backends.worker.environments import find_python
 from leantensor.graph.encoding import is_numpy_number, onnx_type_of
 from leantensor.graph.errors import ModelError
@@ -125,6 +127,10 @@ def _publish(parent: Path, name: str, files: Iterator[tuple[str, bytes]]) -> Pat
 
 
 def _files(report: ReportData, culprit: Culprit, evidence: Evidence) -> Iterator[tuple[str, bytes]]:
+    if choice := _choice_of(evidence.backend):
+        evidence = replace(
+            evidence, piece=suit_piece(evidence.piece, evidence.feeds, choice.backend)
+        )
     model = typed_model(evidence)
     yield "model.onnx", model.SerializeToString()
     for role, declared, values in _roles(evidence, model):

@@ -30,6 +30,7 @@ LACKS = re.compile(
     r"|does not support double yet|data type is not supported with"
 )
 _LOG_ONLY_FATAL = 4
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 # More threads than cores interrupt each other, so a race shows even when the cores are busy.
 _RACING_THREADS = 12
 _COMMON_DTYPES = frozenset(map(np.dtype, ("float32", "float16", "int64", "int32", "uint8", "bool")))
@@ -124,14 +125,18 @@ class OnnxRuntime(Backend):
         return settings.session_options(self._ort, options, chosen)
 
     def _source(self, model: Model, chosen: Any) -> tuple[str | bytes, dict[str, Any]]:
-        """Large weights are handed over as arrays, which saves copies and has no 2 GiB limit."""
-        parts = model.in_parts()
+        """It maps large weights from their own files, or else copies them from our arrays."""
+        release = tuple(map(int, re.findall(r"\d+", self.version)[:2]))
+        parts = model.in_parts(in_place=release >= (1, 22))
         if parts is None or not all(map(self._can_lend, parts[1].values())):
             return str(model.path), {}
-        held = {name: _to_ort_value(self._ort, array) for name, array in parts[1].items()}
+        outline, loose, folder = parts
+        if folder:
+            chosen.add_session_config_entry(_DATA_FOLDER, folder)
+        held = {name: _to_ort_value(self._ort, array) for name, array in loose.items()}
         if held:
             chosen.add_external_initializers(list(held), list(held.values()))
-        return parts[0], held
+        return outline, held
 
     def _can_lend(self, array: Array) -> bool:
         narrow = wire.NARROW_TYPES.get(wire.name_of(array.dtype))

@@ -35,7 +35,7 @@ _UNSUPPORTED_OPERATORS = re.compile(r"No conversion rule found for operations: .
 _LACKS = re.compile(
     r"No conversion rule found|Unsupported (type|operation of type|padding mode|value of attribute)"
     r"|(mode|input) is not supported|is only supported for|Bad format for f8 conversion"
-    r"|does not support the following ONNX operations"
+    r"|does not support the following ONNX operations|unsupported element type"
 )
 
 

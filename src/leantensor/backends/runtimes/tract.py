@@ -21,6 +21,7 @@ _LACKS = re.compile(
 class Tract(Backend):
     external_data = "files"
     needs_output_types = False
+    needs_constant_sizes = True
 
     def __init__(self, options: Mapping[str, str]) -> None:
         super().__init__(options)

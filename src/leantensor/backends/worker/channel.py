@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import json
 import mmap
-import os
 from collections.abc import Iterator, Mapping
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from leantensor.graph.wire import bytes_of, dtype_named, name_of
+from leantensor.graph.wire import bytes_of, dtype_named, name_of, place_in_file
 
 if TYPE_CHECKING:
     from leantensor.arrays.dtypes import Array
@@ -121,7 +120,7 @@ def _encode(value: Any, arrays: list[Array]) -> Any:
             x.decode(errors="surrogateescape") if isinstance(x, bytes) else x for x in array.flat
         ]
         return {"strings": [texts, array.shape]}
-    place = _place_in_file(array)
+    place = place_in_file(array)
     if place is None:
         arrays.append(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder()))
     return {"array": [name_of(array.dtype), array.shape, place]}
@@ -150,19 +149,3 @@ def _decode(value: Any, arrays: list[Array], files: dict[str, Array]) -> Any:
     if path not in files:
         files[path] = np.memmap(path, np.uint8, "r")
     return np.ndarray(shape, dtype_named(name), files[path].data, offset)
-
-
-def _place_in_file(array: Array) -> tuple[str, int] | None:
-    if array.flags.writeable or not (array.flags.c_contiguous and array.dtype.isnative):
-        return None
-    owner: Any = array
-    while isinstance(owner.base, np.ndarray):
-        owner = owner.base
-    if not (isinstance(owner, np.memmap) and owner.mode == "r" and owner.filename and array.size):
-        return None
-    path = os.fspath(owner.filename)
-    return (
-        (path, owner.offset + array.ctypes.data - owner.ctypes.data)
-        if os.path.isfile(path)
-        else None
-    )

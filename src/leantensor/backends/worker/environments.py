@@ -49,6 +49,6 @@ def variables_for(python: str | None) -> dict[str, str]:
     else:
         variables.pop("PYTHONPATH", None)
         variables.pop("PYTHONHOME", None)
-    # Most of a run on new tensors goes into page faults, unless glibc takes huge pages.
+    # Huge pages make fresh memory three times as cheap, and glibc takes them only if told.
     variables.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     return variables

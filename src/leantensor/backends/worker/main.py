@@ -20,6 +20,7 @@ from leantensor.backends.protocol import Backend
 from leantensor.backends.repeating import distinct_results
 from leantensor.backends.targets import load_target
 from leantensor.backends.worker.channel import GREETING, Channel
+from leantensor.backends.worker.heap import Heap
 from leantensor.graph.errors import (
     BackendCrashError,
     BackendError,
@@ -57,8 +58,7 @@ class _Service:
         self._spec = ""
         self._loaded: Loaded | None = None
         self._keeps = False
-        libc = ctypes.CDLL(None) if sys.platform == "linux" else None
-        self._trim = getattr(libc, "malloc_trim", None)
+        self._heap = Heap()
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -68,11 +68,9 @@ class _Service:
             return {"error": ERRORS.index(kind), "message": one_line(error)}
 
     def tidy(self) -> None:
-        """The audit needs the memory while we wait."""
         if not self._keeps:
             self._loaded = None
-        if self._trim:
-            self._trim(0)
+        self._heap.give_back_excess()
 
     def _start(self, request: dict[str, Any]) -> dict[str, Any]:
         if self._backend is None or self._spec != request["spec"]:

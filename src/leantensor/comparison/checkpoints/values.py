@@ -109,5 +109,5 @@ def _summarise_equality(a: Array, b: Array) -> Summary:
 def _as_bytes(strings: Array) -> Array:
     """ONNX's strings are bytes, in UTF-8 if they are text."""
     if strings.dtype.kind == "U":
-        strings = np.strings.encode(strings, "utf-8", "surrogatepass")
+        strings = np.char.encode(strings, "utf-8", "surrogatepass")
     return np.asarray(strings, object)

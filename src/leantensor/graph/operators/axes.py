@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
+from leantensor.arrays.axes import normalize_axis_index
 from leantensor.arrays.dtypes import Array
 
 Ints: TypeAlias = Array | Sequence[int]

@@ -45,7 +45,7 @@ def attend(
     for sample in range(batch):
         for start in range(0, count, step):
             block = np.s_[sample, :, start : start + step]
-            scores = _by_group(queries[block], keys[sample].mT)
+            scores = _by_group(queries[block], keys[sample].swapaxes(-1, -2))
             scores *= scale or 1 / math.sqrt(size)
             if softcap > 0:
                 scores = softcap * np.tanh(scores / softcap)

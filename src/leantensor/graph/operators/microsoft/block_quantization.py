@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
+from leantensor.arrays.axes import normalize_axis_index
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType
 from leantensor.graph.operators.axes import along
 from leantensor.graph.operators.dtypes import is_float, widen

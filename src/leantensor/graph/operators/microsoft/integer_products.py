@@ -80,7 +80,7 @@ def quantized_gemm(
 def _recurrent_weights(levels: Array, scale: Array, zero: Array, work: DType) -> Array:
     """From (direction, input, gate) to LSTM's (direction, gate, input)."""
     scale, zero = (x.astype(work).reshape(len(levels), 1, -1) for x in (scale, zero))
-    return np.asarray((levels.astype(work) - zero) * scale).mT
+    return np.asarray((levels.astype(work) - zero) * scale).swapaxes(-1, -2)
 
 
 def _through_8_bits(x: Array) -> Array:

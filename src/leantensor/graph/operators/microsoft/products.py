@@ -47,7 +47,7 @@ def _activated(model: ErrorModel) -> Declaration:
 def _arranged(x: Array, transpose: int, batch_transpose: int) -> Array:
     if batch_transpose:
         x = np.moveaxis(x, 0, -2)
-    return x.mT if transpose and x.ndim > 1 else x
+    return x.swapaxes(-1, -2) if transpose and x.ndim > 1 else x
 
 
 def _arranged_depth(call: Call) -> float:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
+from leantensor.arrays.axes import normalize_axis_index
 from leantensor.arrays.dtypes import FLOAT32, Array, DType
 from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.dtypes import widen

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
+from leantensor.arrays.axes import normalize_axis_index
 from leantensor.arrays.dtypes import Array
 from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.axes import along, spread

@@ -74,7 +74,9 @@ def gemm(
     transB: int,
     work: DType,
 ) -> Array:
-    result = matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b, work=work)
+    result = matmul(
+        a.swapaxes(-1, -2) if transA and a.ndim > 1 else a, b.T if transB else b, work=work
+    )
     if alpha != 1:
         result = result * _factor(alpha)
     if c is None or beta == 0:

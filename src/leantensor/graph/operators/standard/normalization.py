@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 from onnx import TensorProto
 
+from leantensor.arrays.axes import normalize_axis_index
 from leantensor.arrays.dtypes import Array, DType
 from leantensor.graph.operators.axes import spread
 from leantensor.graph.operators.dtypes import dtype_from_onnx
@@ -43,7 +43,8 @@ def _mean_square(x: Array, axis: int) -> Array:
         return _mean(np.square(x), tuple(range(axis, x.ndim)))
     count = math.prod(x.shape[axis:])
     rows = x.reshape(*x.shape[:axis], count)
-    return np.reshape(np.vecdot(rows, rows) / count, x.shape[:axis] + (1,) * (x.ndim - axis))
+    squares = rows[..., None, :] @ rows[..., :, None]
+    return np.reshape(squares / count, x.shape[:axis] + (1,) * (x.ndim - axis))
 
 
 def _standardize(x: Array, axis: int, epsilon: float) -> tuple[Array, Array, Array]:

@@ -120,7 +120,7 @@ class Kernel:
         code = compile_kernel(self._function, signature)
         events[self._name, "compiled"] += 1
         if path:
-            cache.write(path, code)
+            cache.write(path, code, self._function.__code__.co_filename, described)
         return code
 
 
