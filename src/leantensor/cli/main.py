@@ -17,7 +17,7 @@ NOTHING_FOUND, FOUND, TROUBLE, INTERRUPTED = 0, 1, 2, 130
 
 app = typer.Typer(
     help="Tensor work without the temporaries, and proof that it is right.",
-    epilog="Exit status: 0 if nothing was found, 1 if something was, 2 for trouble.",
+    epilog="Exit status: 0 if nothing was found, 1 if something was, 2 if it could not be done.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
