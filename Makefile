@@ -25,6 +25,9 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+check-repairs: .venv/has-dev
+	$(BIN)/pytest -q tests/repairer/check_slow_cases.py
+
 check-wheel: | $(BIN)/python
 	rm -rf dist
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .

@@ -19,44 +19,60 @@ from onnx.reference import ReferenceEvaluator
 
 import leantensor as lt
 from benchmarks.harness import MIB, Row
-from benchmarks.models import minilm
+from benchmarks.models import minilm, resnet18
 from benchmarks.zoo import sources
 from benchmarks.zoo.cache import cached
 
 Feeds = dict[str, np.ndarray]
 _BOUND = 0.01
+_PEER_SECONDS = 240
 
 
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "repaired.onnx")
-        yield from _float16(output)
+        yield from _float16("ResNet-18", resnet18(), sources.cat_image(), output)
+        flan, tokens = sources.flan_t5_encoder(), sources.t5_encoder_tokens()
+        yield from _float16("FLAN-T5-small encoder", flan, tokens, output)
         yield from _int8(output)
         _check_minilm(output)
 
 
-def _float16(output: Path) -> Iterator[Row]:
-    from onnxconverter_common import auto_convert_mixed_precision
-
-    source, feeds = sources.flan_t5_encoder(), dict(np.load(sources.t5_encoder_tokens()))
-    expected = _by_onnxruntime(source, feeds)
-    plain = _without_casts_to_float(source)
+def _float16(name: str, source: Path, inputs: Path, output: Path) -> Iterator[Row]:
+    feeds = dict(np.load(inputs))
+    expected, plain = _by_onnxruntime(source, feeds), _without_casts_to_float(source)
     start = time.perf_counter()
     lt.repair(source, feeds, output=output, to="float16", max_error=_BOUND).raise_if_failed()
     middle = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-        theirs = auto_convert_mixed_precision(
-            plain, feeds, lambda a, b: _error(b, a) <= _BOUND, keep_io_types=True
-        )
+        theirs, peer = _by_peer(plain, feeds)
     end = time.perf_counter()
-    models = onnx.load(output), theirs
+    models, work = (onnx.load(output), theirs), f"{name} to float16"
     errors = [100 * _error(_strictly(x, feeds), expected) for x in models]
     sizes = [x.ByteSize() / MIB for x in models]
-    work, peer = "FLAN-T5-small encoder to float16", "`auto_convert_mixed_precision`"
-    yield Row(f"{work}, error in `onnx.reference`", peer, *errors, "%", errors[1] / (100 * _BOUND))
+    assert errors[0] <= 100 * _BOUND
+    yield Row(f"{work}, error in `onnx.reference`", peer, *errors, "%")
     yield Row(f"{work}, size", peer, *sizes, "MiB")
     yield Row(f"{work}, size", "float32", sizes[0], source.stat().st_size / MIB, "MiB", 1 / 0.55)
     yield Row(f"{work}, time, ours with its audit", peer, middle - start, end - middle, "s")
+
+
+def _by_peer(model: onnx.ModelProto, feeds: Feeds) -> tuple[onnx.ModelProto, str]:
+    """Its model and its label. A search that is stopped has no result but the one it began with."""
+    from onnxconverter_common import auto_convert_mixed_precision, float16
+
+    name, deadline = "`auto_convert_mixed_precision`", time.perf_counter() + _PEER_SECONDS
+
+    def is_close(expected: Sequence[np.ndarray], got: Sequence[np.ndarray]) -> bool:
+        if time.perf_counter() > deadline:
+            raise TimeoutError
+        return _error(got, expected) <= _BOUND
+
+    try:
+        return auto_convert_mixed_precision(model, feeds, is_close, keep_io_types=True), name
+    except TimeoutError:
+        first = float16.convert_float_to_float16(model, keep_io_types=True)
+        return first, f"{name}, stopped unfinished; its first attempt"
 
 
 def _without_casts_to_float(path: Path) -> onnx.ModelProto:

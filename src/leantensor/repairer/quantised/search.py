@@ -111,7 +111,7 @@ class _Search:
 
         def is_enough(count: int) -> bool:
             self._trials.progress(f"trying {count} further remedies", 0, 1)
-            return self.error(after(count), f"and {count} more") <= aim
+            return self.error(after(count), f"free remedies and {count} more") <= aim
 
         count = shortest_prefix(len(steps), is_enough, self._trials.clock)
         is_enough(count)

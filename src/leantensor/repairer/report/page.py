@@ -61,7 +61,7 @@ def _plot(trade: Sequence[Trade], bound: float | None) -> _Plot | None:
     ticks = [x * 10.0**power for power in range(foot, head) for x in steps] + [10.0**head]
     return _Plot(
         points=[(across(x.size), height(x.error), x) for x in trade],
-        sizes=[(across(x), wording.size(x)) for x in sizes if x > 0],
+        sizes=[(across(x), wording.size(x, 1 + (large < 1.2 * small))) for x in sizes if x > 0],
         errors=[(height(x), number(x)) for x in ticks],
         bound=height(bound) if bound else None,
     )

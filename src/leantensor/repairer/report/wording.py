@@ -20,11 +20,11 @@ def headline(report: RepairData) -> str:
     return "the model passes its audit as it is"
 
 
-def size(count: int) -> str:
+def size(count: int, decimals: int = 1) -> str:
     unit, name = next(
         x for x in ((2**20, "MiB"), (2**10, "KiB"), (1, "bytes")) if count >= x[0] or x[0] == 1
     )
-    return f"{count / unit:,.{int(unit > 1)}f} {name}"
+    return f"{count / unit:,.{decimals * (unit > 1)}f} {name}"
 
 
 def costs(report: RepairData) -> Iterator[tuple[str, str, str]]:
