@@ -4,7 +4,7 @@ BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: demo test test-nodes test-torch-audit lint check-wheel check-oldest check-git bench zoo bench-gpu examples
+.PHONY: demo test test-nodes test-keras test-torch-audit lint check-wheel check-oldest check-git bench zoo bench-gpu examples
 
 demo: .venv/has-onnxruntime
 	$(BIN)/leantensor demo
@@ -18,6 +18,11 @@ test-nodes: .venv/has-dev
 # These run Inductor or download a model.
 test-torch-audit: .venv/has-models
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/torch_audit/slow
+
+# Keras picks its backend at import, so each has a process of its own.
+test-keras: .venv/has-dev
+	KERAS_BACKEND=torch $(BIN)/pytest -q tests/keras_front_end/test_*.py
+	KERAS_BACKEND=jax $(BIN)/pytest -q tests/keras_front_end/test_*.py
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES.remove(ROOT / "docs" / "keras.md")  # `make test-keras` runs it, on each backend
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

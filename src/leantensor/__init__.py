@@ -7,6 +7,7 @@ if _TYPE_CHECKING:
     from leantensor import masked, ops, optim
     from leantensor.auditor.api import audit
     from leantensor.auditor.report.audit_report import AuditReport
+    from leantensor.comparison.asserting.allclose import assert_allclose
     from leantensor.comparison.asserting.api import assert_close
     from leantensor.comparison.statistics import Comparison, compare
     from leantensor.graph.dumps import TensorDump, keep_tensors
@@ -28,6 +29,7 @@ if _TYPE_CHECKING:
         sparse_segment_sqrt_n,
         sparse_segment_sum,
     )
+    from leantensor.segment.softmax import segment_softmax
     from leantensor.sparse.slices import IndexedSlices
     from leantensor.sparse.tensor import SparseTensor
 
@@ -41,6 +43,7 @@ __all__ = [
     "RepairReport",
     "SparseTensor",
     "TensorDump",
+    "assert_allclose",
     "assert_close",
     "audit",
     "compare",
@@ -54,6 +57,7 @@ __all__ = [
     "segment_max",
     "segment_mean",
     "segment_min",
+    "segment_softmax",
     "segment_sqrt_n",
     "segment_sum",
     "set_num_threads",
@@ -70,6 +74,7 @@ __all__ = [
 _HOMES = {
     "auditor.api": "audit",
     "auditor.report.audit_report": "AuditReport",
+    "comparison.asserting.allclose": "assert_allclose",
     "comparison.asserting.api": "assert_close",
     "comparison.statistics": "Comparison compare",
     "graph.dumps": "TensorDump keep_tensors",
@@ -81,6 +86,7 @@ _HOMES = {
     "sparse.slices": "IndexedSlices",
     "segment.bags": "embedding_bag",
     "segment.gradients": "sparse_segment_grad sparse_segment_weights_grad",
+    "segment.softmax": "segment_softmax",
     "segment.reductions": (
         "segment_sum segment_mean segment_sqrt_n segment_max segment_min sparse_segment_sum "
         "sparse_segment_mean sparse_segment_sqrt_n sparse_segment_max sparse_segment_min"

@@ -158,7 +158,7 @@ ONES = np.ones((2, 3, 4))
         (lambda: masked.sum(ONES, np.ones((2, 2, 1))), ValueError, r"\(2, 2, 1\) and the data"),
         (lambda: masked.sum(ONES, None, 3), ValueError, r"axis is 3.*\[-3, 3\)"),
         (lambda: masked.sum(ONES, None, (0, -3)), ValueError, "distinct"),
-        (lambda: masked.mean([1], [1]), TypeError, "x has dtype int64"),
+        (lambda: masked.softmax([1], [1]), TypeError, "x has dtype int64"),
         (lambda: masked.apply([1], [1], 0.5), ValueError, "fill is 0.5"),
         (lambda: masked.apply(np.float16([1]), [1], -1e9), ValueError, "float16 cannot hold"),
         (lambda: masked.apply(ONES, None, out=ONES[::-1]), ValueError, "out overlaps x"),

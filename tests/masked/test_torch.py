@@ -21,6 +21,10 @@ FUNCTIONS = {
     },
     "moments": lambda x, w: torch.stack(masked.moments(x, MASK, (1, 2), correction=1)),
     "softmax": lambda x, w: masked.softmax(x, MASK, 1),
+    "log_softmax": lambda x, w: masked.log_softmax(x, MASK, 1, fill=-3),
+    "logsumexp": lambda x, w: masked.logsumexp(x, MASK, (1, 2)),
+    "group_norm": lambda x, w: masked.group_norm(x, MASK, 1, w, w * w, axis=-1),
+    "instance_norm": lambda x, w: masked.instance_norm(x, MASK, None, w, axis=-1),
     "training": lambda x, w: masked.batch_norm(
         x, MASK, None, None, w, w * w, axis=-1, training=True
     ),
@@ -115,6 +119,10 @@ def test_opcheck():
         (ours.masked_reduce, x, MASK, [1], "mean"),
         (ours.masked_moments, x, MASK, [0], 0.0),
         (ours.masked_softmax, x, MASK, [1]),
+        (ours.masked_reduce, MASK.expand(3, 4, 2), MASK, [1], "sum"),
+        (ours.masked_log_softmax, x, MASK, [1], 0.0),
+        (ours.masked_logsumexp, x, MASK, [1]),
+        (ours.masked_group_norm, x[..., None], MASK[..., None], w[..., None], None, 2, 1e-5),
         (ours.masked_batch_norm, x, MASK, w, None, None, None, [0, 1], 1e-5),
         (ours.masked_loss, x, MASK, w, "mean"),
         (ours.masked_confusion, x.detach() > 0, x.detach(), MASK, None, RUNNING[0]),

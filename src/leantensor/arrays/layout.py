@@ -1,11 +1,15 @@
 """Results follow their input's order in memory, as in NumPy and torch."""
 
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from leantensor.arrays.dtypes import Array, DType, native
+
+_offer = threading.local()
 
 
 def memory_order(shape: Sequence[Any], strides: Sequence[Any]) -> tuple[int, ...]:
@@ -40,7 +44,28 @@ def in_order(flat: Array, shape: Sequence[int], order: Sequence[int]) -> Array:
 
 
 def empty_in_order(shape: Sequence[int], order: Sequence[int], dtype: DType) -> Array:
+    if list(order) == sorted(order):
+        return new_result(shape, dtype)
     return in_order(np.empty(shape, native(dtype)), shape, order)
+
+
+def new_result(shape: Sequence[int], dtype: DType) -> Array:
+    """An empty array in C order: the one that is `offered`, if it fits."""
+    room: Array | None = getattr(_offer, "array", None)
+    if room is None or room.shape != tuple(shape) or room.dtype != dtype:
+        return np.empty(shape, native(dtype))
+    _offer.array = None
+    return room
+
+
+@contextmanager
+def offered(array: Array) -> Iterator[None]:
+    """Let one result on this thread be made in memory that the caller owns, to spare a copy."""
+    _offer.array = array
+    try:
+        yield
+    finally:
+        _offer.array = None
 
 
 def order_of(array: Any) -> tuple[int, ...]:

@@ -44,6 +44,8 @@ class Declaration:
         gpu: `(*arguments)` on torch tensors that stay on their device. By default, `portable`.
         portable: `(xp, *arguments)` in the operations of `Standard`, for exports and for devices
             without kernels. Its framework can differentiate it, so gradients need none.
+        xla: `(operation, *arguments)` on JAX arrays: it deals with bad values, and chooses between
+            `cpu` and `portable`. By default, `portable`.
         gradient: `(wanted, result, *arguments)` gives the `Pullback` for the names in `wanted`.
         differentiable: How many of the results, from the first, have a gradient.
         waits: Whether `gpu` reads something back, which a CUDA graph cannot capture.
@@ -58,6 +60,7 @@ class Declaration:
     gradient: Callable[..., Pullback] | None = None
     differentiable: int = 1
     waits: bool = False
+    xla: Callable[..., Any] | None = None
     argument_names: list[str] = field(init=False)
     writes: bool = field(init=False)
 

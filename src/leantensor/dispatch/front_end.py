@@ -14,6 +14,7 @@ class FrontEnd:
     """How a framework runs declared operations. This one is NumPy's; others subclass it."""
 
     standard = Standard(np)
+    writes = True  # whether its arrays can be changed in place
 
     def owns(self, value: object) -> bool:
         """Asked of registered front ends, about whatever is no ndarray and no torch tensor."""

@@ -58,6 +58,10 @@ class Standard:
         """Ties share the gradient. Runtimes differ on whether NaN wins."""
         return x.max(tuple(axes), keepdims=True)
 
+    def count(self, flags: Any, shape: Sequence[Any], axes: Sequence[int]) -> Any:
+        """How many are set along `axes`, once they are broadcast to `shape`."""
+        return self.sum(self.broadcast_to(self.cast(flags, "int64"), shape), axes)
+
     def squeeze(self, x: Any, axes: Sequence[int]) -> Any:
         return x.squeeze(tuple(axes))[()]
 
@@ -84,6 +88,10 @@ class Standard:
         out = self.full((count, *values.shape[1:]), start, values)
         _SCATTERS[kind].at(out, ids, values)
         return out
+
+    def integer_limits(self, x: Any) -> tuple[int, int]:
+        """Of an array that was cast to "int64", which not every framework has."""
+        return -(2**63), 2**63 - 1
 
     def widened(self, x: Any) -> Any:
         """In the type in which it is summed."""

@@ -20,13 +20,17 @@ class Formula(NamedTuple):
     compute: Callable[[Values, Values, tuple[Values, ...], Functions], Any]
     terms: int  # 0 if it fills an array
     takes_maximum: bool  # of its term, with NaN winning, where others add
+    in_integers: bool = False  # whether its totals are int64, which wraps, and not float64
 
 
 FORMULAS: list[Formula] = []
 
 
-def _formula(compute: Callable[..., Any], terms: int = 0, takes_maximum: bool = False) -> Formula:
-    FORMULAS.append(Formula(len(FORMULAS), compute, terms, takes_maximum))
+def _formula(
+    compute: Callable[..., Any], terms: int = 0, *,
+    takes_maximum: bool = False, in_integers: bool = False,
+) -> Formula:  # fmt: skip
+    FORMULAS.append(Formula(len(FORMULAS), compute, terms, takes_maximum, in_integers))
     return FORMULAS[-1]
 
 
@@ -43,9 +47,11 @@ AFFINE_PLUS_SCALED = _formula(lambda x, y, s, f: (x - s[0]) * s[1] + s[2] + y * 
 AT_EXTREMES = _formula(lambda x, y, s, f: _if_equal(x, s[0], s[1], f))
 SOFTMAX = _formula(lambda x, y, s, f: f.exp(x - s[0]) * s[1])
 SOFTMAX_GRADIENT = _formula(lambda x, y, s, f: x * (y - s[0]))
+LOG_SOFTMAX_GRADIENT = _formula(lambda x, y, s, f: y - f.exp(x) * s[0])
 
 COUNT = _formula(lambda x, y, s, f: (1.0,), 1)
 SUM = _formula(lambda x, y, s, f: (x,), 1)
+INTEGER_SUM = _formula(lambda x, y, s, f: (x,), 1, in_integers=True)
 DOT = _formula(lambda x, y, s, f: (x * y,), 1)
 DEVIATIONS = _formula(lambda x, y, s, f: (x - s[0], (x - s[0]) * (x - s[0])), 2)
 CENTRED_DOT = _formula(lambda x, y, s, f: (y, y * (x - s[0])), 2)

@@ -32,6 +32,7 @@ class Coefficients(NamedTuple):
     square_take: Values = 1.0
     root_scale: Values = 1.0  # Adam's second bias correction
     nesterov: Values = 0.0
+    inner_eps: Values = 0.0  # under the root, where Keras's Adagrad and RMSprop have theirs
 
 
 def descent_gradient(parameter: Values, gradient: Values, c: Coefficients, f: Functions) -> Values:
@@ -65,7 +66,7 @@ def _sgd(gradient: Values, states: States, c: Coefficients, f: Functions) -> Out
 
 def _adagrad(gradient: Values, states: States, c: Coefficients, f: Functions) -> Outcome:
     total = states[0] + gradient * gradient
-    return gradient / (f.sqrt(total) + c.eps), (total,)
+    return gradient / (f.sqrt(total + c.inner_eps) + c.eps), (total,)
 
 
 def _mean_square(previous: Values, gradient: Values, c: Coefficients) -> Values:
@@ -74,14 +75,16 @@ def _mean_square(previous: Values, gradient: Values, c: Coefficients) -> Values:
 
 def _rmsprop(gradient: Values, states: States, c: Coefficients, f: Functions) -> Outcome:
     square = _mean_square(states[0], gradient, c)
-    direction, velocity = _sgd(gradient / (f.sqrt(square) + c.eps), states[1:], c, f)
+    root = f.sqrt(square + c.inner_eps)
+    direction, velocity = _sgd(gradient / (root + c.eps), states[1:], c, f)
     return direction, (square, *velocity)
 
 
 def _centered_rmsprop(gradient: Values, states: States, c: Coefficients, f: Functions) -> Outcome:
     square = _mean_square(states[0], gradient, c)
     mean = states[1] * c.square_keep + gradient * c.square_take
-    direction, velocity = _sgd(gradient / (f.sqrt(square - mean * mean) + c.eps), states[2:], c, f)
+    root = f.sqrt(square - mean * mean + c.inner_eps)
+    direction, velocity = _sgd(gradient / (root + c.eps), states[2:], c, f)
     return direction, (square, mean, *velocity)
 
 

@@ -1,5 +1,6 @@
 """The masked operations and their gradients, declared for every front end."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from leantensor.dispatch.declaration import Pullback, Result, like
 from leantensor.dispatch.front_ends import Operation
 from leantensor.masked import _operations, _portable
 from leantensor.masked._additive import refuse_additive
-from leantensor.masked._slices import Array, Axes, reduced_shape
+from leantensor.masked._slices import Array, Axes, group_axes, reduced_dtype, reduced_shape
 
 
 def _declare(name: str, signature: str, shapes: Callable[..., Any], **rest: Any) -> Operation:
@@ -23,8 +24,14 @@ def _declare(name: str, signature: str, shapes: Callable[..., Any], **rest: Any)
         return kernel(*arguments)
 
     portable = getattr(_portable, name, None)
-    operation = Operation(f"masked_{name}", signature, shapes, cpu, kernel, portable, **rest)
+    operation = Operation(
+        f"masked_{name}", signature, shapes, cpu, kernel, portable, xla=_in_xla, **rest
+    )
     return operation
+
+
+def _in_xla(*arguments: Any) -> Any:
+    return importlib.import_module("leantensor.masked._xla").run(*arguments)  # it imports JAX
 
 
 def _per_slice(x: Array, axes: Axes, dtype: str | None = None) -> Result:
@@ -56,7 +63,7 @@ def _reduce_gradient(_: Any, out: Array, x: Array, mask: Array, axes: Axes, kind
 REDUCE = _declare(
     "reduce",
     "(Tensor x, Tensor mask, int[] axes, str kind) -> Tensor",
-    lambda x, mask, axes, kind: _per_slice(x, axes),
+    lambda x, mask, axes, kind: _per_slice(x, axes, reduced_dtype(dtype_name(x), kind)),
     gradient=_reduce_gradient,
 )
 _SPREAD = _declare(
@@ -102,6 +109,56 @@ _SOFTMAX_GRADIENT: Operation = _declare(
     "(Tensor grad, Tensor result, Tensor mask, int[] axes) -> Tensor",
     lambda grad, result, *_: like(result),
 )
+LOG_SOFTMAX = _declare(
+    "log_softmax",
+    "(Tensor x, Tensor mask, int[] axes, Scalar fill) -> Tensor",
+    lambda x, *_: like(x),
+    gradient=lambda wanted, out, x, mask, axes, fill: Pullback(
+        _for("x", _LOG_SOFTMAX_GRADIENT), [out, mask], [axes]
+    ),
+)
+_LOG_SOFTMAX_GRADIENT: Operation = _declare(
+    "log_softmax_gradient",
+    "(Tensor grad, Tensor result, Tensor mask, int[] axes) -> Tensor",
+    lambda grad, result, *_: like(result),
+)
+LOGSUMEXP = _declare(
+    "logsumexp",
+    "(Tensor x, Tensor mask, int[] axes) -> Tensor",
+    lambda x, mask, axes: _per_slice(x, axes),
+    gradient=lambda wanted, out, x, mask, axes: Pullback(
+        _for("x", _LOGSUMEXP_GRADIENT), [x, mask], [axes]
+    ),
+)
+_LOGSUMEXP_GRADIENT: Operation = _declare(
+    "logsumexp_gradient",
+    "(Tensor grad, Tensor x, Tensor mask, int[] axes) -> Tensor",
+    lambda grad, x, *_: like(x),
+)
+
+
+def _for_norm(operation: Operation) -> Callable[..., dict[str, Any]]:
+    return lambda *given: dict(zip(("x", "weight", "bias"), operation(*given), strict=True))
+
+
+GROUP_NORM = _declare(
+    "group_norm",
+    "(Tensor x, Tensor mask, Tensor? weight, Tensor? bias, int groups, float eps) "
+    "-> (Tensor, Tensor, Tensor)",
+    lambda x, *rest: [like(x), *[_per_slice(x, group_axes(x.ndim, rest[3])[0], "float64")] * 2],
+    gradient=lambda wanted, out, x, mask, weight, bias, *rest: Pullback(
+        _for_norm(_GROUP_NORM_GRADIENTS), [x, mask, weight, *out[1:]], rest
+    ),
+)
+_GROUP_NORM_GRADIENTS: Operation = _declare(
+    "group_norm_gradients",
+    "(Tensor grad, Tensor x, Tensor mask, Tensor? weight, Tensor mean, Tensor variance, "
+    "int groups, float eps) -> (Tensor, Tensor, Tensor)",
+    lambda grad, x, *rest: [
+        like(x),
+        *[_per_slice(x, [0, *group_axes(x.ndim, rest[4])[1]], "float64")] * 2,
+    ],
+)
 
 
 def _batch_norm_gradient(
@@ -109,9 +166,7 @@ def _batch_norm_gradient(
     mean: Array, variance: Array, axes: Axes, eps: float,
 ) -> Pullback:  # fmt: skip
     return Pullback(
-        lambda *given: dict(
-            zip(("x", "weight", "bias"), BATCH_NORM_GRADIENTS(*given), strict=True)
-        ),
+        _for_norm(BATCH_NORM_GRADIENTS),
         [x, mask, weight, *out[1:3]],
         [axes, eps, mean is None, "x" in wanted],
     )

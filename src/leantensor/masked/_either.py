@@ -54,6 +54,14 @@ def where(condition: Any, kept: Any, otherwise: Any) -> Any:
     return (np if is_numpy(condition) else sys.modules["torch"]).where(condition, kept, otherwise)
 
 
+def log(array: Any) -> Any:
+    return np.log(array) if is_numpy(array) else array.log()
+
+
+def summed(array: Any, axis: int) -> Any:
+    return array.sum(axis, keepdims=True)
+
+
 def divide(numerator: Any, denominator: Any) -> Any:
     """0 where there is nothing to divide by."""
     return where(denominator != 0, numerator / denominator, 0)

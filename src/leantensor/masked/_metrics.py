@@ -10,6 +10,7 @@ from leantensor.masked._arguments import (
     as_broadcasting,
     as_data,
     as_mask,
+    of_dtype,
     without_gradient,
 )
 from leantensor.masked._declarations import CONFUSION, LOSS
@@ -34,7 +35,7 @@ def reduce_loss(
     reduction = "none" if reduction is None else reduction
     if reduction not in _REDUCTIONS:
         raise ValueError(f"reduction is {reduction!r}; it must be one of {_REDUCTIONS}")
-    values = as_data(values, "values")
+    values = as_data(values, "values", beside=[mask, sample_weight])
     given = 1.0 if sample_weight is None else sample_weight
     weights = as_broadcasting(given, "sample_weight", values, or_scalar=True)
     return standard_for(values).squeeze(LOSS(values, as_mask(mask, values), weights, reduction), [])
@@ -58,8 +59,10 @@ def confusion_counts(
     float32 or narrower, so that 0.3 ties with 0.3; an array's are taken exactly. A NaN prediction
     is negative. Counts are int64, or float64 with `sample_weight`.
     """
-    scores = as_data(without_gradient(y_pred), "y_pred", NUMBERS)
-    truth = as_data(as_kind_of(scores, without_gradient(y_true), "y_true"), "y_true", NUMBERS)
+    scores = without_gradient(
+        as_data(y_pred, "y_pred", NUMBERS, beside=[y_true, thresholds, sample_weight, mask])
+    )
+    truth = of_dtype(as_kind_of(scores, without_gradient(y_true), "y_true"), "y_true", NUMBERS)
     if truth.shape != scores.shape:
         raise ValueError(
             f"y_true has shape {tuple(truth.shape)}; it must be y_pred's, {tuple(scores.shape)}"
@@ -68,7 +71,7 @@ def confusion_counts(
     weights = without_gradient(sample_weight)
     if weights is not None:
         weights = as_broadcasting(weights, "sample_weight", scores, or_scalar=True)
-    bounds = as_data(
+    bounds = of_dtype(
         as_kind_of(scores, without_gradient(thresholds), "thresholds"), "thresholds", NUMBERS
     )
     xp = standard_for(scores)

@@ -4,15 +4,24 @@ All arrays have one rank: a reduced axis stays, with size 1. Arguments have been
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from leantensor.arrays.dtypes import FLOAT64, DType, accumulator_of, kind_of
+from leantensor.arrays.dtypes import FLOAT64, INT64, DType, accumulator_of, kind_of, named_dtype
+from leantensor.arrays.views import dtype_name
 from leantensor.kernels import masked_formulas as formulas
 from leantensor.masked import _either
-from leantensor.masked._either import cast, divide, dtype_of, empty, empty_like, where
-from leantensor.masked._slices import Array, Axes, Slices, in_groups, reduced_shape
+from leantensor.masked._either import cast, divide, dtype_of, empty, empty_like, log, summed, where
+from leantensor.masked._slices import (
+    Array,
+    Axes,
+    Slices,
+    group_axes,
+    in_groups,
+    reduced_dtype,
+    reduced_shape,
+)
 
 quietly = np.errstate(all="ignore")
 
@@ -45,9 +54,11 @@ def _copy_kept(out: Array, x: Array, mask: Array, fill: float) -> None:
 
 @quietly
 def reduce(x: Array, mask: Array, axes: Axes, kind: str) -> Array:
-    result = _per_slice(x, axes)
+    result = _per_slice(x, axes, named_dtype(reduced_dtype(dtype_name(x), kind)))
     for slices in in_groups(x.shape, axes, mask, most=2**17):  # it needs the fewest statistics
-        if kind in ("sum", "mean"):
+        if kind_of(dtype_of(result)) == "integer":
+            (total,) = slices.total(formulas.INTEGER_SUM, x, work=INT64)
+        elif kind in ("sum", "mean"):
             (total,) = slices.total(formulas.SUM, x)
             if kind == "mean":
                 total /= slices.count().clip(min=1)
@@ -116,12 +127,17 @@ def moments_gradient(
     return out
 
 
+def _largest_and_powers(slices: Slices, x: Array, work: DType) -> tuple[Array, Array]:
+    """Each slice's largest value, and the sum of the exponentials of what lies below that."""
+    (largest,) = slices.total(formulas.LARGEST, x)
+    return largest, slices.total(formulas.EXP_SUM, x, statistics=[largest], work=work)[0]
+
+
 @quietly
 def softmax(x: Array, mask: Array, axes: Axes) -> Array:
     out, work = empty_like(x), accumulator_of(dtype_of(x))
     for slices in in_groups(x.shape, axes, mask):
-        (largest,) = slices.total(formulas.LARGEST, x)
-        (total,) = slices.total(formulas.EXP_SUM, x, statistics=[largest], work=work)
+        largest, total = _largest_and_powers(slices, x, work)
         slices.fill(out, formulas.SOFTMAX, x, statistics=[largest, 1 / total], work=work)
     return out
 
@@ -133,6 +149,94 @@ def softmax_gradient(grad: Array, result: Array, mask: Array, axes: Axes) -> Arr
         dot = slices.total(formulas.DOT, result, grad)
         slices.fill(out, formulas.SOFTMAX_GRADIENT, result, grad, statistics=dot)
     return out
+
+
+@quietly
+def log_softmax(x: Array, mask: Array, axes: Axes, fill: float) -> Array:
+    out, work = empty_like(x), accumulator_of(dtype_of(x))
+    for slices in in_groups(x.shape, axes, mask):
+        largest, total = _largest_and_powers(slices, x, work)
+        statistics = [largest, 1, -log(total)]
+        slices.fill(out, formulas.AFFINE, x, statistics=statistics, work=work, otherwise=fill)
+        if fill and not (_either.is_numpy(total) and total.all()):  # empty slices give 0
+            _copy_kept(slices.part(out), slices.part(out), total != 0, 0)
+    return out
+
+
+@quietly
+def log_softmax_gradient(grad: Array, result: Array, mask: Array, axes: Axes) -> Array:
+    out, work = empty_like(result), accumulator_of(dtype_of(result))
+    for slices in in_groups(result.shape, axes, mask):
+        total = slices.total(formulas.SUM, grad)
+        slices.fill(out, formulas.LOG_SOFTMAX_GRADIENT, result, grad, statistics=total, work=work)
+    return out
+
+
+@quietly
+def logsumexp(x: Array, mask: Array, axes: Axes) -> Array:
+    result = _per_slice(x, axes)
+    for slices in in_groups(x.shape, axes, mask):
+        largest, total = _largest_and_powers(slices, x, accumulator_of(dtype_of(x)))
+        value = where(abs(largest) == math.inf, largest, largest + log(total))
+        slices.part(result)[...] = where(total != 0, value, 0)
+    return result
+
+
+@quietly
+def logsumexp_gradient(grad: Array, x: Array, mask: Array, axes: Axes) -> Array:
+    """From `x` again: the rounded result would spoil the exponentials of large values."""
+    out, work = empty_like(x), accumulator_of(dtype_of(x))
+    for slices in in_groups(x.shape, axes, mask):
+        largest, total = _largest_and_powers(slices, x, work)
+        statistics = [largest, slices.part(grad) / total]
+        slices.fill(out, formulas.SOFTMAX, x, statistics=statistics, work=work)
+    return out
+
+
+def _groups_and_channels(x: Array, mask: Array, groups: int) -> Iterator[tuple[Slices, Slices]]:
+    spanned, spatial = group_axes(x.ndim, groups)
+    most = max(1, 2**15 // max(1, x.shape[groups + 1]))
+    for slices in in_groups(x.shape, spanned, mask, most):
+        yield slices, slices.over(spatial)
+
+
+@quietly
+def group_norm(
+    x: Array, mask: Array, weight: Array | None, bias: Array | None, groups: int, eps: float
+) -> tuple[Array, Array, Array]:
+    """The result, then each group's mean and variance in float64. See `group_axes`."""
+    out, spanned = empty_like(x), group_axes(x.ndim, groups)[0]
+    means, variances = (_per_slice(x, spanned, FLOAT64) for _ in range(2))
+    for slices, channels in _groups_and_channels(x, mask, groups):
+        centre, spread, count = slices.part(means), slices.part(variances), slices.count()
+        centre[...], squares = _mean_and_squares(slices, x, count)
+        spread[...] = divide(squares, count)
+        scale = (1 if weight is None else slices.part(weight)) / (spread + eps) ** 0.5
+        shift = 0 if bias is None else slices.part(bias)
+        channels.fill(out, formulas.AFFINE, x, statistics=[centre, scale, shift])
+    return out, means, variances
+
+
+@quietly
+def group_norm_gradients(
+    grad: Array, x: Array, mask: Array, weight: Array | None, mean: Array, variance: Array,
+    groups: int, eps: float,
+) -> tuple[Array, Array, Array]:  # fmt: skip
+    """For `x`, and in float64 for the weight and the bias."""
+    out, shared = empty_like(x), [0, *group_axes(x.ndim, groups)[1]]
+    weight_grad, bias_grad = _per_slice(x, shared, FLOAT64), _per_slice(x, shared, FLOAT64)
+    weight_grad[...] = bias_grad[...] = 0
+    for slices, channels in _groups_and_channels(x, mask, groups):
+        centre, count = slices.part(mean), slices.count()
+        inverse = where(count != 0, (slices.part(variance) + eps) ** -0.5, 0)
+        total, dot = channels.total(formulas.CENTRED_DOT, x, grad, statistics=[centre])
+        slices.part(weight_grad)[...] += summed(dot * inverse, 0)
+        slices.part(bias_grad)[...] += summed(total, 0)
+        scale = inverse if weight is None else inverse * slices.part(weight)
+        slope = -summed(scale * dot, groups + 1) * inverse**2 / count
+        statistics = [centre, slope, -summed(scale * total, groups + 1) / count, scale]
+        channels.fill(out, formulas.AFFINE_PLUS_SCALED, x, grad, statistics=statistics)
+    return out, weight_grad, bias_grad
 
 
 @quietly

@@ -8,7 +8,7 @@ from typing import Any
 
 from leantensor.arrays.views import dtype_name
 from leantensor.dispatch.standard import Standard
-from leantensor.masked._slices import Array, Axes, reduced_shape
+from leantensor.masked._slices import Array, Axes, group_axes, reduced_dtype, reduced_shape
 
 
 def _is_set(flags: Array) -> Array:
@@ -20,8 +20,7 @@ def _kept(xp: Standard, x: Array, mask: Array, otherwise: float = 0) -> Array:
 
 
 def _count(xp: Standard, model: Array, mask: Array, axes: Axes) -> Array:
-    ones = xp.broadcast_to(xp.cast(_is_set(mask), "int64"), model.shape)
-    return xp.cast_like(xp.sum(ones, axes), model)
+    return xp.cast_like(xp.count(_is_set(mask), model.shape, axes), model)
 
 
 def _largest(xp: Standard, x: Array, mask: Array, axes: Axes) -> Array:
@@ -43,6 +42,7 @@ def apply_into(xp: Standard, out: Array, x: Array, mask: Array, fill: float) -> 
 
 
 def reduce(xp: Standard, x: Array, mask: Array, axes: Axes, kind: str) -> Array:
+    x = xp.cast(x, reduced_dtype(dtype_name(x), kind))
     values = _kept(xp, x, mask)
     if kind == "sum":
         return xp.cast_like(xp.sum(values, axes), x)
@@ -68,10 +68,39 @@ def moments(xp: Standard, x: Array, mask: Array, axes: Axes, correction: float) 
     return xp.cast_like(mean, x), xp.cast_like(variance, x)
 
 
+def _shifted(xp: Standard, x: Array, mask: Array, axes: Axes) -> tuple[Array, Array]:
+    """Each slice's largest value, and how far below it each value lies: -inf if masked."""
+    largest = _largest(xp, xp.constant(x), mask, axes)
+    return largest, _kept(xp, xp.widened(x) - largest, mask, -math.inf)
+
+
 def softmax(xp: Standard, x: Array, mask: Array, axes: Axes) -> Array:
-    shifted = _kept(xp, x, mask) - xp.constant(_largest(xp, x, mask, axes))
-    powers = xp.exp(_kept(xp, shifted, mask, -math.inf))
-    return xp.cast_like(_kept(xp, xp.divide(powers, xp.sum(powers, axes)), mask), x)
+    powers = xp.exp(_shifted(xp, x, mask, axes)[1])
+    total = xp.sum(powers, axes)
+    return xp.cast_like(_kept(xp, powers / xp.where(total == 0, 1, total), mask), x)
+
+
+def log_softmax(xp: Standard, x: Array, mask: Array, axes: Axes, fill: float) -> Array:
+    shifted = _shifted(xp, x, mask, axes)[1]
+    total = xp.sum(xp.exp(shifted), axes)
+    out = _kept(xp, shifted - xp.log(xp.where(total == 0, 1, total)), mask, fill)
+    return xp.cast_like(xp.where(total == 0, 0, out), x)
+
+
+def logsumexp(xp: Standard, x: Array, mask: Array, axes: Axes) -> Array:
+    largest, shifted = _shifted(xp, x, mask, axes)
+    total = xp.sum(xp.exp(shifted), axes)
+    value = largest + xp.log(xp.where(total == 0, 1, total))
+    nan_or_zero = xp.sum(xp.where(xp.isnan(kept := _kept(xp, xp.constant(x), mask)), kept, 0), axes)
+    value = xp.where(abs(largest) == math.inf, largest + nan_or_zero, value)
+    return xp.cast_like(xp.where(total == 0, 0, value), x)
+
+
+def group_norm(
+    xp: Standard, x: Array, mask: Array, weight: Array | None, bias: Array | None,
+    groups: int, eps: float,
+) -> tuple[Array, Array, Array]:  # fmt: skip
+    return batch_norm(xp, x, mask, weight, bias, None, None, group_axes(x.ndim, groups)[0], eps)[:3]
 
 
 def batch_norm(

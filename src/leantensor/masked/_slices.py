@@ -1,10 +1,12 @@
 """The slices of a masked array, a bounded number at a time."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from leantensor.arrays.blocks import Block, blocks
+from leantensor.arrays.checks import FLOATS
 from leantensor.arrays.dtypes import FLOAT64, DType
 from leantensor.kernels import masked_formulas as formulas
 from leantensor.kernels.masked_formulas import Formula
@@ -18,6 +20,18 @@ _MOST_SLICES = 2**15
 
 def reduced_shape(shape: Sequence[Any], axes: Axes) -> tuple[Any, ...]:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def reduced_dtype(dtype: str, kind: str) -> str:
+    if dtype in FLOATS:
+        return dtype
+    return "float64" if kind == "mean" else "uint64" if dtype == "uint64" else "int64"
+
+
+def group_axes(ndim: int, groups: int) -> tuple[list[int], list[int]]:
+    """What a group spans, and what a channel spans. Axis `groups + 1` has a group's channels."""
+    spanned = [axis for axis in range(1, ndim) if axis != groups]
+    return spanned, [axis for axis in spanned if axis != groups + 1]
 
 
 class Slices:
@@ -35,6 +49,12 @@ class Slices:
             for x, size in zip(self._block, array.shape, strict=True)
         )
         return array[(*own, ...)]
+
+    def over(self, axes: Axes) -> "Slices":
+        """The same elements, cut into the smaller slices that span only some of the axes."""
+        finer = copy.copy(self)
+        finer._axes = tuple(axes)
+        return finer
 
     def count(self) -> Array:
         """How many elements each slice keeps. Only the mask's own elements are read."""
@@ -60,6 +80,7 @@ class Slices:
         *inputs: Array,
         statistics: Sequence[Any] = (),
         work: DType = FLOAT64,
+        otherwise: float = 0,
     ) -> None:
         x, y = (*map(self.part, inputs), None, None)[:2]
         sweep(
@@ -71,6 +92,7 @@ class Slices:
             y,
             statistics,
             out=self.part(out),
+            fill=otherwise,
             work=work,
         )
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, INT32, INT64, Array, accumulator_of, native
+from leantensor.arrays.layout import new_result
 from leantensor.arrays.tables import as_tables
 from leantensor.kernels.cpu import segment_gradients
 from leantensor.kernels.cpu.bags import number_entries
@@ -58,7 +59,7 @@ def table_gradient(
         )
     if not sparse:  # by row id, so that the kernel also writes the zeros, on all threads
         bounds = np.repeat(used, np.diff(bounds, append=len(segments)))
-    out = np.empty(
+    out = new_result(
         (len(used) if sparse else rows, *grad.shape[1:]),
         native((grad if data is None else data).dtype),
     )

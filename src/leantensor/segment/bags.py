@@ -46,7 +46,7 @@ def embedding_bag(
     )
     if result is not None:
         return result
-    table = as_array(weight, "weight")
+    table = as_array(weight, "weight", input, offsets, per_sample_weights)
     check_data("weight", table, mode)
     ids = as_kind_of(table, input, "input")
     check_ids("input", ids, (1, 2))

@@ -39,11 +39,17 @@ def check_ids(name: str, ids: Any, ranks: tuple[int, ...] = (1,)) -> None:
         raise ValueError(f"{name} has shape {tuple(ids.shape)}; it must be {allowed}")
 
 
-def check_weights(name: str, weights: Any, shape: tuple[int, ...], data: Any, mode: str) -> None:
+def check_weights(
+    name: str, weights: Any, shape: tuple[int, ...], data: Any, mode: str, *, heads: bool = False
+) -> None:
+    """With `heads`, the shape may go on with the first axes of a row."""
     if mode in ("max", "min"):
         raise ValueError(f"{name} was given with mode {mode!r}; it needs 'sum', 'mean' or 'sqrt_n'")
-    if tuple(weights.shape) != shape:
-        raise ValueError(f"{name} has shape {tuple(weights.shape)}; it must be {shape}, one per id")
+    given, row = tuple(weights.shape), tuple(data.shape[1:]) if heads else ()
+    extra = row[: max(0, len(given) - len(shape))]
+    if given != (*shape, *extra) or 0 in extra:
+        by_head = f", or {(*shape, row[0])}, one per id and head" if row and row[0] else ""
+        raise ValueError(f"{name} has shape {given}; it must be {shape}, one per id{by_head}")
     allowed = INTEGERS if dtype_name(data) in INTEGERS else FLOATS + INTEGERS
     if dtype_name(weights) not in allowed and 0 not in shape:
         raise TypeError(

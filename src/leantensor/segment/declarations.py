@@ -10,7 +10,7 @@ import numpy as np
 from leantensor.arrays.views import dtype_name
 from leantensor.dispatch.declaration import Pullback, Result
 from leantensor.dispatch.front_ends import Operation, front_end_of, standard_for
-from leantensor.segment import backward, forward, portable
+from leantensor.segment import backward, heads, portable
 from leantensor.segment.request import IDS, LOOKUP, ROWS, Request, bag_count
 from leantensor.sparse.slices import IndexedSlices
 
@@ -44,8 +44,17 @@ def _on_request(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arguments: function(*arguments[:-_FIELDS], Request(*arguments[-_FIELDS:]))
 
 
+def _by_head(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _on_request(heads.by_head(function))
+
+
 def _device() -> Any:
     return importlib.import_module("leantensor.segment.device")  # it imports torch
+
+
+def in_xla(name: str) -> Callable[..., Any]:
+    """The function of this name in `segment.xla`, which imports JAX."""
+    return lambda *given: getattr(importlib.import_module("leantensor.segment.xla"), name)(*given)
 
 
 def _reduce_shape(data: Any, sparse: bool, request: Request) -> Result:
@@ -99,9 +108,10 @@ REDUCE = Operation(
     "segment_reduce",
     f"(Tensor data, bool sparse, {_REQUEST}) -> Tensor",
     shapes=_on_request(_reduce_shape),
-    cpu=_on_request(lambda data, sparse, request: forward.reduce(data, request)),
-    gpu=_on_request(lambda data, sparse, request: _device().reduce(data, request)),
+    cpu=_on_request(lambda data, sparse, request: heads.reduce(data, request)),
+    gpu=_by_head(lambda data, sparse, request: _device().reduce(data, request)),
     portable=_on_request(portable.reduce),
+    xla=in_xla("reduce"),
     gradient=_reduce_gradient,
     waits=True,
 )
@@ -110,26 +120,26 @@ DENSE_GRADIENT = Operation(
     "segment_dense_gradient",
     f"({_GRADIENT}) -> Tensor",
     shapes=lambda grad, data, rows, *_: _rows_like(grad, data, rows),
-    cpu=_on_request(
-        lambda grad, data, rows, x: backward.table_gradient(grad, data, rows, x, False)[1]
-    ),
-    gpu=_on_request(lambda *arguments: _device().table_gradient(*arguments, sparse=False)[1]),
+    cpu=_on_request(heads.table_gradient),
+    gpu=_by_head(lambda *arguments: _device().table_gradient(*arguments, sparse=False)[1]),
     portable=_on_request(portable.table_gradient),
+    xla=in_xla("table_gradient"),
     gradient=_second_gradient,
 )
 SPARSE_GRADIENT = Operation(
     "segment_sparse_gradient",
     f"({_GRADIENT}) -> (Tensor, Tensor)",
     shapes=lambda grad, data, *_: [Result((None,), "int64"), _rows_like(grad, data, None)],
-    cpu=_on_request(lambda grad, data, rows, x: backward.table_gradient(grad, data, rows, x, True)),
-    gpu=_on_request(lambda *arguments: _device().table_gradient(*arguments, sparse=True)),
+    cpu=_by_head(lambda grad, data, rows, x: backward.table_gradient(grad, data, rows, x, True)),
+    gpu=_by_head(lambda *arguments: _device().table_gradient(*arguments, sparse=True)),
     waits=True,
 )
 WEIGHTS_GRADIENT = Operation(
     "segment_weights_gradient",
     f"(Tensor grad, Tensor data, {_REQUEST}) -> Tensor",
     shapes=_on_request(lambda grad, data, x: Result(x.weights.shape, dtype_name(x.weights))),
-    cpu=_on_request(backward.weights_gradient),
-    gpu=_on_request(lambda *arguments: _device().weights_gradient(*arguments)),
+    cpu=_on_request(heads.weights_gradient),
+    gpu=_by_head(lambda *arguments: _device().weights_gradient(*arguments)),
     portable=_on_request(portable.weights_gradient),
+    xla=in_xla("weights_gradient"),
 )

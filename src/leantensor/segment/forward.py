@@ -3,6 +3,7 @@
 import numpy as np
 
 from leantensor.arrays.dtypes import Array, kind_of, native
+from leantensor.arrays.layout import new_result
 from leantensor.arrays.tables import as_tables
 from leantensor.kernels.cpu.grouping import group
 from leantensor.kernels.cpu.scatter import MOST_TOTALS_AN_ID, scatter_sum
@@ -86,7 +87,7 @@ def _launch(
     segments: int,
     request: Request,
 ) -> Array | None:
-    out = np.empty((segments, *data.shape[1:]), native(data.dtype))
+    out = new_result((segments, *data.shape[1:]), data.dtype)
     padding = NO_PADDING if request.grouping == LOOKUP else request.padding
     mode, by_ids = MODES[request.mode], request.grouping == IDS
     for result, table in as_tables(out, data) if out.size else ():

@@ -5,7 +5,7 @@ from typing import Any
 from leantensor.arrays.checks import FLOATS
 from leantensor.arrays.views import dtype_name, is_tensor
 from leantensor.dispatch.devices import on_host
-from leantensor.dispatch.front_ends import as_kind_of, standard_for
+from leantensor.dispatch.front_ends import ForJax, as_kind_of, is_traced, standard_for, unwrapped
 from leantensor.segment.declarations import WEIGHTS_GRADIENT, table_gradient
 from leantensor.segment.reductions import by_ids
 from leantensor.segment.request import Request
@@ -45,6 +45,8 @@ def sparse_segment_weights_grad(
 def _checked(
     grad: Any, data: Any, indices: Any, segment_ids: Any, weights: Any, mode: str
 ) -> tuple[Any, Any, Request]:
+    if is_traced(unwrapped(grad)) and not isinstance(data, ForJax):
+        data = ForJax(data)
     data, request = by_ids(data, indices, segment_ids, None, weights, mode)
     grad = as_kind_of(data, grad, "grad")
     for name, array in (("data", data), ("grad", grad)):

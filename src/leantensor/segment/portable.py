@@ -9,8 +9,6 @@ from leantensor.dispatch.standard import Standard, trailing
 from leantensor.kernels.segment_modes import NO_PADDING
 from leantensor.segment.request import CLOSED_OFFSETS, IDS, LOOKUP, ROWS, Request, bag_count
 
-_NO_RANK = 2**62
-
 
 class Entries(NamedTuple):
     """Flat arrays. An entry that does not count goes to a spare segment after the last."""
@@ -64,7 +62,8 @@ def weights_gradient(xp: Standard, grad: Any, data: Any, request: Request) -> An
     entries = list_entries(xp, request, grad.shape[0])
     values = xp.widened(data if entries.rows is None else xp.take(data, entries.rows))
     products = xp.where(_counts(entries, values), values, 0) * _for_each_entry(xp, grad, entries)
-    dots = xp.sum(products, range(1, products.ndim)).reshape(-1)
+    dots = xp.sum(products, range(entries.weights.ndim, products.ndim))
+    dots = dots.reshape(entries.weights.shape)
     if request.mode != "sum":  # the quotient rule
         weights, divisors = (
             xp.cast_like(entries.weights, dots),
@@ -93,7 +92,9 @@ def list_entries(xp: Standard, request: Request, count: Any) -> Entries:
             segments = xp.broadcast_to(bags, request.indices.shape).reshape(-1)
         else:
             segments = segments_from_offsets(xp, request.bounds, request.indices.shape[0])
-    weights = None if request.weights is None else request.weights.reshape(-1)
+    weights = request.weights  # with segment ids, it may have a column for each head
+    if weights is not None and request.grouping == ROWS:
+        weights = weights.reshape(-1)
     if request.padding != NO_PADDING:
         segments = xp.where(rows == request.padding, count, segments)
     if request.grouping == CLOSED_OFFSETS:
@@ -164,7 +165,7 @@ def _divisor(xp: Standard, sums: Any, mode: str) -> Any:
 def _winners(xp: Standard, values: Any, entries: Entries, mode: str) -> Any:
     """The first entry that is NaN or else the extreme; for an empty segment, one past the last."""
     size, is_float = values.shape[0], dtype_name(values) in FLOATS
-    lowest, highest = (-math.inf, math.inf) if is_float else (-(2**63), 2**63 - 1)
+    lowest, highest = (-math.inf, math.inf) if is_float else xp.integer_limits(values)
     start, rows = lowest if mode == "max" else highest, entries.count + 1
     extremes = xp.scatter(mode, values, entries.segments, rows, start)
     positions = trailing(xp.arange(size, values), values.ndim)
@@ -172,5 +173,6 @@ def _winners(xp: Standard, values: Any, entries: Entries, mode: str) -> Any:
     ranks = xp.where(values == xp.take(extremes, entries.segments), positions + size, 2 * size)
     if is_float:
         ranks = xp.where(xp.isnan(values), positions, ranks)
-    best = xp.scatter("min", ranks, entries.segments, rows, _NO_RANK)[:-1]
-    return xp.where(best < size, best, xp.where(best == _NO_RANK, size, best - size))
+    no_rank = xp.integer_limits(ranks)[1] // 2 + 1
+    best = xp.scatter("min", ranks, entries.segments, rows, no_rank)[:-1]
+    return xp.where(best < size, best, xp.where(best == no_rank, size, best - size))

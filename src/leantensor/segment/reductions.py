@@ -30,7 +30,7 @@ def sparse_segment_sum(
         indices: The row of each entry.
         segment_ids: The segment of each entry, in any order; sorted is faster.
         num_segments: By default, one more than the largest id.
-        weights: A factor for each entry.
+        weights: A factor for each entry; for data of (rows, heads, ...), also (entries, heads).
         sparse: Whether a tensor's gradient is row-sparse and coalesced, not dense.
         check_indices: False only spares a GPU from reporting a bad index. None is ever read.
 
@@ -199,7 +199,7 @@ def by_ids(
     weights: Any, mode: str, check_indices: bool = True,
 ) -> tuple[Any, Request]:  # fmt: skip
     """The table and the request, with shapes and dtypes checked."""
-    data = as_array(data, "data")
+    data = as_array(data, "data", indices, segment_ids, weights)
     check_data("data", data, mode)
     ids = as_kind_of(data, segment_ids, "segment_ids")
     check_ids("segment_ids", ids)
@@ -213,7 +213,7 @@ def by_ids(
         )
     if weights is not None:
         weights = as_kind_of(data, weights, "weights")
-        check_weights("weights", weights, tuple(ids.shape), data, mode)
+        check_weights("weights", weights, tuple(ids.shape), data, mode, heads=True)
     if num_segments is not None:
         num_segments = as_integer("num_segments", num_segments)
         if num_segments < 0:

@@ -61,15 +61,16 @@ def sweep(
     fill: float = 0,
     work: DType = FLOAT64,
 ) -> list[Array]:
-    """Fill `out`, or return the formula's float64 totals over `axes`, which stay with size 1.
+    """Fill `out`, or return the formula's totals over `axes`, which stay with size 1.
 
     All arrays broadcast to `shape`, and the statistics to the totals' shape. `work` is the type
     that the formula computes in.
     """
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
     slices, start = math.prod(kept), -np.inf if formula.takes_maximum else 0.0
+    summed = _total_dtype(formula)
     if 0 in shape:
-        return [np.full(kept, start) for _ in range(formula.terms)]
+        return [np.full(kept, start, summed) for _ in range(formula.terms)]
     arrays = tuple(steps_of(array, len(shape)) for array in (x, y, mask, out))
     leader = 3 if out is not None else 2 if x is None else 0
     plan = plan_rows(shape, axes, arrays, leader, 8 * formula.terms)
@@ -78,7 +79,7 @@ def sweep(
     packed = np.zeros((len(statistics), room), work)
     for slots, values in zip(packed, statistics, strict=True):
         in_order(slots[:slices], kept, plan.slot_order)[...] = values
-    totals = np.full((plan.tasks if plan.private else 1, formula.terms, room), start)
+    totals = np.full((plan.tasks if plan.private else 1, formula.terms, room), start, summed)
     moves = zip((x, y, mask, out), plan.steps, strict=False)
     adjacent = plan.steps[SLOT] <= 1 and all(
         array is None or step == array.itemsize or (place, step) == (2, 0)
@@ -100,6 +101,10 @@ def sweep(
             else totals.sum(0)
         )
     return [in_order(slots[:slices], kept, plan.slot_order) for slots in merged]
+
+
+def _total_dtype(formula: Formula) -> DType:
+    return INT64 if formula.in_integers else FLOAT64
 
 
 @primitive
@@ -145,7 +150,8 @@ def _compute(
     result = FORMULAS[number].compute(x, y, known, _FUNCTIONS)
     if not FORMULAS[number].terms:
         return (result,)
-    return tuple(convert(spread(term, work, _LANES), FLOAT64) for term in result)
+    summed = _total_dtype(FORMULAS[number])
+    return tuple(convert(spread(term, work, _LANES), summed) for term in result)
 
 
 @primitive
@@ -162,7 +168,8 @@ def _or_fill(keep: Vector, values: Totals, filler: Vector) -> Vector:
 @primitive
 def _no_totals(number: int) -> Totals:
     start = -math.inf if FORMULAS[number].takes_maximum else 0
-    return (constant(start, FLOAT64, _LANES),) * max(1, FORMULAS[number].terms)
+    summed = _total_dtype(FORMULAS[number])
+    return (constant(start, summed, _LANES),) * max(1, FORMULAS[number].terms)
 
 
 def _combine(number: int, total: Vector, term: Vector) -> Vector:

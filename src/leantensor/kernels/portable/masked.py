@@ -28,8 +28,9 @@ def sweep(
 ) -> list[Tensor]:  # fmt: skip
     """As `kernels.cpu.masked.sweep`."""
     kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
-    start = -torch.inf if formula.takes_maximum else 0.0
-    totals = [mask.new_full(kept, start, dtype=torch.float64) for _ in range(formula.terms)]
+    start = -torch.inf if formula.takes_maximum else 0
+    summed = torch.int64 if formula.in_integers else torch.float64
+    totals = [mask.new_full(kept, start, dtype=summed) for _ in range(formula.terms)]
     for block in blocks(shape, CHUNK_ELEMENTS):
         parts = (_part(z, block) for z in (x, y, *statistics))
         a, b, *known = (z.to(work) if isinstance(z, Tensor) else z for z in parts)
@@ -39,7 +40,7 @@ def sweep(
             out[block] = torch.where(keep, result.to(out.dtype), out.new_full((), fill))
             continue
         for total, term in zip(totals, result, strict=True):
-            terms, slots = torch.where(keep, term, start).double(), _part(total, block)
+            terms, slots = torch.where(keep, term, start).to(summed), _part(total, block)
             if formula.takes_maximum:
                 torch.maximum(slots, terms.amax(axes, keepdim=True) if axes else terms, out=slots)
             else:

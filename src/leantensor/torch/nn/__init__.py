@@ -9,6 +9,13 @@ from leantensor.torch.nn._masked import (
     MaskedBatchNorm3d,
     convert_batch_norm,
 )
+from leantensor.torch.nn._masked_items import (
+    MaskedGroupNorm,
+    MaskedInstanceNorm1d,
+    MaskedInstanceNorm2d,
+    MaskedInstanceNorm3d,
+    MaskedMaxPool1d,
+)
 from leantensor.torch.nn._reverting import to_torch
 
 __all__ = [
@@ -19,6 +26,11 @@ __all__ = [
     "MaskedBatchNorm1d",
     "MaskedBatchNorm2d",
     "MaskedBatchNorm3d",
+    "MaskedGroupNorm",
+    "MaskedInstanceNorm1d",
+    "MaskedInstanceNorm2d",
+    "MaskedInstanceNorm3d",
+    "MaskedMaxPool1d",
     "convert_batch_norm",
     "to_torch",
 ]

@@ -1,0 +1,164 @@
+"""Segment operations on JAX arrays. Importing this imports JAX.
+
+Compiled code cannot raise. So a bad index is replaced by a harmless one, what it belongs to becomes
+NaN, and `checkify` is told. A call on concrete arrays raises, as it does for NumPy.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from leantensor.dispatch.declaration import Declaration
+from leantensor.dispatch.jax_checks import reported
+from leantensor.dispatch.jax_front_end import compiled, has_tracer, on_host, portable_form
+from leantensor.dispatch.jax_kernels import is_at_least, kernel_form
+from leantensor.dispatch.jax_standard import STANDARD
+from leantensor.dispatch.standard import trailing
+from leantensor.segment.portable import list_entries
+from leantensor.segment.request import (
+    CLOSED_OFFSETS,
+    IDS,
+    ROWS,
+    Request,
+    check_offsets,
+    check_rows,
+    check_segment_ids,
+)
+
+# From so many gathered elements on, a kernel repays the call.
+_LEAST_ELEMENTS = 2**17
+
+
+class _Guarded(NamedTuple):
+    request: Request  # in which every index is valid
+    bad_rows: Any  # for each index, or None
+    bad_bounds: Any  # a scalar, or None
+
+
+def reduce(operation: Declaration, data: Any, sparse: bool, *fields: Any) -> Any:
+    request = _checked(Request(*fields), data, data.shape[0])
+    return compiled(_reduce, operation, (data, False, *request))
+
+
+def softmax(operation: Declaration, data: Any, ids: Any, segments: int | None) -> Any:
+    request = _checked(Request(None, ids, None, segments, IDS, "sum"), data, data.shape[0])
+    return compiled(_softmax, operation, (data, ids, request.segments))
+
+
+def table_gradient(operation: Declaration, grad: Any, data: Any, rows: int, *fields: Any) -> Any:
+    request = _checked(Request(*fields)._replace(segments=grad.shape[0]), (grad, data), rows)
+    return compiled(_gradient, operation, (grad, data, rows, *request))
+
+
+def weights_gradient(operation: Declaration, grad: Any, data: Any, *fields: Any) -> Any:
+    request = Request(*fields)._replace(segments=grad.shape[0])
+    return compiled(_gradient, operation, (grad, data, *_checked(request, (grad, data), len(data))))
+
+
+def _checked(request: Request, data: Any, rows: int) -> Request:
+    """With its number of segments. If nothing is traced, bad values raise."""
+    is_eager = request.check_indices and not has_tracer(jax.tree.leaves((data, request[:3])))
+    if request.grouping == IDS and request.segments is None:
+        if has_tracer([request.bounds]):
+            raise ValueError(
+                "num_segments is None, but segment_ids is traced, so the largest is not known; "
+                "pass num_segments"
+            )
+        request = request._replace(segments=check_segment_ids(on_host(request.bounds), None))
+    elif is_eager and request.grouping == IDS:
+        check_segment_ids(on_host(request.bounds), request.segments)
+    if is_eager and request.indices is not None:
+        indices, bounds = on_host(request.indices), on_host(request.bounds)
+        if request.grouping != IDS and bounds is not None:
+            check_offsets(bounds, indices.size)
+            indices = indices[: bounds[-1]] if request.grouping == CLOSED_OFFSETS else indices
+        check_rows(indices, rows, request.grouping)
+    return request
+
+
+def _as_ids(ids: Any) -> Any:
+    """Signed, and wide enough for any size. An unsigned id that is too large turns negative."""
+    return ids.astype(ids.dtype if ids.dtype == jnp.int32 else int)
+
+
+def _report(bad: Any, values: Any, name: str, allowed: str) -> Any:
+    return reported(bad, values, f"{name} holds {{}}; it must be {allowed}")
+
+
+def _guard(request: Request, rows: int) -> _Guarded:
+    indices, bounds, bad_rows, bad_bounds = request.indices, request.bounds, None, None
+    if bounds is not None:
+        bounds = _as_ids(bounds)
+        if request.grouping == IDS:
+            bad = (bounds < 0) | (bounds >= request.segments)
+            bad_bounds = _report(bad, bounds, "segment_ids", f"in [0, {request.segments})").any()
+            bounds = jnp.where(bad, 0, bounds)
+        else:
+            first = jnp.arange(bounds.shape[0]) == 0
+            bad = jnp.where(first, bounds != 0, bounds < jnp.roll(bounds, 1))
+            allowed = f"0 at first, never decreasing, and at most {indices.size}"
+            bad_bounds = _report(bad | (bounds > indices.size), bounds, "offsets", allowed).any()
+            bounds = jnp.where(bad_bounds, 0, bounds)
+    if indices is not None:
+        indices = _as_ids(indices)
+        bad_rows = outside = (indices < 0) | (indices >= rows)
+        if request.grouping == CLOSED_OFFSETS:
+            bad_rows &= jnp.arange(indices.size) < bounds[-1]
+        name = "indices" if request.grouping == IDS else "input"
+        bad_rows = _report(bad_rows, indices, name, f"in [0, {rows}), the rows of the table")
+        indices = jnp.where(outside, 0, indices)
+    return _Guarded(request._replace(indices=indices, bounds=bounds), bad_rows, bad_bounds)
+
+
+def _spoiled(result: Any, bad: Any) -> Any:
+    """NaN where `bad`. Integers have none, and take the value that `jnp.take` fills in."""
+    if jnp.issubdtype(result.dtype, jnp.floating):
+        mark = math.nan
+    else:
+        mark = jnp.iinfo(result.dtype).min or jnp.iinfo(result.dtype).max
+    return jnp.where(trailing(bad, result.ndim), jnp.full((), mark, result.dtype), result)
+
+
+def _bad_segments(guarded: _Guarded, count: int) -> Any:
+    request, bad_rows, bad_bounds = guarded
+    if request.grouping == ROWS:
+        return bad_rows.any(1)
+    if bad_rows is None:
+        return bad_bounds
+
+    def locate() -> Any:
+        plain = request._replace(weights=None, padding=-1)
+        segments = list_entries(STANDARD, plain, count).segments
+        return jnp.zeros(count + 1, bool).at[segments].max(bad_rows)[:-1] | bad_bounds
+
+    return jax.lax.cond(bad_rows.any() | bad_bounds, locate, lambda: jnp.zeros(count, bool))
+
+
+def _reduce(operation: Declaration, data: Any, sparse: bool, *fields: Any) -> Any:
+    guarded = _guard(Request(*fields), data.shape[0])
+    request = guarded.request
+    shape = operation.shapes(data, sparse, *request).shape  # type: ignore[union-attr]
+    entries = data.shape[0] if request.indices is None else request.indices.size
+    if 0 in (*shape, data.shape[0], entries):
+        result = jnp.zeros(shape, data.dtype)
+    else:
+        pays = is_at_least(entries * math.prod(shape[1:]), _LEAST_ELEMENTS)
+        result = (kernel_form if pays else portable_form)(operation, data, sparse, *request)
+    return _spoiled(result, _bad_segments(guarded, shape[0]))
+
+
+def _softmax(operation: Declaration, data: Any, ids: Any, segments: int) -> Any:
+    request, _, bad = _guard(Request(None, ids, None, segments, IDS, "sum"), data.shape[0])
+    if 0 in (data.size, segments):
+        return _spoiled(data, bad)
+    form = kernel_form if is_at_least(data.size, _LEAST_ELEMENTS) else portable_form
+    return _spoiled(form(operation, data, request.bounds, segments), bad)
+
+
+def _gradient(operation: Declaration, grad: Any, data: Any, *rest: Any) -> Any:
+    fields = len(Request._fields)
+    request, bad_rows, bad = _guard(Request(*rest[-fields:]), data.shape[0])
+    result = portable_form(operation, grad, data, *rest[:-fields], *request)
+    return _spoiled(result, bad if bad_rows is None else bad | bad_rows.any())
