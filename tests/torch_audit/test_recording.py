@@ -61,3 +61,8 @@ def test_the_reference_is_float64_rounded_once():
     right = (wide - wide.mean(1, keepdims=True)) / np.sqrt(wide.var(1, keepdims=True) + 1e-5)
     assert exact["output"] == pytest.approx(right, rel=1e-7, abs=1e-9)
     assert eager["output"] != pytest.approx(right, rel=1e-7, abs=1e-9)
+
+
+def test_a_kernel_that_keeps_more_for_its_gradient_replays():
+    eager, again = replayed(torch.nn.LSTM(4, 4), (torch.ones(3, 1, 4),), is_exact=True)
+    assert again["output.0"] == pytest.approx(eager["output.0"], abs=1e-6)

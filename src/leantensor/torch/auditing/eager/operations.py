@@ -1,7 +1,7 @@
 """Recorded operations, which can be run again on other values and change none of them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -113,13 +113,6 @@ class Access:
         return node
 
 
-@contextmanager
-def replaying() -> Iterator[None]:
-    """Autograd and autocast did their work when the run was recorded."""
-    with torch.no_grad(), torch._C._DisableAutocast():
-        yield
-
-
 class TorchOperator(Operator):
     source = "torch"
 
@@ -134,6 +127,7 @@ class TorchOperator(Operator):
         super().__init__(op_type, error_model)
         self.function, self._operands = function, operands
         self._dtypes = [_numpy_type(x) for x in results]
+        self._grad_mode = torch.is_grad_enabled()  # with it, some kernels give more results
         self.keeps_its_types = False  # where float64 would be another operation
 
     def run_eagerly(self, inputs: Sequence[Any]) -> list[Any]:
@@ -159,7 +153,8 @@ class TorchOperator(Operator):
 
     def _call(self, inputs: Sequence[Any], wide: torch.dtype | None) -> list[Any]:
         try:
-            with replaying():
+            # Autocast did its work when the run was recorded.
+            with torch.set_grad_enabled(self._grad_mode), torch._C._DisableAutocast():
                 pairs = zip(inputs, self._operands, strict=True)
                 results = self.function([_operand(*pair, wide) for pair in pairs], wide)
         except Exception as error:  # a custom operator may raise anything
