@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 
+from leantensor.arrays.dtypes import FLOAT32
 from leantensor.auditor.api import NO_RUNTIME, label_of
 from leantensor.auditor.checks.backend import check_backend
 from leantensor.auditor.checks.conversion.pairing import feeds_for
 from leantensor.auditor.checks.levels import check_levels
 from leantensor.auditor.findings import Fault, Figure, Finding, Matched, Progress, Remark
 from leantensor.auditor.gate import NO_GATE, Gate
-from leantensor.auditor.numerics.deviation import furthest
+from leantensor.auditor.numerics.deviation import furthest, output_error
+from leantensor.auditor.numerics.limits import plain_limits
 from leantensor.auditor.report.audit_report import AuditReport
 from leantensor.auditor.subjects.interface import Values
 from leantensor.auditor.subjects.onnx_model import OnnxSubject
@@ -25,7 +27,7 @@ from leantensor.auditor.subjects.walking import outputs_of, upstream
 from leantensor.auditor.verdict import collect, decide
 from leantensor.backends.resolving import is_installed
 from leantensor.backends.runner import BackendFunction, Runner
-from leantensor.graph.errors import list_names
+from leantensor.graph.errors import BackendError, list_names
 from leantensor.graph.loading import ModelSource, load_graph
 from leantensor.graph.structure import Graph
 from leantensor.torch.auditing.eager.recording import Operation
@@ -40,6 +42,7 @@ from leantensor.torch.auditing.state import State
 from leantensor.torch.auditing.values import Arguments
 
 _GIVEN = "the given inputs"
+_NEGLIGIBLE = plain_limits(FLOAT32).eps * plain_limits(FLOAT32).worst
 
 
 def run_export_audit(
@@ -129,8 +132,19 @@ class _Audit:
             if isinstance(variant, Remark):
                 yield from [variant] * (not self._blamed)
                 continue
-            self.input_sets.append(variant[0])
-            yield from self._compare(self._fed(variant[1], checked=False), variant[1], [])
+            label, other = variant
+            self.input_sets.append(label)
+            if not self._gives_the_same(fed := self._fed(other, checked=False), other):
+                yield from self._compare(fed, other, [])
+
+    def _gives_the_same(self, subject: OnnxSubject, run: ModuleRun) -> bool:
+        """One run of the backend costs far less than a comparison of every tensor."""
+        try:
+            (got,) = subject.run()
+        except BackendError:
+            return False
+        expected = {name: run.results[path] for name, path in self._outputs.items()}
+        return output_error(got, expected) <= _NEGLIGIBLE
 
     def _fed(self, run: ModuleRun, checked: bool = True) -> OnnxSubject:
         arrays = arrays_of(run)
@@ -176,7 +190,7 @@ class _Audit:
 
     def _errors(self, got: Values) -> Iterator[Figure]:
         for name in got.keys() & self._outputs.keys():
-            expected = self._run.original.value(self._run.outputs[self._outputs[name]])
+            expected = self._run.results[self._outputs[name]]
             yield Figure("error_to_original", name, furthest(got[name], expected).error)
 
     def _located(self, fault: Fault, cursor: Cursor) -> Finding:

@@ -77,8 +77,7 @@ def pair_results(names: Sequence[str], got: Values, run: ModuleRun) -> dict[str,
     theirs = [x for x in run.outputs if x not in pairs.values()]
     if len(ours) == len(theirs):
         return pairs | dict(zip(ours, theirs, strict=True))
-    expected = {x: run.original.value(run.outputs[x]) for x in theirs}
-    errors = {(a, b): furthest(got.get(a), expected[b]).error for a in ours for b in theirs}
+    errors = {(a, b): furthest(got.get(a), run.results[b]).error for a in ours for b in theirs}
     for a, b in sorted(errors, key=errors.__getitem__):
         if a not in pairs and b not in pairs.values():
             pairs[a] = b

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from leantensor.auditor.checks.conversion.original import Original
 from leantensor.auditor.subjects.walking import downstream, upstream
@@ -14,7 +15,7 @@ from leantensor.torch.auditing.eager.recording import Escape, Operation, Tape, W
 from leantensor.torch.auditing.eager.subject import EagerSubject
 from leantensor.torch.auditing.places import run_users_code
 from leantensor.torch.auditing.state import State
-from leantensor.torch.auditing.values import Arguments, leaves
+from leantensor.torch.auditing.values import Arguments, leaves, to_array
 
 
 class ModuleRun:
@@ -34,11 +35,10 @@ class ModuleRun:
         ):
             with WatchingExits(tape):
                 result = run_users_code(module, *copies)
-            self.outputs = {
-                path: tape.name_of(x)
-                for path, x in leaves(result, "output")
-                if isinstance(x, Tensor)
-            }
+            results = {n: x for n, x in leaves(result, "output") if isinstance(x, Tensor)}
+            self.outputs = {path: tape.name_of(x) for path, x in results.items()}
+            with _disable_current_modes():
+                self.results = {path: to_array(x.clone()) for path, x in results.items()}
         self.operations = tape.operations
         self.positions = {
             name: at for at, x in enumerate(tape.operations) for name in x.node.writes

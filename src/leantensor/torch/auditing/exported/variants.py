@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from leantensor.auditor.findings import Remark
+from leantensor.auditor.numerics.perturbing import has_nan
 from leantensor.graph.errors import one_line
 from leantensor.graph.structure import Graph
 from leantensor.torch.auditing.exported.module_run import ModuleRun
@@ -126,7 +127,7 @@ def _rerun(
         return None
     if other.outputs.keys() != run.outputs.keys():
         refusals.append("it gives other outputs")
-    elif run.original.is_finite and not other.original.is_finite:
+    elif any(has_nan(x) and not has_nan(run.results[n]) for n, x in other.results.items()):
         refusals.append("it gives NaN")
     else:
         return other
