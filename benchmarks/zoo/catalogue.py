@@ -134,7 +134,10 @@ def _speech() -> Iterator[Entry]:
     yield Entry("piper", "Piper", "speech", SCRIPT, models.piper, piper_phonemes).confirmed(
         "incomplete"
     )
-    yield Entry("kokoro", "Kokoro", "speech", SCRIPT, sources.kokoro, sources.kokoro_phonemes)
+    kokoro = Entry("kokoro", "Kokoro", "speech", SCRIPT, sources.kokoro, sources.kokoro_phonemes)
+    yield kokoro
+    # Rounding alone changes its whole output, so the original's says nothing.
+    yield kokoro._replace(name="kokoro_int8", form="int8, dynamic", model=sources.kokoro_int8)
 
 
 ENTRIES = {entry.name: entry for entry in (*_text(), *_vision(), *_speech())}

@@ -150,3 +150,4 @@ dinov2 = pretrained(
     "dinov2", "AutoModel", "facebook/dinov2-small", cat_pixels, _HIDDEN, dynamo=True
 )
 kokoro = downloaded(_KOKORO, "onnx/model.onnx")
+kokoro_int8 = downloaded(_KOKORO, "onnx/model_quantized.onnx")
