@@ -93,6 +93,11 @@ def _cure(region: Region) -> Option:
     return min(cures, key=lambda x: (x.tier, x.size), default=region.options[-1])
 
 
+def _tier(option: Option, region: Region) -> int:
+    """A remedy that is free for 8-bit weights may double those of 4 bits."""
+    return option.tier if option.size <= 1.25 * region.options[0].size + 2**12 else 2
+
+
 class _Search:
     def __init__(self, model: ir.Model, regions: Sequence[Region], trials: Trials) -> None:
         self._model, self._regions, self._trials = model, regions, trials
@@ -151,9 +156,7 @@ class _Search:
     def _free(self) -> Iterator[tuple[int, Option]]:
         for at, region in enumerate(self._regions):
             now = region.options[0]
-            cheap = [
-                x for x in region.options[1:] if x.tier == 0 and x.size <= 1.25 * now.size + 2**12
-            ]
+            cheap = [x for x in region.options[1:] if _tier(x, region) == 0]
             best = min(cheap, key=lambda x: x.error, default=now)
             if best.error < _WORTHWHILE * now.error:
                 yield at, best
@@ -193,7 +196,7 @@ class _Search:
                 (at, x)
                 for at, region in enumerate(self._regions)
                 for x in region.options[1:]
-                if x.tier <= tier and x.error < _WORTHWHILE * now[at].error
+                if _tier(x, region) <= tier and x.error < _WORTHWHILE * now[at].error
             ]:
                 at, now[at] = max(better, key=lambda pair: worth(*pair))
                 yield at, now[at]
