@@ -3,6 +3,7 @@
 import itertools
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -419,3 +420,18 @@ def test_chaos_is_sensitivity_and_hides_no_fusion():
     assert (report.verdict, "sensitive to rounding" in report.notes[0]) == ("clean", True)
     report = lt.audit(chaotic, backend=editing(fuses("Mul", "Sin", "Cos", only="t17")))
     assert blamed(report) == [("fusion", "mul16", "sin16")]
+
+
+@pytest.mark.parametrize(("weight", "culprits"), [(7, []), (0, [("fusion", "product", "weights")])])
+def test_an_outlier_is_a_fault_only_where_quantising_it_is_ruinous(weight, culprits):
+    x, levels = normal(4, 64), (normal(64, 16) * 3).clip(-7, 7).astype(ml_dtypes.int4)
+    x[:, 3], levels[3] = 2000, weight
+    nodes = [
+        node("DequantizeLinear", ["q", "s"], ["w"], name="weights", axis=0, block_size=32),
+        node("MatMul", ["x", "w"], ["y"], name="product"),
+    ]
+    weights = {"q": levels, "s": np.full((2, 16), 0.1, np.float32)}
+    report = lt.audit(
+        model(nodes, [tensor("x", [4, 64])], [tensor("y", [4, 16])], weights), {"x": x}
+    )
+    assert (blamed(report), report.ok) == (culprits, not culprits)

@@ -10,7 +10,13 @@ from contextlib import suppress
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType, float_info, kind_of
-from leantensor.auditor.numerics.deviation import is_float, roundoff, typical_size, underflow
+from leantensor.auditor.numerics.deviation import (
+    furthest,
+    is_float,
+    roundoff,
+    typical_size,
+    underflow,
+)
 from leantensor.auditor.numerics.limits import node_limits
 from leantensor.auditor.subjects.interface import Results, Step, Subject
 from leantensor.graph.operators import Arithmetic
@@ -35,6 +41,7 @@ _LEAN = 0.02
 _SHARE_OF_LEVELS = 1 / 8
 # The largest of ordinary activations, in medians. An outlier past it excuses nothing.
 _ORDINARY_RANGE = 24
+_BLOCK, _LITTLE = 32, 0.02
 
 
 @functools.cache
@@ -94,6 +101,18 @@ def as_if_quantised(x: Array, rng: np.random.Generator) -> Array:
     )
     half_step = np.minimum(peaks, _ORDINARY_RANGE * typical_size(x)) / 254
     return np.asarray(x + (half_step * rng.uniform(-1, 1, x.shape)).reshape(x.shape), x.dtype)
+
+
+def _as_if_in_blocks(step: Step, at: int, rng: np.random.Generator) -> Array | None:
+    """An operand rounded to 8 bits a block at a time, outliers and all, if that costs little."""
+    x = step.operands[at]
+    if not x.ndim or not x.size or x.shape[-1] % _BLOCK:
+        return None
+    blocks = x.reshape(-1, _BLOCK).astype(FLOAT64)
+    noise = np.abs(blocks).max(1, keepdims=True) / 254 * rng.uniform(-1, 1, blocks.shape)
+    noisy = np.asarray((blocks + noise).reshape(x.shape), x.dtype)
+    moved, exact = rerun(step, changed(step, lambda _: noisy, [at])), rerun(step)
+    return noisy if moved and exact and furthest(moved[0], exact[0]).error <= _LITTLE else None
 
 
 def probed(x: Array, places: Array, probe: float) -> Array:
@@ -188,7 +207,8 @@ class Noise:
         # If one factor of a product is quantised, a runtime may quantise the other too.
         is_other = model.multiplies and at < 2 and self._reads_steps(step, 1 - at)
         if at in model.quantises or (is_other and not self._reads_steps(step, at)):
-            return as_if_quantised(x, self._rng)
+            in_blocks = _as_if_in_blocks(step, at, self._rng) if self._run % 2 else None
+            return as_if_quantised(x, self._rng) if in_blocks is None else in_blocks
         rounds, dtype = model.arithmetic is Arithmetic.ROUNDS, self._type_of(x)
         size = (2 if dtype.itemsize < 4 else self._stored or 2) * roundoff(dtype)
         if self._stored and (rounds or dtype.itemsize < 4) and not _is_whole(x):
