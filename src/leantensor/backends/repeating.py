@@ -11,16 +11,20 @@ import numpy as np
 from leantensor.graph.wire import bytes_of
 
 _MOST_RUNS, _MOST_KEPT = 300, 8
+_MOST_SLOWDOWN = 6
 
 
 def distinct_results(
     run: Callable[[], dict[str, Any]], watched: Collection[str], seconds: float
 ) -> list[dict[str, Any]]:
     """The first result, then those whose `watched` outputs differ from all before them."""
-    start = time.perf_counter()
+    start, worked = time.perf_counter(), time.process_time()
     kept = [run()]
     for runs in range(1, _MOST_RUNS if watched else 0):
-        if (time.perf_counter() - start) * (runs + 1) / runs >= seconds or len(kept) == _MOST_KEPT:
+        # Time in which other programs had the cores hardly counts, or a busy machine would hide it.
+        waited = time.perf_counter() - start
+        spent = min(waited, max(time.process_time() - worked, waited / _MOST_SLOWDOWN))
+        if spent * (runs + 1) / runs >= seconds or len(kept) == _MOST_KEPT:
             break
         result = run()
         if not any(all(_same_bytes(result[x], old[x]) for x in watched) for old in kept):

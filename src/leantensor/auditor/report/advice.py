@@ -96,7 +96,7 @@ _BY_KIND = {
 _BY_VERDICT = {
     "clean": "This holds for these inputs and this backend.",
     "faulty": "Each culprit is wrong on right inputs, so none is blamed for an earlier node's "
-    "error. Start with the first.",
+    "error. Start with the first. The repair command can mend many of them.",
     "unexplained": "Audit again with the backend's optimisations off.",
     "incomplete": "Unchecked does not mean right. The table of nodes gives the reasons.",
 }
