@@ -4,13 +4,19 @@ BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: demo test test-nodes test-keras test-torch-audit lint check-wheel check-oldest check-git bench zoo bench-gpu examples
+# These spend their time in Triton's compiler and in XLA.
+COMPILING := tests/gpu/test_compilation.py tests/jax_front_end
+
+.PHONY: demo test test-compilers test-nodes test-keras test-torch-audit lint check-wheel check-oldest check-git bench zoo bench-gpu examples
 
 demo: .venv/has-onnxruntime
 	$(BIN)/leantensor demo
 
 test: lint .venv/node_modules/onnxruntime-web
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(COMPILING))
+
+test-compilers: .venv/has-dev
+	$(BIN)/pytest -q -n 2 --dist worksteal $(COMPILING)
 
 test-nodes: .venv/has-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/auditor/onnx_node_cases.py
