@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs, so that `--help` is quick."""
 
+import os
 import re
 import shlex
 import sys
@@ -330,4 +331,6 @@ def _explain(error: Exception) -> str:
 
 
 def main() -> None:
+    # By default idle BLAS threads spin for milliseconds, on cores that a runtime's worker needs.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     sys.exit(run_command())
