@@ -7,14 +7,14 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
-import leantensor
-
-_TORCH, _OURS = (os.path.dirname(str(x.__file__)) + os.sep for x in (torch, leantensor))
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = str(Path(__file__).parents[2]) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules")
 _AUDIT = os.path.dirname(__file__) + os.sep
 _LIBRARY = os.path.dirname(os.__file__) + os.sep
