@@ -73,7 +73,8 @@ def assert_allowed(operator, inputs, exact, got, within):
     expected = list(model.closest(call, got) if model.closest else exact)
     if model.undefined and (free := model.undefined(call)) is not None:
         expected[0] = np.where(free, got[0], expected[0])
-    for actual, wanted in zip(got, expected, strict=True):
+    for actual, wanted, true in zip(got, expected, exact, strict=True):
         assert actual.shape == wanted.shape
-        floor = within * np.abs(wanted).max(initial=1)
+        # Not from `wanted`, whose undefined elements may be a runtime's uninitialised memory.
+        floor = within * np.abs(true).max(initial=1)
         np.testing.assert_allclose(actual, wanted, rtol=within, atol=floor)
