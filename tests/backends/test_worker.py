@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import leantensor as lt
+from leantensor.backends.worker import pool
 from tests.backends.sabotaging import HANG, chain
 from tests.graph.building import dense_layer, save
 
@@ -59,7 +60,7 @@ def test_a_hung_worker_ends_with_an_unguarded_script(sabotage, tmp_path, ending)
         wait_for(lambda: incidents.exists() and incidents.read_text())
         parent.send_signal(getattr(signal, ending))
     wait_for(lambda: is_gone(int(incidents.read_text())))
-    assert list(scratch.iterdir()) == []
+    wait_for(lambda: not any(scratch.iterdir()))  # its folder goes just after it
 
 
 def test_the_next_audit_reuses_the_worker(sabotage):
@@ -72,3 +73,14 @@ def test_a_note_comes_back_from_the_worker(sabotage):
     sabotage("self.notes.append('Mind the gap.')")
     report = lt.audit(chain(), backend="onnxruntime:threads=2")
     assert report.notes == ["Mind the gap."]
+
+
+@pytest.mark.parametrize("wait", [0, 1])
+def test_a_worker_that_started_early_serves_the_audit(wait):
+    pool._stop_all()
+    pool.start_early("onnxruntime")
+    pool.start_early("onnxruntime")
+    (early,) = (x for x in pool._idle.values() if x.is_alive)
+    time.sleep(wait)  # so that its answer lies in the pipe behind its greeting
+    assert lt.audit(dense_layer()).verdict == "clean"
+    assert early.models > 0

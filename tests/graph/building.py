@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from leantensor.backends.resolving import is_installed
+from leantensor.backends.registry import is_installed
 
 node = helper.make_node
 # `make check-oldest` has a runtime that reads nothing newer.

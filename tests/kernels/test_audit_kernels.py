@@ -1,14 +1,18 @@
 """The kernels behind the audit, against plain NumPy."""
 
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from leantensor.auditor.numerics.deviation import Allowance, Deviation, measure, output_error
 from leantensor.kernels.cpu.base.launch import events
+from leantensor.kernels.cpu.error_function import erf
 from leantensor.kernels.cpu.plain_product import plain_product
 from leantensor.kernels.cpu.row_softmax import row_softmax
-from leantensor.kernels.cpu.scoring import add_noise, score
+from leantensor.kernels.cpu.scoring import add_noise, score, squares
 from tests.graph.operators.nodes import bound
 
 # Across the ends of a vector, and of a task.
@@ -78,3 +82,35 @@ def test_large_rows_take_the_softmax_kernel(rows, axis, launches):
     x, before = np.zeros((rows, 256), np.float32), count()
     (result,) = bound("Softmax", [x], axis=axis).run_exact([x])
     assert (result[0, 0], count() - before) == (np.float32(1 / x.shape[axis]), launches)
+
+
+@given(SIZES, SEEDS)
+def test_squares(size, seed):
+    got, expected = np.random.default_rng(seed).standard_normal((2, size), np.float32)
+    wanted = [np.square(x).sum() for x in (got.astype(float) - expected, expected.astype(float))]
+    assert squares(got, expected) == pytest.approx(wanted, rel=1e-9)
+
+
+@pytest.mark.parametrize("last", [1 + 2**-23, np.nan, np.inf])
+def test_one_wrong_element_after_many_right_ones_is_seen(last):
+    got, expected = np.ones((2, 70_001), np.float32)
+    before = events["_score", "serial"] + events["_score", "pool"] + events["_score", "openmp"]
+    assert measure(got, expected, Allowance()) == Deviation(size=70_001**0.5)
+    assert before == sum(events["_score", way] for way in ("serial", "pool", "openmp"))
+    got[-1] = last
+    found = measure(got, expected, Allowance())
+    assert (found.score, found.index) == (np.inf, (70_000,))
+    error = 2**-23 / 70_001**0.5 if np.isfinite(last) else np.inf
+    assert output_error({"y": got}, {"y": expected}) == pytest.approx(error)
+
+
+@given(SIZES, SEEDS, st.sampled_from([0.5, 1.5, 8.0, 1e-300, 1e300]))
+def test_erf_is_within_three_ulps(size, seed, scale):
+    x = np.random.default_rng(seed).uniform(-scale, scale, size)
+    np.testing.assert_array_max_ulp(erf(x), np.vectorize(math.erf)(x), 3)
+
+
+def test_erf_at_its_edges():
+    x = np.float32([-0.0, np.inf, -np.inf, np.nan, 1, -1, 6, np.nextafter(1, 0, dtype="f")])
+    np.testing.assert_array_equal(erf(x), np.float32([math.erf(v) for v in x]), strict=True)
+    assert np.signbit(erf(x)[0])

@@ -23,7 +23,7 @@ from leantensor.auditor.subjects.interface import Values
 from leantensor.auditor.subjects.onnx_model import OnnxSubject
 from leantensor.auditor.subjects.reference import Reference
 from leantensor.auditor.verdict import collect, decide
-from leantensor.backends.resolving import is_installed
+from leantensor.backends.registry import is_installed
 from leantensor.backends.runner import BackendFunction, Runner
 from leantensor.graph.loading import ModelSource, load_graph
 from leantensor.graph.structure import Graph, copy_value, describe_value
@@ -96,7 +96,6 @@ def run_audit(
         backend = "onnxruntime" if is_installed("onnxruntime") else "numpy"
         findings += [Remark(NO_RUNTIME)] * (backend == "numpy")
     with ExitStack() as stack:
-        # A runtime's worker starts while the model loads.
         runner, oracle = (stack.enter_context(Runner(x)) for x in (backend, reference))
         if oracle.kernels == runner.kernels and oracle.name != "exact":
             text = f"{reference} computes each node as the backend does, so exact is the reference."

@@ -10,8 +10,9 @@ from onnx import helper
 from leantensor.backends.deadline import Deadline
 from leantensor.backends.engine import Engine
 from leantensor.backends.hosted import Choice, LocalEngine
+from leantensor.backends.registry import registered_names
 from leantensor.backends.remote import RemoteEngine, count_bytes
-from leantensor.backends.resolving import registered_names, resolve_backend
+from leantensor.backends.resolving import resolve_backend
 from leantensor.backends.runtimes.function import backend_of
 from leantensor.backends.specs import format_spec
 from leantensor.backends.staging import suit_piece

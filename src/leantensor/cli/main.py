@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs, so that `--help` is quick."""
 
+import gc
 import os
 import re
 import shlex
@@ -100,10 +101,13 @@ def audit(
     ] = None,
 ) -> int:
     """Name the nodes that a backend or a conversion gets wrong."""
+    from leantensor.backends.worker.pool import start_early
+
+    start_early(backend or "onnxruntime")
+
     from leantensor.auditor.api import run_audit
     from leantensor.auditor.gate import Gate
     from leantensor.auditor.report.page import render_page
-    from leantensor.auditor.report.reproducers import check_folder, write_reproducers
     from leantensor.cli.audit_view import show_report
     from leantensor.cli.module_builder import Builder
     from leantensor.files.input_paths import files_of_inputs
@@ -127,6 +131,8 @@ def audit(
         },
     )
     if reproducers:
+        from leantensor.auditor.report.reproducers import check_folder, write_reproducers
+
         check_folder(reproducers)
         for file in filter(None, (json, html)):
             if reproducers.resolve().is_relative_to(file.resolve()):
@@ -333,4 +339,10 @@ def _explain(error: Exception) -> str:
 def main() -> None:
     # By default idle BLAS threads spin for milliseconds, on cores that a runtime's worker needs.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
-    sys.exit(run_command())
+    if sys.argv[1:2] == ["audit"]:
+        from leantensor.backends.worker.heap import keep_freed_memory
+
+        keep_freed_memory()
+    status = run_command()
+    gc.freeze()  # or Python would search every module for garbage as it ends
+    sys.exit(status)

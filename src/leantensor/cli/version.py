@@ -7,7 +7,7 @@ from functools import partial
 
 import leantensor
 from leantensor.backends.protocol import import_runtime
-from leantensor.backends.resolving import BUILT_IN, is_installed, registered_names
+from leantensor.backends.registry import BUILT_IN, is_installed, registered_names
 from leantensor.backends.runner import Runner
 from leantensor.cli.terminal import count_of, say
 from leantensor.graph.errors import MissingBackendError, one_line

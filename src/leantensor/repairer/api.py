@@ -16,7 +16,7 @@ from leantensor.auditor.gate import Gate
 from leantensor.auditor.inputs import Inputs, batches
 from leantensor.auditor.numerics.deviation import is_half
 from leantensor.auditor.report.audit_report import AuditReport
-from leantensor.backends.resolving import is_installed
+from leantensor.backends.registry import is_installed
 from leantensor.backends.runner import BackendFunction, Runner
 from leantensor.files.input_paths import files_of_inputs
 from leantensor.files.onnx_models import files_of_model

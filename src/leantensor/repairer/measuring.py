@@ -3,7 +3,8 @@
 import time
 from contextlib import suppress
 
-from leantensor.backends.resolving import registered_names, resolve_backend
+from leantensor.backends.registry import registered_names
+from leantensor.backends.resolving import resolve_backend
 from leantensor.graph.errors import BackendError
 from leantensor.graph.structure import Graph
 from leantensor.repairer.report.data import Measures

@@ -15,6 +15,7 @@ from leantensor.auditor.minimise import minimise
 from leantensor.auditor.numerics.envelope import judge_outputs
 from leantensor.auditor.subjects.interface import Subject, Values
 from leantensor.auditor.subjects.walking import downstream
+from leantensor.backends.worker.heap import give_back_freed_memory
 
 _MOST_NARROWED_SUSPECTS = 6  # each costs the backend one more compilation
 _FEW_NODES = 64
@@ -26,6 +27,7 @@ def check_backend(subject: Subject, progress: Progress) -> Generator[Finding, No
     survey = yield from check_nodes(subject, progress)
     # Only now is it known how long the reference took, and so how long to wait.
     progress("running the untouched model", 0, 1)
+    give_back_freed_memory()  # for the runtime's copy of the model
     trial = run_whole(subject, survey)
     yield from outputs.describe_outputs(subject, survey, trial)
 

@@ -11,9 +11,9 @@ import numpy as np
 from leantensor.arrays.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, float_info, kind_of
 from leantensor.comparison.summary import unravel
 from leantensor.graph.structure import Value, describe_value
-from leantensor.kernels.cpu.scoring import Scores, score
+from leantensor.kernels.cpu.scoring import Scores, score, squares
 
-_SAMPLE = 2**11
+_SAMPLE, _GLANCE, _LARGE = 2**11, 2**7, 2**14
 _MASK_RATIO = 2**12  # values this much larger than most small ones only stand for infinity
 
 
@@ -129,13 +129,32 @@ def measure(got: Value, expected: Value, allowance: Allowance) -> Deviation:
         return _mismatch(got, expected)
     if not got.size or (not is_float(got) and np.array_equal(got, expected)):
         return Deviation()
-    worst, position, *squares = _score(got, expected, allowance)
-    total, gap, size = map(math.sqrt, squares)
+    # Most nodes are right to the last bit, and a few elements tell whether to hope for that.
+    if _is_large(got, expected) and _begin_alike(got, expected):
+        plain = _norms(got, expected)
+        if plain and not plain.gap:
+            return plain
+    worst, position, *sums = _score(got, expected, allowance)
+    total, gap, size = map(math.sqrt, sums)
     if not worst:
         return Deviation(gap=gap, size=size)
     index = unravel(position, got.shape)
     values = (np.asarray(x[index]).item() for x in (got, expected))
     return Deviation(worst, total / math.sqrt(got.size), gap, size, index, *values)
+
+
+def _is_large(got: Value, expected: Value) -> bool:
+    return are_alike(got, expected) and got.dtype == expected.dtype == FLOAT32 and got.size > _LARGE
+
+
+def _begin_alike(a: Array, b: Array) -> bool:
+    return bool(np.array_equal(a.flat[:_GLANCE], b.flat[:_GLANCE]))
+
+
+def _norms(got: Array, expected: Array) -> Deviation | None:
+    """Only the gap and the size. None if an element is NaN or infinite."""
+    gap, size = map(math.sqrt, squares(got, expected))
+    return Deviation(gap=gap, size=size) if math.isfinite(gap + size) else None
 
 
 def _score(got: Array, expected: Array, allowance: Allowance) -> Scores:
@@ -174,7 +193,8 @@ def output_error(got: Mapping[str, Value], expected: Mapping[str, Value]) -> flo
     """The worst output's relative L2 error. NaN if one is missing."""
     if expected.keys() - got.keys():
         return math.nan
-    return worst_of(furthest(got[name], expected[name]) for name in expected).error
+    pairs = ((got[name], expected[name]) for name in expected)
+    return worst_of((_is_large(*x) and _norms(*x)) or furthest(*x) for x in pairs).error
 
 
 def distance(a: Array, b: Array) -> Array:

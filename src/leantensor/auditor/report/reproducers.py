@@ -29,7 +29,8 @@ from leantensor.auditor.numerics.deviation import distance, is_float, roundoff, 
 from leantensor.auditor.report.data import Culprit, ReportData
 from leantensor.auditor.report.evidence import Evidence
 from leantensor.backends.hosted import Choice
-from leantensor.backends.resolving import BUILT_IN, choose, registered_names
+from leantensor.backends.registry import BUILT_IN, registered_names
+from leantensor.backends.resolving import choose
 from leantensor.backends.specs import name_in
 from leantensor.backends.staging import suit_piece
 from leantensor.backends.worker.environments import find_python

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from leantensor.auditor.subjects.interface import Results, Step
-from leantensor.backends.resolving import is_installed
+from leantensor.backends.registry import is_installed
 from leantensor.backends.runner import Runner
 from leantensor.graph.errors import (
     BackendCrashError,

@@ -58,7 +58,7 @@ class _Service:
         self._spec = ""
         self._loaded: Loaded | None = None
         self._keeps = False
-        self._heap = Heap()
+        self._heap, self._tensor_bytes = Heap(), 0
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -70,7 +70,7 @@ class _Service:
     def tidy(self) -> None:
         if not self._keeps:
             self._loaded = None
-        self._heap.give_back_excess()
+        self._heap.give_back_excess(self._tensor_bytes)
 
     def _start(self, request: dict[str, Any]) -> dict[str, Any]:
         if self._backend is None or self._spec != request["spec"]:
@@ -91,6 +91,8 @@ class _Service:
         results = distinct_results(
             lambda: loaded.run(request["feeds"]), request["watched"], request["seconds"]
         )
+        tensors = (*request["feeds"].values(), *results[0].values())
+        self._tensor_bytes = sum(getattr(x, "nbytes", 0) for x in tensors)
         notes, fallen_back = list(map(one_line, backend.notes)), sorted(backend.fallen_back)
         backend.notes.clear()
         backend.fallen_back.clear()

@@ -4,7 +4,9 @@ import atexit
 import os
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 
+from leantensor.backends.registry import BUILT_IN, is_installed, target_of
 from leantensor.backends.worker.environments import variables_for
 from leantensor.backends.worker.process import Worker
 
@@ -25,6 +27,15 @@ def hire(python: str | None, target: str, name: str, options: Mapping[str, str])
     worker.surroundings = wanted
     _all.add(worker)
     return worker
+
+
+def start_early(name: str) -> None:
+    """Have a runtime load, with its default options, while we import the audit."""
+    with suppress(ValueError, ChildProcessError):  # the audit words these when it gets there
+        if name not in BUILT_IN and is_installed(name):
+            worker = hire(None, target_of(name), name, {})
+            worker.tell({"do": "start", "name": name, "spec": name, "options": {}})
+            release(worker)
 
 
 def release(worker: Worker) -> None:

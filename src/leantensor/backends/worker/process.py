@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ class Worker:
         self.models = 0  # how many it has been given
         self.kept: int | None = None  # the number of the one that it still holds
         self._name = name
-        self._is_ready = self._is_overdue = self._is_stopped = False
+        self._is_ready = self._is_overdue = self._is_stopped = self._owes_answer = False
         self._folder = Path(tempfile.mkdtemp(prefix="leantensor-"))
         try:
             create_ring(str(self._folder / "ring"))
@@ -71,6 +71,13 @@ class Worker:
             raise ERRORS[answer["error"]](answer["message"])
         return answer
 
+    def tell(self, request: object) -> None:
+        """Begin a short request, and do not wait. Its answer is dropped before the next one."""
+        if not self._owes_answer:
+            self._owes_answer = True
+            with suppress(OSError):  # the next request finds out why
+                self._channel.send(request)
+
     def stop(self) -> None:
         if self._is_stopped:
             return
@@ -92,6 +99,9 @@ class Worker:
         try:
             with self._killed_after(seconds):
                 self._wait_until_ready()
+                if self._owes_answer:
+                    self._owes_answer = False
+                    self._channel.receive()
                 self._channel.send(request)
                 return self._channel.receive()
         except (EOFError, OSError):
@@ -120,11 +130,11 @@ class Worker:
 
     def _wait_until_ready(self) -> None:
         assert self._process.stdout
-        printed = b""
+        printed = bytearray()
         while not self._is_ready:
-            more = self._process.stdout.read(_MOST_STRAY_BYTES)
+            more = self._process.stdout.read(1)  # an answer may follow the greeting
             printed += more
-            self._is_ready = GREETING in printed
+            self._is_ready = printed.endswith(GREETING)
             if not more or len(printed) > _MOST_STRAY_BYTES:
                 raise EOFError
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leantensor.arrays.dtypes import FLOAT64, Array
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array
 from leantensor.kernels.cpu.base.launch import count_tasks, kernel
-from leantensor.kernels.cpu.base.memory import Pointer, itemsize, read, write
+from leantensor.kernels.cpu.base.memory import Pointer, itemsize, prefetch, read, write
 from leantensor.kernels.cpu.base.vectors import (
     any_lane,
     convert_like,
@@ -24,6 +24,7 @@ from leantensor.kernels.cpu.base.vectors import (
 from leantensor.kernels.cpu.tiles import task_range
 
 _LANES = 8
+_AHEAD = 512  # elements
 _ABSENT = np.empty(0, FLOAT64)
 
 
@@ -69,7 +70,7 @@ def _score(
 ) -> None:  # fmt: skip
     share, step = task_range(task, tasks, count), itemsize(got)
     zero = float64s(0.0, LANES)
-    squares, gap_squares, size_squares, worst, position = zero, zero, zero, 0.0, 0
+    scored, gap_squares, size_squares, worst, position = zero, zero, zero, 0.0, 0
     for start in range(share.start, share.stop, LANES):
         left = share.stop - start
         x = convert_like(read(got + start, step, left, LANES), zero)
@@ -89,12 +90,43 @@ def _score(
         if any_lane(scores > worst):
             worst = lane_max(scores)
             position = start + lowest_bit(lane_bits(scores == worst))
-        squares = multiply_add(scores, scores, squares)
+        scored = multiply_add(scores, scores, scored)
         gap_squares = multiply_add(finite_gap, finite_gap, gap_squares)
         size_squares = multiply_add(size, size, size_squares)
     part = parts + 8 * task
-    part[0], part[1], part[2] = worst, float(position), lane_sum(squares)
+    part[0], part[1], part[2] = worst, float(position), lane_sum(scored)
     part[3], part[4] = lane_sum(gap_squares), lane_sum(size_squares)
+
+
+def squares(got: Array, expected: Array) -> tuple[float, float]:
+    """The sums of squares of `got - expected` and of `expected`, at the speed of reading them.
+
+    Both are float32 of one shape. Only a NaN or an infinity among them gives a sum that is one.
+    """
+    if got.shape != expected.shape or not got.dtype == expected.dtype == FLOAT32:
+        raise ValueError("the arrays must be float32, and of one shape")
+    got, expected = (np.require(x, requirements=("C", "A")) for x in (got, expected))
+    tasks = count_tasks(2 * got.nbytes)
+    parts = np.zeros((tasks, 2))
+    _squares(tasks, tasks, got, expected, got.size, parts, 2 * _LANES)
+    gap_squares, size_squares = parts.sum(0).tolist()
+    return gap_squares, size_squares
+
+
+@kernel
+def _squares(
+    task: int, tasks: int, got: Pointer, expected: Pointer, count: int, parts: Pointer, LANES: int
+) -> None:
+    share, step = task_range(task, tasks, count), itemsize(got)
+    gap_squares = size_squares = float64s(0.0, LANES)
+    for start in range(share.start, share.stop, LANES):
+        prefetch(got + (start + _AHEAD))
+        prefetch(expected + (start + _AHEAD))
+        y = convert_like(read(expected + start, step, share.stop - start, LANES), size_squares)
+        gap = convert_like(read(got + start, step, share.stop - start, LANES), y) - y
+        gap_squares = multiply_add(gap, gap, gap_squares)
+        size_squares = multiply_add(y, y, size_squares)
+    parts[2 * task], parts[2 * task + 1] = lane_sum(gap_squares), lane_sum(size_squares)
 
 
 def add_noise(

@@ -10,7 +10,7 @@ from onnx import TensorProto, defs
 
 from leantensor.arrays.dtypes import FLOAT32, DType, float_info, kind_of
 from leantensor.backends.protocol import import_runtime
-from leantensor.backends.resolving import is_installed
+from leantensor.backends.registry import is_installed
 from leantensor.graph.encoding import onnx_type_of
 from leantensor.graph.operators import Arithmetic
 from leantensor.repairer.half.survey import Seen, Survey

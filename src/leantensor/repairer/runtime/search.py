@@ -18,7 +18,8 @@ from leantensor.auditor.subjects.interface import Step, Values
 from leantensor.auditor.subjects.onnx_model import OnnxSubject
 from leantensor.auditor.subjects.reference import Reference
 from leantensor.auditor.subjects.walking import Walk, outputs_of
-from leantensor.backends.resolving import BUILT_IN, choose
+from leantensor.backends.registry import BUILT_IN
+from leantensor.backends.resolving import choose
 from leantensor.backends.runner import BackendFunction, Runner, count_bytes
 from leantensor.backends.specs import format_spec, name_in
 from leantensor.graph.errors import BackendError, ModelError

@@ -121,8 +121,8 @@ def mish(x: Array) -> Any:
 
 
 @operator("Erf", NEAR_ONE)
-def erf(x: Array) -> Array:
-    return error_function.erf(x)
+def erf(x: Array, *, work: DType) -> Array:
+    return error_function.erf(x, work)
 
 
 @operator("Gelu", NEAR_ONE.but(float32_constants=True))

@@ -25,7 +25,7 @@ from leantensor.auditor.subjects.onnx_model import OnnxSubject
 from leantensor.auditor.subjects.reference import Reference
 from leantensor.auditor.subjects.walking import outputs_of, upstream
 from leantensor.auditor.verdict import collect, decide
-from leantensor.backends.resolving import is_installed
+from leantensor.backends.registry import is_installed
 from leantensor.backends.runner import BackendFunction, Runner
 from leantensor.graph.errors import BackendError, list_names
 from leantensor.graph.loading import ModelSource, load_graph
