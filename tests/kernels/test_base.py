@@ -23,7 +23,7 @@ def work():
     from leantensor.kernels.cpu.base.launch import events
     events.clear()
     lt.set_num_threads(2)
-    table = np.ones((1000, 64), np.float32)
+    table = np.ones((1000, 65), np.float32)[:, 1:]  # for which no plan is made: one kernel
     ids = np.arange(64000).reshape(2000, 32) % 1000
     assert (lt.embedding_bag(ids, table, mode="sum") == 32).all()
     return sorted({way for _, way in events})

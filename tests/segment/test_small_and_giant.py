@@ -75,11 +75,11 @@ def test_a_giant_segment_is_shared_among_threads(mode, threads):
 @given(
     st.sampled_from(["sum", "mean", "sqrt_n"]),
     st.sampled_from([1, 6, 5000]),
-    st.sampled_from([1, 7, 600]),
+    st.sampled_from([1, 7, 600, 4096, 4097]),
     st.sampled_from([None, 0]),
     *[st.booleans()] * 3,
 )
-def test_the_shortcuts_gradient_has_the_general_ones_bits(
+def test_a_plans_gradient_has_the_general_ones_bits(
     mode, rows, count, padding, weighted, closed, sparse
 ):
     torch.manual_seed(count)
@@ -90,11 +90,15 @@ def test_the_shortcuts_gradient_has_the_general_ones_bits(
         "per_sample_weights": torch.randint(3, (count,)) / 3 if weighted else None,
     }  # fmt: skip
     upstream, results = torch.randn(5 - closed, 9)[:, 2:6], []
+    counted = ids[: offsets[-1]] if closed else ids
     for bounds in (offsets, offsets.tolist()):
         events.clear()
         out = lt.embedding_bag(ids, table, bounds, **options)
         results.append((out, *torch.autograd.grad(out, table, upstream)))
-        assert launches("_transpose") == (bounds is offsets)
+        is_planned = bounds is offsets and (
+            counted.numel() > 0 if padding is None else counted.any().item()
+        )
+        assert launches("_number_entries") == (not is_planned)
     lt.assert_close(*results, rtol=0, atol=0)
 
 

@@ -25,8 +25,13 @@ Watch: TypeAlias = Callable[[list[Any]], Array | None]
 
 class Gradient(NamedTuple):
     values: Any
-    rows: Any  # increasing and in range; None if the gradient is dense
+    rows: Any  # increasing and in range, perhaps as one row; None if the gradient is dense
     shape: tuple[int, ...]
+
+
+class Unpacked(NamedTuple):
+    gradients: dict[int, Gradient]  # by position, those that are not simply dense arrays
+    rows: Array  # an address and a count for each of them that has rows
 
 
 class Layout(NamedTuple):
@@ -115,13 +120,16 @@ class Library:
     def address(self, array: Any) -> int:
         return address_of(array)
 
-    def unpack(self, gradients: list[Any], name: Callable[[int], str]) -> dict[int, Gradient]:
-        """By position, those that are not simply dense arrays."""
-        return {
-            n: self.gradient(x, f"the gradient of {name(n)}")
-            for n, x in enumerate(gradients)
-            if type(x) is not np.ndarray
-        }
+    def unpack(self, gradients: list[Any], name: Callable[[int], str]) -> Unpacked:
+        positions = [n for n, x in enumerate(gradients) if type(x) is not np.ndarray]
+        return self._unpack_each(gradients, positions, name)
+
+    def _unpack_each(
+        self, gradients: list[Any], positions: list[int], name: Callable[[int], str]
+    ) -> Unpacked:
+        found = {n: self.gradient(gradients[n], f"the gradient of {name(n)}") for n in positions}
+        listed = [x.rows for x in found.values() if x.rows is not None]
+        return Unpacked(found, np.array([(self.address(x), len(x)) for x in listed], INT64))
 
     def local(self, array: Any) -> Any:
         """The part that this process holds."""

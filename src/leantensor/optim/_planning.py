@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, INT64, Array
-from leantensor.arrays.extents import find_overlaps, reach_of
+from leantensor.arrays.extents import reach_of
 from leantensor.arrays.views import dtype_name
+from leantensor.kernels.cpu.overlaps import Spans
 from leantensor.kernels.cpu.update import ALL_ROWS, DENSE, GIVEN_ROWS
 from leantensor.kernels.cpu.update_plan import Launch, Member, fit
 from leantensor.kernels.update_rules import ROWWISE_ADAGRAD
@@ -18,6 +19,7 @@ from leantensor.optim._operands import Gradient, Library, Watch, state_dtype
 
 Job = Callable[[], object]
 _MOST_PLANS = 32
+_NO_ROWS = np.empty((0, 2), INT64)
 
 
 class Run(NamedTuple):
@@ -44,8 +46,7 @@ class _Plan(NamedTuple):
     launches: list[Launch]
     host_runs: list[int]  # those that have members
     others: list[tuple[int, Sequence[int]]]  # for each other parameter, its run and its arrays
-    reaches: Array  # of each array, for a sparse gradient of its first row
-    row_steps: Array  # of the sparse gradients
+    spans: Spans
     sparse_shapes: dict[int, tuple[int, ...]]
 
 
@@ -63,18 +64,11 @@ def check_shape(shape: Sequence[int], expected: Sequence[int], name: str) -> Non
 
 def prepare_jobs(library: Library, step: Step) -> list[Job]:
     """Functions that make the update. Whatever can be wrong with it raises here."""
-    step, plan, addresses = _planned(library, step)
-    count, spans = len(step.values), plan.reaches + addresses
-    rows = np.array(
-        [(library.address(x.rows), x.rows.shape[0]) for x in step.sparse.values()], INT64
-    )
-    if step.sparse:
-        ends = (plan.row_steps > 0).astype(INT64)
-        spans[ends, list(step.sparse)] += (rows[:, 1] - 1) * plan.row_steps
-    are_aliased, endangered = find_overlaps(spans[:, count:], spans[:, :count])
+    step, plan, addresses, rows = _planned(library, step)
+    are_aliased, endangered = plan.spans.find_overlaps(addresses, rows)
     if are_aliased:
         _check_distinct(step)
-    if len(endangered):  # a gradient would change while it is being read
+    if endangered:  # a gradient would change while it is being read
         values = list(step.values)
         for position in endangered:
             values[position] = library.copy(values[position])
@@ -90,8 +84,8 @@ def prepare_jobs(library: Library, step: Step) -> list[Job]:
     return [*jobs, lambda: step]  # the kernel has only addresses, so this holds the arrays
 
 
-def _planned(library: Library, step: Step) -> tuple[Step, _Plan, Array]:
-    """The step on arrays that a kernel may use, its plan, and the arrays' addresses."""
+def _planned(library: Library, step: Step) -> tuple[Step, _Plan, Array, Array]:
+    """The step on arrays that a kernel may use, its plan, addresses, and `Unpacked.rows`."""
     kinds = [(x.length, x.recipe.rule, len(x.recipe.states), x.skip_absent) for x in step.runs]
     key = (id(step.parameters[0]), *kinds)
     watch, plan = _plans.get(key) or (None, None)
@@ -101,8 +95,10 @@ def _planned(library: Library, step: Step) -> tuple[Step, _Plan, Array]:
         return watch(_arrays(step)) if watch and plan and plan.sparse_shapes == shapes else None
 
     # The cheapest first: all as it was and dense; once unpacked; once checked and made plain.
+    rows = _NO_ROWS
     if (addresses := if_known()) is None:
-        for position, gradient in library.unpack(step.values, step.name).items():
+        gradients, rows = library.unpack(step.values, step.name)
+        for position, gradient in gradients.items():
             step.values[position] = gradient.values
             if gradient.rows is not None:
                 step.sparse[position] = gradient
@@ -116,7 +112,7 @@ def _planned(library: Library, step: Step) -> tuple[Step, _Plan, Array]:
             _plans.clear()
         plan, addresses = _plan(library, step), _addresses(library, step)
         _plans[key] = library.watch(_arrays(step), list(step.sparse)), plan
-    return step, plan, addresses
+    return step, plan, addresses, rows
 
 
 def _check_distinct(step: Step) -> None:
@@ -209,13 +205,13 @@ def _plan(library: Library, step: Step) -> _Plan:
         reach_of(shape, x.strides, x.dtype.itemsize)
         for shape, x in zip(shapes, described, strict=True)
     ]
+    row_steps = {position: described[position].strides[0] for position in step.sparse}
     return _Plan(
         members,
         [Launch(group) for group in by_signature.values()],
         list(host_runs),
         others,
-        np.array(reaches, INT64).T.copy(),
-        np.array([described[position].strides[0] for position in step.sparse], INT64),
+        Spans(reaches, len(step.values), row_steps),
         {position: x.shape for position, x in step.sparse.items()},
     )
 
@@ -223,7 +219,7 @@ def _plan(library: Library, step: Step) -> _Plan:
 def _prepare_other(library: Library, step: Step, run: int, places: Sequence[int]) -> Job:
     (_, recipe, skip_absent), (position, *rest), count = step.runs[run], places, len(step.values)
     parameter, states = step.parameters[position], [step.states[x - 2 * count] for x in rest[1:]]
-    rows = step.sparse[position].rows if position in step.sparse else None
+    rows = step.sparse[position].rows.reshape(-1) if position in step.sparse else None
     gradient = Gradient(step.values[position], rows, tuple(parameter.shape))
     if prepare := library.device_kernel(parameter):
         operands = (parameter, states, gradient.values, rows)

@@ -6,9 +6,8 @@ from leantensor.arrays.checks import as_integer
 from leantensor.dispatch.front_ends import as_array, as_kind_of
 from leantensor.kernels.segment_modes import NO_PADDING
 from leantensor.segment.checks import check_data, check_ids, check_weights
-from leantensor.segment.declarations import reduce
+from leantensor.segment.plans import follow_plan, plan_and_reduce
 from leantensor.segment.request import CLOSED_OFFSETS, LOOKUP, OFFSETS, ROWS, Request
-from leantensor.segment.shortcut import reduce_at_once
 
 
 def embedding_bag(
@@ -41,10 +40,8 @@ def embedding_bag(
         ValueError: If offsets or shapes are wrong.
     """
     grouping = ROWS if offsets is None else CLOSED_OFFSETS if include_last_offset else OFFSETS
-    result = reduce_at_once(
-        weight, input, offsets, per_sample_weights, None, grouping, mode, padding_idx, sparse
-    )
-    if result is not None:
+    call = (weight, input, offsets, per_sample_weights, None, grouping, mode, padding_idx, sparse)
+    if (result := follow_plan(*call)) is not None:
         return result
     table = as_array(weight, "weight", input, offsets, per_sample_weights)
     check_data("weight", table, mode)
@@ -63,15 +60,15 @@ def embedding_bag(
         check_weights("per_sample_weights", factors, tuple(ids.shape), table, mode)
     padding = _padding_row(padding_idx, table.shape[0])
     request = Request(ids, offsets, factors, None, grouping, mode, padding, bool(check_indices))
-    return reduce(table, request, sparse)
+    return plan_and_reduce(call, table, request)
 
 
 def look_up(
     input: Any, table: Any, padding_idx: int | None, sparse: bool, check_indices: bool = True
 ) -> Any:
     """`table[input]` for a tensor, with the gradient of bags of one."""
-    result = reduce_at_once(table, input, None, None, None, LOOKUP, "sum", padding_idx, sparse)
-    if result is not None:
+    call = (table, input, None, None, None, LOOKUP, "sum", padding_idx, sparse)
+    if (result := follow_plan(*call)) is not None:
         return result
     table = as_array(table, "weight")
     check_data("weight", table, "sum")
@@ -79,7 +76,7 @@ def look_up(
     check_ids("input", ids, (ids.ndim,))
     padding = _padding_row(padding_idx, table.shape[0])
     request = Request(ids.reshape(-1), None, None, None, LOOKUP, "sum", padding, check_indices)
-    return reduce(table, request, sparse).reshape(*ids.shape, *table.shape[1:])
+    return plan_and_reduce(call, table, request).reshape(*ids.shape, *table.shape[1:])
 
 
 def _padding_row(padding_idx: int | None, rows: int) -> int:

@@ -5,9 +5,8 @@ from typing import Any
 from leantensor.arrays.checks import as_integer
 from leantensor.dispatch.front_ends import as_array, as_kind_of
 from leantensor.segment.checks import check_data, check_ids, check_weights
-from leantensor.segment.declarations import reduce
+from leantensor.segment.plans import follow_plan, plan_and_reduce
 from leantensor.segment.request import IDS, Request
-from leantensor.segment.shortcut import reduce_at_once
 
 
 def sparse_segment_sum(
@@ -184,14 +183,11 @@ def _reduce(
     data: Any, indices: Any, segment_ids: Any, num_segments: int | None,
     weights: Any, mode: str, sparse: bool, check_indices: bool,
 ) -> Any:  # fmt: skip
-    result = reduce_at_once(
-        data, indices, segment_ids, weights, num_segments, IDS, mode, None, sparse
-    )
-    if result is not None:
+    call = (data, indices, segment_ids, weights, num_segments, IDS, mode, None, sparse)
+    if (result := follow_plan(*call)) is not None:
         return result
-    return reduce(
-        *by_ids(data, indices, segment_ids, num_segments, weights, mode, check_indices), sparse
-    )
+    table, request = by_ids(data, indices, segment_ids, num_segments, weights, mode, check_indices)
+    return plan_and_reduce(call, table, request)
 
 
 def by_ids(

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from leantensor.arrays.dtypes import INT32, INT64, Array
+from leantensor.arrays.dtypes import INT32, INT64, Array, DType
 from leantensor.kernels.segment_modes import NO_PADDING
 
 MOST_SEGMENTS = 2**40  # more is a garbage id, not a result that would fit in memory
@@ -28,6 +28,18 @@ class Request(NamedTuple):
     mode: str
     padding: int = NO_PADDING
     check_indices: bool = True
+
+
+class Kind(NamedTuple):
+    """What the calls that share a plan have in common."""
+
+    values: DType
+    ids: DType | None
+    starts: DType
+    factors: DType | None
+    row: tuple[int, ...]
+    grouping: str
+    mode: str
 
 
 def as_ids(ids: Array) -> Array:

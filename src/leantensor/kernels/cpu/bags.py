@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, INT32, INT64, Array, DType
-from leantensor.arrays.views import address_of
-from leantensor.kernels.cpu.base.launch import count_tasks, kernel
-from leantensor.kernels.cpu.base.memory import Pointer
+from leantensor.kernels.cpu.base.calling import address_in
+from leantensor.kernels.cpu.base.launch import Variant, count_tasks, kernel
+from leantensor.kernels.cpu.base.memory import Pointer, advance
+from leantensor.kernels.cpu.base.registry import inline
 from leantensor.kernels.cpu.base.vectors import rarely
 from leantensor.kernels.cpu.grouping import plan_digits, sort_keys
 from leantensor.kernels.cpu.segment import outside, weight_at
@@ -15,6 +16,11 @@ from leantensor.kernels.cpu.tiles import task_range
 from leantensor.kernels.segment_modes import SQRT_N, SUM
 
 MOST_TRANSPOSED = 2**16  # more ids than this are sorted faster on several threads
+
+# Transposed bags lie in int64 words: three numbers, and then lists as long as the ids.
+KEPT, FOUND, _COUNT, _HEADER = range(4)  # the entries that count (none on a bad input); the rows
+_KEYS, _SPARE, _UNSORTED_BAGS, _BAGS, _BOUNDS, _ROWS, _FACTORS, _UNSORTED_FACTORS = range(8)
+_CURSORS, _LISTS = 8, 12
 
 
 def number_entries(ids: Array, rows: int, offsets: Array, bags: int) -> Array | None:
@@ -43,43 +49,68 @@ def _number_entries(
             out[count] = 1
 
 
-def transpose_bags(
-    used: int, ids: int, offsets: int, weights: int, count: int, rows: int, bags: int,
-    offset_count: int, padding: int, mode: int, dense: bool, dtypes: tuple[DType | None, ...],
-) -> tuple[Array, int, int, int, int, int] | None:  # fmt: skip
-    """For each row, the bags that hold it, in one launch on bare addresses; None on a bad input.
+def transposed_size(count: int) -> int:
+    return _HEADER + _LISTS * count
 
-    `dtypes` are those of the ids, the offsets, the weights and the factors. `used` gets the rows.
-    Returns the memory that must be kept, the numbers of entries and of rows, and three addresses:
-    each entry's bag, each row's first entry (if `dense`, each entry's row), each entry's factor.
-    """
-    shift, bits = count.bit_length(), rows.bit_length()
-    if shift + bits > 63:
-        return None
-    passes, digit = plan_digits(bits, count)
-    room = np.empty(7 * count + (1 << digit), INT64)
-    at = address_of(room)
-    factors = at + 8 * 6 * count
-    _transpose.variant((INT64, INT64, FLOAT64, *dtypes, *[int] * 10)).launch(
-        1, used, at, at + 8 * 5 * count, ids, offsets, weights, factors, count, rows, bags,
-        offset_count, padding, mode, dense, shift, passes, digit,
-    )  # fmt: skip
-    kept, found = room.item(7 * count), room.item(7 * count + 1)
-    return (
-        None if kept <= 0 else (room, kept, found, at + 8 * 3 * count, at + 8 * 4 * count, factors)
-    )
+
+def transposing(
+    ids: DType, offsets: DType, weights: DType | None, factors: DType | None
+) -> Variant:
+    """The kernel that lists, for each row, the bags that hold it and the factor of each."""
+    return _transpose.variant((FLOAT64, factors, INT64, ids, offsets, weights, *[int] * 7))
+
+
+def unpack_transposed(
+    lists: Array, factors: DType | None, dense: bool
+) -> tuple[Array, Array, Array | None]:
+    """Copies of each entry's row, bag and factor."""
+    kept, found, count = lists[:_HEADER]
+    each = lists[_HEADER : transposed_size(count)].reshape(_LISTS, count)
+    rows = each[_BOUNDS, :kept].copy()
+    if not dense:
+        rows = np.repeat(each[_ROWS, :found], np.diff(rows[:found], append=kept))
+    scales = None if factors is None else each[_FACTORS].view(factors)[:kept].copy()
+    return rows, each[_BAGS, :kept].copy(), scales
+
+
+@inline
+def _list(lists: Pointer, number: int) -> Pointer:
+    start: int = lists[_COUNT] * number
+    return lists + (_HEADER + start)
+
+
+@inline
+def used_rows(lists: Pointer) -> Pointer:
+    return _list(lists, _ROWS)
+
+
+@inline
+def addresses(lists: Pointer) -> tuple[int, int, int]:
+    """Of each entry's bag; each row's first entry, or if dense each entry's row; the factors."""
+    bags, bounds, factors = _list(lists, _BAGS), _list(lists, _BOUNDS), _list(lists, _FACTORS)
+    return address_in(bags), address_in(bounds), address_in(factors)
+
+
+@inline
+def _bit_length(number: int) -> int:
+    bits = 1
+    while number >> bits:
+        bits += 1
+    return bits
 
 
 @kernel
 def _transpose(
-    task: int, used: Pointer, room: Pointer, unsorted_factors: Pointer, ids: Pointer,
-    offsets: Pointer, weights: Pointer | None, factors: Pointer | None, count: int, rows: int,
-    bags: int, offset_count: int, padding: int, mode: int, dense: int,
-    shift: int, passes: int, digit: int,
+    task: int, null: Pointer, null_factors: Pointer | None, lists: Pointer, ids: Pointer,
+    offsets: Pointer, weights: Pointer | None, count: int, rows: int, bags: int,
+    offset_count: int, padding: int, mode: int, dense: int,
 ) -> None:  # fmt: skip
-    unsorted_bags, sorted_bags = room + 2 * count, room + 3 * count
-    bounds, report = room + 4 * count, room + 7 * count
-    report[0], kept, stop = -1, 0, 0
+    lists[KEPT], lists[_COUNT], shift, bits = 0, count, _bit_length(count), _bit_length(rows)
+    if shift + bits > 63:
+        return
+    keys, unsorted_bags = _list(lists, _KEYS), _list(lists, _UNSORTED_BAGS)
+    unsorted_factors = advance(null, address_in(_list(lists, _UNSORTED_FACTORS)))
+    kept, stop = 0, 0
     for bag in range(bags):
         start, stop = stop, offsets[bag + 1] if bag + 1 < offset_count else count
         if rarely((stop < start) | (stop > count)):
@@ -90,8 +121,8 @@ def _transpose(
             if rarely(outside(row, rows)):
                 return
             if row != padding:
-                room[kept], unsorted_bags[kept] = row << shift | kept, bag
-                if factors is not None:
+                keys[kept], unsorted_bags[kept] = row << shift | kept, bag
+                if null_factors is not None:
                     unsorted_factors[kept] = weight
                     total += weight * weight if mode == SQRT_N else weight
                 kept += 1
@@ -99,16 +130,20 @@ def _transpose(
             inverse = 1 / (math.sqrt(total) if mode == SQRT_N else total) if total != 0 else 0.0
             for entry in range(first, kept):
                 unsorted_factors[entry] *= inverse
-    keys, found, previous = sort_keys(room, room + count, kept, report, shift, passes, digit), 0, -1
+    passes, digit = plan_digits(bits, shift)
+    keys = sort_keys(keys, _list(lists, _SPARE), kept, _list(lists, _CURSORS), shift, passes, digit)
+    sorted_bags, bounds, used = _list(lists, _BAGS), _list(lists, _BOUNDS), _list(lists, _ROWS)
+    found, previous = 0, -1
     for position in range(kept):
         row, entry = keys[position] >> shift, keys[position] & (1 << shift) - 1
         sorted_bags[position], used[found] = unsorted_bags[entry], row
         bounds[position if dense else found] = row if dense else position
-        if factors is not None:
+        if null_factors is not None:
+            factors = advance(null_factors, address_in(_list(lists, _FACTORS)))
             factors[position] = unsorted_factors[entry]
         found += row != previous
         previous = row
-    report[0], report[1] = kept, found
+    lists[KEPT], lists[FOUND] = kept, found
 
 
 def stack_bags(

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from leantensor.arrays.dtypes import INT64, Array
-from leantensor.arrays.views import address_of
 from leantensor.kernels.cpu.base.launch import count_tasks, kernel
-from leantensor.kernels.cpu.base.memory import Pointer, advance
+from leantensor.kernels.cpu.base.memory import Pointer
 from leantensor.kernels.cpu.base.registry import inline
 from leantensor.kernels.cpu.tiles import task_range
 
@@ -32,7 +31,8 @@ def group(ids: Array, limit: int, payload: Array | None = None, payload_limit: i
         distinct, starts = np.unique(ids[order], return_index=True)
         return Groups(distinct.astype(INT64), starts, order if payload is None else payload[order])
     # An id and its payload share one word, so the sort moves nothing else.
-    (passes, digit), tasks = plan_digits(bits, count), count_tasks(8 * count, _MOST_TASKS)
+    passes, digit = plan_digits(bits, count.bit_length())
+    tasks = count_tasks(8 * count, _MOST_TASKS)
     if tasks == 1:
         return _group_at_once(ids, payload, shift, passes, digit)
     keys, spare, starts = np.empty((3, count), INT64)  # together they get huge pages sooner
@@ -51,9 +51,10 @@ def group(ids: Array, limit: int, payload: Array | None = None, payload_limit: i
     return Groups(distinct, starts[: len(distinct)], spare)
 
 
-def plan_digits(bits: int, count: int) -> tuple[int, int]:
-    """How many passes sort `count` ids of so many bits, and the bits that each pass takes."""
-    passes = -(-bits // min(_DIGIT_BITS, count.bit_length() + 1))
+@inline
+def plan_digits(bits: int, count_bits: int) -> tuple[int, int]:
+    """How many passes sort ids of so many bits, and the bits that each pass takes."""
+    passes = -(-bits // min(_DIGIT_BITS, count_bits + 1))
     return passes, -(-bits // passes)
 
 
@@ -72,25 +73,6 @@ def _group_at_once(
 def is_increasing(ids: Array) -> bool:
     """Whether the ids are sorted and distinct."""
     return bool((ids[1:] > ids[:-1]).all())
-
-
-def are_increasing(listed: list[tuple[int, int, int]]) -> list[int]:
-    """For each address of int64 ids, count and limit: whether they increase within [0, limit)."""
-    records = np.array(listed, INT64)
-    _check_increasing.variant((INT64, INT64, int)).launch(1, 0, address_of(records), len(listed))
-    verdicts: list[int] = records[:, 0].tolist()
-    return verdicts
-
-
-@kernel
-def _check_increasing(task: int, null: Pointer, records: Pointer, record_count: int) -> None:
-    for number in range(record_count):
-        record = records + 3 * number
-        ids, count = advance(null, record[0]), record[1]
-        is_sound = (ids[0] >= 0) & (ids[count - 1] < record[2])
-        for position in range(1, count):
-            is_sound &= ids[position] > ids[position - 1]
-        record[0] = is_sound
 
 
 @kernel

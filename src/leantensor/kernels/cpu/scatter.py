@@ -1,13 +1,12 @@
 """Add single numbers to their segments, in whatever order they come."""
 
-from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, INT64, Array, DType
 from leantensor.arrays.views import address_of
-from leantensor.kernels.cpu.base.launch import count_tasks, kernel
+from leantensor.kernels.cpu.base.launch import Prepared, count_tasks, kernel
 from leantensor.kernels.cpu.base.memory import Pointer, advance, load, prefetch, read
 from leantensor.kernels.cpu.base.registry import primitive
 from leantensor.kernels.cpu.base.vectors import (
@@ -37,15 +36,15 @@ def scatter_sum(
     All are 1-D, and all but the floats `values` contiguous.
     """
     arrays = (out, values, indices, ids, weights)
-    launch = prepare_scatter(*(None if x is None else x.dtype for x in arrays))
+    _, launch = prepare_scatter(*(None if x is None else x.dtype for x in arrays))
     addresses = (0 if x is None else address_of(x) for x in arrays)
-    return launch(*addresses, len(out), len(values), len(ids), values.strides[0])
+    return bool(launch(*addresses, len(out), len(values), len(ids), values.strides[0]))
 
 
 @lru_cache(maxsize=64)
-def prepare_scatter(*dtypes: DType | None) -> Callable[..., bool]:
-    """`scatter_sum` as a function of bare addresses and sizes, for callers in a hurry."""
-    run = _scatter.variant((int, FLOAT64, int, *dtypes, *[int] * 4)).launch
+def prepare_scatter(*dtypes: DType | None) -> Prepared:
+    """`scatter_sum` for callers in a hurry."""
+    variant = _scatter.variant((int, FLOAT64, int, *dtypes, *[int] * 4))
 
     def launch(*words: int) -> bool:
         segments, count, tasks = words[5], words[7], 1
@@ -55,7 +54,7 @@ def prepare_scatter(*dtypes: DType | None) -> Callable[..., bool]:
         room = segments + 8  # so that two tasks share no cache line
         totals = np.empty(tasks * room)
         totals[-1] = 0
-        run(tasks, tasks, totals_at := address_of(totals), room, *words)
+        variant.launch(tasks, tasks, totals_at := address_of(totals), room, *words)
         if tasks > 1 and not totals[-1]:
             merge, mergers = (
                 _merge.variant((int, dtypes[0], FLOAT64, int, int, int)),
@@ -64,7 +63,7 @@ def prepare_scatter(*dtypes: DType | None) -> Callable[..., bool]:
             merge.launch(mergers, mergers, words[0], totals_at, room, segments, tasks)
         return not totals[-1]
 
-    return launch
+    return Prepared(variant, launch)
 
 
 @kernel

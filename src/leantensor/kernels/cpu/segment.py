@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-from collections.abc import Callable
 from functools import lru_cache
 from typing import TypeAlias
 
@@ -11,7 +10,7 @@ import numpy as np
 from leantensor.arrays.dtypes import FLOAT64, INT64, UINT64, Array, DType
 from leantensor.arrays.views import address_of
 from leantensor.kernels.cpu.base.formats import register_dtype
-from leantensor.kernels.cpu.base.launch import count_tasks, kernel
+from leantensor.kernels.cpu.base.launch import Prepared, count_tasks, kernel
 from leantensor.kernels.cpu.base.memory import (
     CACHE_LINE,
     Pointer,
@@ -77,7 +76,7 @@ def reduce_segments(
     segments, width = out.shape
     strided = width > 1 and table.strides[1] != table.itemsize
     dtypes = (None if x is None else x.dtype for x in arrays)
-    launch = prepare_reduction(*dtypes, width, strided, mode, padding != NO_PADDING, by_ids)
+    _, launch = prepare_reduction(*dtypes, width, strided, mode, padding != NO_PADDING, by_ids)
     addresses = (0 if x is None else address_of(x) for x in arrays)
     count = len(table if indices is None else indices)
     sizes = (segments, len(table), count, len(bounds), out.strides[0], *table.strides)
@@ -124,18 +123,19 @@ def reduce_giants(
 def prepare_reduction(
     out: DType, table: DType, indices: DType | None, bounds: DType, weights: DType | None,
     width: int, strided: bool, mode: int, padded: bool, by_ids: bool,
-) -> Callable[..., Giants | None]:  # fmt: skip
-    """`reduce_segments` as a function of bare addresses and sizes, for callers in a hurry.
+) -> Prepared:  # fmt: skip
+    """`reduce_segments` for callers in a hurry.
 
-    That gives None on a bad input, and otherwise the segments that are left to `reduce_giants`.
+    Its launch gives None on a bad input, and else the segments that are left to `reduce_giants`.
     """
     # Two runs of `half` columns cover a row, overlapping if need be, so no load is partial.
     most = 4 if strided else _MOST_HALF_BYTES // max(4, table.itemsize)
     half = min(most, 1 << (width - 1).bit_length() >> 1)  # 0 for a single column
     constants = (mode, half, int(strided), int(padded), int(by_ids))
-    run = _reduce.variant(
+    variant = _reduce.variant(
         (int, INT64, int, int, out, table, indices, bounds, weights, *[int] * 8, *constants)
-    ).launch
+    )
+    run = variant.launch
     row_bytes = max(width * table.itemsize, 32)
 
     def launch(*words: int) -> Giants | None:
@@ -147,7 +147,7 @@ def prepare_reduction(
             return None if report[0] else []
         return [report[n : n + 3] for n in range(2, len(report), 3) if report[n + 2]]
 
-    return launch
+    return Prepared(variant, launch)
 
 
 @primitive

@@ -25,6 +25,7 @@ from leantensor.kernels.cpu.base.vectors import (
     sqrt,
     where,
 )
+from leantensor.kernels.cpu.overlaps import count_below
 from leantensor.kernels.cpu.tiles import task_range
 from leantensor.kernels.update_rules import (
     Coefficients,
@@ -136,18 +137,6 @@ def _numbers(coefficients: Pointer, recipe: Scalar) -> Numbers:
     return tuple(coefficients[recipe * count + field] for field in range(count))
 
 
-@inline
-def _count_below(rows: Pointer, count: int, row: int) -> int:
-    low, high = 0, count
-    while low < high:
-        middle = (low + high) // 2
-        if rows[middle] < row:
-            low = middle + 1
-        else:
-            high = middle
-    return low
-
-
 @kernel
 def update_rows(
     task: int, tasks: int, work: int, records: Pointer, record_count: int, coefficients: Pointer,
@@ -188,7 +177,7 @@ def _update_some(
     parameter, parameter_row, parameter_column = tables[0]
     walk, count, width, size = record[WALK], record[COUNT], record[WIDTH], record[SIZE]
     distance, totals_at, totals_row = record[DISTANCE], record[TOTALS], record[TOTALS_STEP]
-    cursor = _count_below(rows, count, start) if walk == ALL_ROWS else 0
+    cursor = count_below(rows, count, start) if walk == ALL_ROWS else 0
     for visit in range(start, stop):
         row, coming = visit, visit + distance
         slopes, step = advance(gradient, visit * gradient_row), gradient_column
@@ -229,3 +218,24 @@ def _update_some(
                 slope = advance(slopes, column * step)
                 _update_lanes(tables, slope, row, coming, column, numbers, rate, RULE, 1)
             _prefetch_cells(tables, coming, columns - 1)  # an unaligned row ends in one more line
+
+
+@kernel
+def fill_records(
+    task: int, records: Pointer, addresses: Pointer, rows: Pointer, blanks: Pointer,
+    sources: Pointer, count: int,
+) -> None:  # fmt: skip
+    """After the records comes the work, in bytes."""
+    work = 0
+    for number in range(count):
+        record, own = records + number * RECORD, sources + number * (ROWS + 1)
+        for field in range(RECORD):
+            record[field] = blanks[number * RECORD + field]
+        for field in range(ROWS):
+            record[field] = addresses[own[field]] if own[field] >= 0 else 0
+        listed = own[ROWS]
+        if listed >= 0:
+            record[ROWS], record[COUNT] = rows[2 * listed], rows[2 * listed + 1]
+        visits = record[COUNT] if record[WALK] == GIVEN_ROWS else record[HEIGHT]
+        work += visits * record[ROW_BYTES]
+    records[count * RECORD] = work

@@ -13,7 +13,7 @@ from leantensor.arrays.layout import merge_axes
 from leantensor.arrays.views import address_of
 from leantensor.kernels.cpu import update as fields
 from leantensor.kernels.cpu.base.launch import count_tasks, events
-from leantensor.kernels.cpu.update import ALL_ROWS, DENSE, GIVEN_ROWS, update_rows
+from leantensor.kernels.cpu.update import ALL_ROWS, DENSE, GIVEN_ROWS, fill_records, update_rows
 from leantensor.kernels.update_rules import ROWWISE_ADAGRAD
 
 _LANES = 16
@@ -21,6 +21,7 @@ _FLAT_WIDTH = 512  # the rows into which one long run is cut, to share it among 
 _PREFETCH_BYTES = 2048
 _MOST_STATES = 3
 _ZEROS = np.zeros(_LANES)  # the gradient of an absent row, in any dtype
+_ZEROS_AT = address_of(_ZEROS)
 _WALK_NAMES = {DENSE: "dense", ALL_ROWS: "all rows", GIVEN_ROWS: "given rows"}
 
 
@@ -97,10 +98,13 @@ class Launch:
         self._records = np.zeros((len(members), fields.RECORD), INT64)
         self._records[:, fields.RECIPE] = [x.recipe for x in members]
         self._records[:, fields.WALK :] = [x.fit.record for x in members]
-        self._fields = np.array(members[0].fit.address_fields)
-        self._sources = np.array([x.arrays for x in members])
-        sparse = [(number, x.rows) for number, x in enumerate(members) if x.rows is not None]
-        self._sparse, self._rows = np.array(sparse, INT64).reshape(-1, 2).T
+        # For each record, where its arrays stand among the addresses, and its rows; or -1.
+        self._sources = np.full((len(members), fields.ROWS + 1), -1, INT64)
+        for sources, member in zip(self._sources, members, strict=True):
+            sources[list(member.fit.address_fields)] = member.arrays
+            sources[fields.ROWS] = -1 if member.rows is None else member.rows
+        self._filling = fill_records.variant((INT64,) * 5 + (int,))
+        self._kept = (address_of(self._records), address_of(self._sources), len(members))
         self._walks = Counter(("update_rows", _WALK_NAMES[x.fit.record[0]]) for x in members)
 
     def prepare(self, addresses: Array, rows: Array, coefficients: Array) -> Callable[[], None]:
@@ -108,23 +112,20 @@ class Launch:
 
         `rows` has an address and a count for each sparse gradient, whose row numbers are contiguous
         int64, increasing and in range. `coefficients` has a row for each recipe.
+        All three are contiguous.
         """
-        records = self._records.copy()
-        records[:, self._fields] = addresses[self._sources]
-        visits = records[:, fields.HEIGHT]
-        if len(self._sparse):
-            records[self._sparse, fields.ROWS : fields.COUNT + 1] = rows[self._rows]
-            visits = np.where(
-                records[:, fields.WALK] == GIVEN_ROWS, records[:, fields.COUNT], visits
-            )
-        work = int(visits @ records[:, fields.ROW_BYTES])
+        records = np.empty(self._records.size + 1, INT64)
+        records_at = address_of(records)
+        self._filling.launch(1, records_at, address_of(addresses), address_of(rows), *self._kept)
+        work = records.item(-1)
         tasks = count_tasks(work)
 
         def run() -> None:
             self._variant.launch(
-                tasks, tasks, work, address_of(records), len(records), address_of(coefficients),
-                address_of(_ZEROS), *[0] * 7, *self._constants,
+                tasks, tasks, work, address_of(records), len(self._records),
+                address_of(coefficients), _ZEROS_AT, *[0] * 7, *self._constants,
             )  # fmt: skip
-            events.update(self._walks)
+            for walk, count in self._walks.items():
+                events[walk] += count
 
         return run

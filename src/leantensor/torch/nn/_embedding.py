@@ -10,7 +10,8 @@ from leantensor.arrays.tensors import check_not_freed, plain_address
 from leantensor.arrays.views import as_numpy
 from leantensor.segment.bags import embedding_bag, look_up
 from leantensor.segment.checks import check_mode
-from leantensor.segment.request import LOOKUP, check_rows
+from leantensor.segment.plans import follow_plan
+from leantensor.segment.request import CLOSED_OFFSETS, LOOKUP, OFFSETS, ROWS, check_rows
 
 Tensor = torch.Tensor
 
@@ -58,9 +59,9 @@ class Embedding(_Table, torch.nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         """The row of each id. Nested ids give nested rows."""
         sparse = self.sparse and not self._is_fsdp_managed_module
-        return _embed(
-            input, self._renormalised(input), self.padding_idx, sparse, self.check_indices
-        )
+        is_plain = self.max_norm is None and not self.scale_grad_by_freq
+        weight = self.weight if is_plain else self._renormalised(input)
+        return _embed(input, weight, self.padding_idx, sparse, self.check_indices)
 
 
 class EmbeddingBag(_Table, torch.nn.EmbeddingBag):
@@ -81,8 +82,10 @@ class EmbeddingBag(_Table, torch.nn.EmbeddingBag):
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """One row for each bag; see `leantensor.embedding_bag`."""
+        is_plain = self.max_norm is None and not self.scale_grad_by_freq
+        weight = self.weight if is_plain else self._renormalised(input)
         return _pool(
-            input, self._renormalised(input), offsets, per_sample_weights, self.mode,
+            input, weight, offsets, per_sample_weights, self.mode,
             self.padding_idx, self.include_last_offset,
             self.sparse and not self._is_fsdp_managed_module, self.check_indices,
         )  # fmt: skip
@@ -93,17 +96,9 @@ class EmbeddingBag(_Table, torch.nn.EmbeddingBag):
 
 @torch.fx.wrap
 def _embed(ids: Any, weight: Tensor, padding_idx: int | None, sparse: bool, check: bool) -> Tensor:
-    if (
-        not (torch.is_grad_enabled() and weight.requires_grad)
-        and not torch.compiler.is_compiling()
-        and plain_address(weight)
-        and plain_address(ids)
-    ):
-        try:  # a bare copy of rows, for which torch's kernel is as good and closer at hand
-            return weight.index_select(0, ids) if ids.ndim == 1 else torch.embedding(weight, ids)
-        except (IndexError, RuntimeError):
-            pass  # ours takes more kinds of id, and says which one is bad
-    rows: Tensor
+    rows: Tensor = follow_plan(weight, ids, None, None, None, LOOKUP, "sum", padding_idx, sparse)
+    if rows is not None:
+        return rows
     if not getattr(ids, "is_nested", False):
         rows = look_up(ids, weight, padding_idx, sparse, check)
     elif ids.layout is torch.jagged:
@@ -123,6 +118,12 @@ def _pool(
     ids: Any, weight: Tensor, offsets: Any, factors: Any, mode: str, padding_idx: int | None,
     closed: bool, sparse: bool, check: bool,
 ) -> Tensor:  # fmt: skip
+    grouping = ROWS if offsets is None else CLOSED_OFFSETS if closed else OFFSETS
+    result: Tensor = follow_plan(
+        weight, ids, offsets, factors, None, grouping, mode, padding_idx, sparse
+    )
+    if result is not None:
+        return result
     if ids.is_nested:
         if offsets is not None:
             raise ValueError("offsets were given with a nested input, which has its own")
@@ -130,7 +131,7 @@ def _pool(
             raise ValueError("input has gaps between its bags; pass its .contiguous()")
         ids, offsets, closed = ids.values(), ids.offsets(), True
         factors = None if factors is None else factors.values()
-    result: Tensor = embedding_bag(
+    result = embedding_bag(
         ids, weight, offsets, mode=mode, per_sample_weights=factors, padding_idx=padding_idx,
         include_last_offset=closed, sparse=sparse, check_indices=check,
     )  # fmt: skip

@@ -1,8 +1,6 @@
 """How a step handles tensors."""
 
-import struct
-from collections.abc import Callable
-from itertools import compress
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -19,12 +17,14 @@ from leantensor.arrays.tensors import (
 from leantensor.arrays.views import as_numpy, as_tensor, dtype_name
 from leantensor.dispatch import devices
 from leantensor.dispatch.devices import kernels_for, on_host, uses_triton
-from leantensor.kernels.cpu.grouping import are_increasing
+from leantensor.dispatch.guards import Guard, tensor_guard
+from leantensor.kernels.cpu.locating import locate, locate_rows
 from leantensor.optim._operands import (
     NUMPY,
     Gradient,
     Layout,
     Library,
+    Unpacked,
     Watch,
     check_no_overlap,
     check_rows,
@@ -35,37 +35,23 @@ from leantensor.optim._operands import (
 from leantensor.torch.optim import _sharding
 
 Tensor = torch.Tensor
-Storage = torch.UntypedStorage
 
 
 class Tensors(Library):
     functions = NUMPY.functions._replace(sqrt=torch.sqrt, maximum=torch.maximum)
 
     def watch(self, arrays: list[Any], varying: list[int]) -> Watch:
-        # torch.compile's guard compares types, dtypes, devices, shapes, strides and flags natively.
-        sizes: Any = [list(x.shape) for x in arrays]
-        strides: Any = [list(x.stride()) for x in arrays]
-        for position in varying:
-            sizes[position][0] = None
-        guards = torch._C._dynamo.guards.TensorGuards(
-            *arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
-        )
-
-        def room(tensors: list[Any]) -> tuple[object, ...]:
-            stored = list(map(Storage.nbytes, map(Tensor.untyped_storage, tensors)))
-            offsets = list(map(Tensor.storage_offset, tensors))
-            for position in varying:  # `unpack` has checked these
-                stored[position] = offsets[position] = 0
-            return stored, offsets, devices.cpu_route()
-
         if not all(x.is_cpu or x.is_cuda for x in arrays):  # it may have no storage to look at
             return lambda _: None
-        known, pack = room(arrays), struct.Struct(f"{len(arrays)}q").pack
+        sizes: Any = [list(x.shape) for x in arrays]
+        for position in varying:
+            sizes[position][0] = None
+        is_alike = tensor_guard(arrays, sizes, [list(x.stride()) for x in arrays])
+        items, route = np.array([x.itemsize for x in arrays], INT64), devices.cpu_route()
 
         def addresses(tensors: list[Any]) -> Array | None:
-            if not guards.check(*tensors) or room(tensors) != known:
-                return None
-            return np.frombuffer(pack(*map(Tensor.data_ptr, tensors)), INT64)
+            is_same = is_alike(*tensors) and devices.cpu_route() == route
+            return locate(tensors, items) if is_same else None
 
         return addresses
 
@@ -76,24 +62,12 @@ class Tensors(Library):
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
 
-    def unpack(self, gradients: list[Any], name: Callable[[int], str]) -> dict[int, Gradient]:
-        strided, likely, listed = torch.strided, {}, []
+    def unpack(self, gradients: list[Any], name: Callable[[int], str]) -> Unpacked:
+        strided = torch.strided
         positions = [n for n, x in enumerate(gradients) if x.layout is not strided]
-        # Our modules' gradients are coalesced, which one launch can confirm for all of them.
-        for position in positions if devices.cpu_route() == "cpu" else ():
-            if (given := gradients[position]).is_sparse and given.is_floating_point():
-                rows, values, shape = given._indices(), given._values(), given.shape
-                count, address = values.shape[0], plain_address(rows)
-                if address and rows.shape == (1, count) and plain_address(values):
-                    likely[position] = Gradient(values, rows[0], shape)
-                    listed.append((address, count, shape[0]))
-        sound = set(compress(likely, are_increasing(listed))) if listed else set()
-        return {
-            n: likely[n]
-            if n in sound
-            else self.gradient(gradients[n], f"the gradient of {name(n)}")
-            for n in positions
-        }
+        if positions and (found := _as_coalesced([gradients[n] for n in positions])):
+            return Unpacked(dict(zip(positions, found[0], strict=True)), found[1])
+        return self._unpack_each(gradients, positions, name)
 
     def local(self, array: Any) -> Any:
         return array._local_tensor if is_sharded(array) else array
@@ -204,4 +178,23 @@ class Tensors(Library):
         torch.autograd.graph.increment_version(arrays)  # autograd does not see a kernel's writes
 
 
+def _as_coalesced(sparse: list[Any]) -> tuple[Iterable[Gradient], Array] | None:
+    """Our modules' gradients are coalesced, which one launch can confirm for all of them."""
+    if devices.cpu_route() != "cpu" or set(map(type, sparse)) != {Tensor}:
+        return None
+    try:
+        rows, values = list(map(Tensor._indices, sparse)), list(map(Tensor._values, sparse))
+    except RuntimeError:  # another layout than COO
+        return None
+    count = len(rows)
+    if not (count in _row_guards and _row_guards[count](*rows)):
+        if not all(x.shape[0] == 1 and plain_address(x) for x in rows):
+            return None
+        _row_guards[count] = tensor_guard(rows, [[1, None]] * count, [[None, 1]] * count)
+    shapes = list(map(Tensor.size, sparse))
+    found = locate_rows(rows, values, [shape[0] for shape in shapes])
+    return None if found is None else (map(Gradient, values, rows, shapes), found)
+
+
+_row_guards: dict[int, Guard] = {}
 TENSORS = Tensors()

@@ -6,7 +6,8 @@ import struct
 import threading
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import binding
@@ -17,8 +18,9 @@ from leantensor.kernels.cpu.base.host import target_machine
 from leantensor.kernels.interrupts import uninterrupted
 
 _WORKER_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_LONE_WORKER_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 # Less than this is done before a second thread has woken up.
-_BYTES_PER_TASK = 256 * 1024
+BYTES_PER_TASK = 256 * 1024
 _MOST_TASKS = 256
 
 # (kernel name, "compiled" | "loaded" | "serial" | "pool" | "openmp"), so tests see what ran.
@@ -36,7 +38,7 @@ if hasattr(os, "register_at_fork"):
 
 def count_tasks(bytes_touched: int, at_most: int = _MOST_TASKS) -> int:
     """Into how many tasks to cut some work: never by thread count, so results never follow it."""
-    return max(1, min(bytes_touched // _BYTES_PER_TASK, at_most, _MOST_TASKS))
+    return max(1, min(bytes_touched // BYTES_PER_TASK, at_most, _MOST_TASKS))
 
 
 class Variant:
@@ -54,15 +56,33 @@ class Variant:
         self._entries = jobs.EntryPoints(*map(_WORKER_TYPE, addresses))
         for entry in self._entries:  # a late helper may hold an entry after we are gone
             entry.engine = self._engine  # type: ignore[attr-defined]
+        self.address = self._engine.get_function_address(jobs.ENTRY_POINTS[0])  # for `run_alone`
+        self.serial_event = (name, "serial")
+        self._work_alone = _LONE_WORKER_TYPE(self.address)
         words = "".join("d" if item is float else "q" for item in signature)
         self._layout = struct.Struct("q" * jobs.ARGUMENTS + words)
         self._job_type = ctypes.c_int64 * (jobs.ARGUMENTS + len(signature))
 
     def launch(self, tasks: int, *words: float) -> None:
         """Run with one number for each argument: an array's address, and 0 for None."""
+        if tasks == 1:  # no other thread will see this job
+            self._work_alone(self._layout.pack(0, 0, 0, 1, 0, *words))
+            events[self.serial_event] += 1
+            return
         job = self._job_type()
         self._layout.pack_into(job, 0, 0, 0, 0, tasks, jobs.YIELD_ADDRESS, *words)
         events[self._name, threads.run(self._entries, job, tasks)] += 1
+
+    def bare(self) -> tuple[Callable[[bytes], None], Callable[..., bytes]]:
+        """`work(pack(*words))` is `launch(1, *words)`, without a Python call between."""
+        return self._work_alone, partial(self._layout.pack, 0, 0, 0, 1, 0)
+
+
+class Prepared(NamedTuple):
+    """A variant, and a function of bare addresses and sizes that shares its work among threads."""
+
+    variant: Variant
+    launch: Callable[..., Any]
 
 
 class Kernel:
