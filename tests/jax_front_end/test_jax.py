@@ -121,6 +121,32 @@ def test_a_bad_index_is_nan_or_an_error(path):
         bags(TABLE, [0, 1, 5], [0, 2])
 
 
+@pytest.mark.parametrize("bad", [None, "index", "segment"])
+@pytest.mark.parametrize("mode", ["mean", "max"])
+def test_a_bad_value_spoils_only_its_segments_and_sends_no_gradient(path, bad, mode):
+    ids = np.where(np.arange(6) == 1, -3, IDS) if bad == "index" else IDS
+    segments = np.where(np.arange(6) == 1, 3, SEGMENTS) if bad == "segment" else SEGMENTS
+    spoiled = np.array([bad is not None, bad == "segment", bad == "segment"])
+
+    @jax.jit
+    def both(table, ids, segments):
+        reduce = getattr(lj, f"sparse_segment_{mode}")
+        out, pull = jax.vjp(lambda x: reduce(x, ids, segments, 3), table)
+        return out, *pull(jnp.ones_like(out))
+
+    table = torch.tensor(TABLE, requires_grad=True)
+    good = getattr(lt, f"sparse_segment_{mode}")(table, IDS, SEGMENTS, 3)
+    good[~spoiled].sum().backward()
+    expected = np.where(spoiled[:, None], np.nan, good.detach())
+    close(both(TABLE, ids, segments), (expected, table.grad.numpy()))
+
+
+def test_a_large_bag_is_one_call_of_the_kernel_and_nothing_else():
+    bags = jax.jit(lambda table, ids: lj.embedding_bag(ids, table))
+    program = bags.lower(np.ones((9, 64), "f4"), np.ones((128, 32), "i4")).compile().as_text()
+    assert (program.count(" custom-call("), program.count(" fusion(")) == (1, 0)
+
+
 def test_checkify_sees_through_grad_and_vmap():
     def loss(table, ids):
         return jax.vmap(lambda own: lj.segment_sum(table, own, 2))(ids).sum()

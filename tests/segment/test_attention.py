@@ -152,3 +152,14 @@ def test_attention_compiles():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(np.ones((2, 3, 4)))
+
+
+@pytest.mark.parametrize("size", [7, 8, 9, 200_003])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_one_head_goes_down_its_column_in_vectors(size, dtype):
+    torch.manual_seed(size)
+    x, ids = torch.randn(size).to(dtype), torch.randint(1, 50, (size,), dtype=torch.int32)
+    x[0], before = torch.nan, launches("_down_one_column")
+    expected = plain_softmax(x.double(), ids.long()).to(dtype)
+    lt.assert_close(lt.segment_softmax(x, ids), expected, equal_nan=True)
+    assert launches("_down_one_column") == before + 3

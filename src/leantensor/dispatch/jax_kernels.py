@@ -5,7 +5,7 @@ the program is compiled for one CPU. Other devices, exports, `vmap` and forward-
 the plain function, so nothing that JAX can do with it is lost.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +18,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from leantensor.arrays.layout import offered
+from leantensor.arrays.pages import prefer_huge_pages
+from leantensor.arrays.views import address_of
 from leantensor.dispatch.declaration import Declaration
 from leantensor.dispatch.jax_front_end import portable_form
 
@@ -33,10 +35,14 @@ class _Call:
     differentiable: int = 0  # how many of the results `pull` takes gradients for
     # `(upstream, *operands)`, for a call that is linear in its last operands.
     transpose: Function | None = None
+    unread: Collection[int] = ()  # operands for which `host` gets None, so XLA need not make them
 
 
-def kernel_form(operation: Declaration, *arguments: Any) -> Any:
-    """The operation on its CPU kernel where that can run. No value may make the kernel raise."""
+def kernel_form(operation: Declaration, *arguments: Any, unread: Collection[int] = ()) -> Any:
+    """The operation on its CPU kernel where that can run. No value may make the kernel raise.
+
+    The kernel gets None for the arguments at `unread`; its gradient gets them all.
+    """
     places = [n for n, x in enumerate(arguments) if isinstance(x, jax.Array)]
     arrays = [arguments[n] for n in places]
     if not all(map(_is_whole, arrays)):
@@ -59,6 +65,7 @@ def kernel_form(operation: Declaration, *arguments: Any) -> Any:
         lambda *given: jax.tree.leaves(operation.cpu(*filled(given))),
         None if operation.gradient is None else pull,
         operation.differentiable,
+        unread=[n for n, place in enumerate(places) if place in unread],
     )
     return _packed(_PRIMITIVE.bind(*arrays, call=call))
 
@@ -83,8 +90,10 @@ def _types(*operands: Any, call: _Call) -> list[Any]:
 
 def _fill_buffers(host: Function, _: Any, buffers: Any, *operands: Any) -> None:
     targets = [np.asarray(buffer) for buffer in buffers]
+    for target in targets:  # XLA's fresh buffers take longer to fault in than to fill
+        prefer_huge_pages(address_of(target), target.nbytes)
     with offered(targets[0]), np.errstate(all="ignore"):
-        results = host(*map(np.asarray, operands))
+        results = host(*(None if x is None else np.asarray(x) for x in operands))
         # The first one last, since any result may have been made in its memory.
         for target, result in reversed(list(zip(targets, results, strict=True))):
             if np.shape(result) != target.shape or not np.may_share_memory(target, result):
@@ -101,7 +110,11 @@ def _lower_for_cpu(context: Any, *operands: Any, call: _Call) -> Any:
     if call.host is None or not is_alone or module.lowering_parameters.for_export:
         return _lower_plainly(context, *operands, call=call)
     callback = buffer_callback(partial(_fill_buffers, call.host), list(context.avals_out))
-    return mlir.lower_fun(callback, multiple_results=True)(context, *operands)
+
+    def call_back(*given: Any) -> Any:
+        return callback(*(None if n in call.unread else x for n, x in enumerate(given)))
+
+    return mlir.lower_fun(call_back, multiple_results=True)(context, *operands)
 
 
 def _batch(operands: Any, axes: Any, *, call: _Call) -> Any:

@@ -4,18 +4,23 @@ Compiled code cannot raise. So a bad index is replaced by a harmless one, what i
 NaN, and `checkify` is told. A call on concrete arrays raises, as it does for NumPy.
 """
 
+import copy
+import functools
 import math
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from leantensor.dispatch.declaration import Declaration
+from leantensor.dispatch.declaration import Declaration, Pullback
 from leantensor.dispatch.jax_checks import reported
 from leantensor.dispatch.jax_front_end import compiled, has_tracer, on_host, portable_form
 from leantensor.dispatch.jax_kernels import is_at_least, kernel_form
 from leantensor.dispatch.jax_standard import STANDARD
 from leantensor.dispatch.standard import trailing
+from leantensor.kernels.segment_modes import NO_PADDING
 from leantensor.segment.portable import list_entries
 from leantensor.segment.request import (
     CLOSED_OFFSETS,
@@ -112,13 +117,61 @@ def _guard(request: Request, rows: int) -> _Guarded:
     return _Guarded(request._replace(indices=indices, bounds=bounds), bad_rows, bad_bounds)
 
 
+def _mark(dtype: Any) -> float:
+    """NaN. Integers have none, and take the value that `jnp.take` fills in."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return math.nan
+    return int(jnp.iinfo(dtype).min or jnp.iinfo(dtype).max)
+
+
 def _spoiled(result: Any, bad: Any) -> Any:
-    """NaN where `bad`. Integers have none, and take the value that `jnp.take` fills in."""
-    if jnp.issubdtype(result.dtype, jnp.floating):
-        mark = math.nan
-    else:
-        mark = jnp.iinfo(result.dtype).min or jnp.iinfo(result.dtype).max
-    return jnp.where(trailing(bad, result.ndim), jnp.full((), mark, result.dtype), result)
+    mark = jnp.full((), _mark(result.dtype), result.dtype)
+    return jnp.where(trailing(bad, result.ndim), mark, result)
+
+
+def _reduce_unguarded(operation: Declaration, data: Any, request: Request) -> Any:
+    """On ndarrays. The kernel notices bad values itself, so only then do they cost a pass."""
+    with suppress(IndexError, ValueError):
+        return operation.cpu(data, False, *request)
+    if request.indices is not None:
+        outside = (request.indices < 0) | (request.indices >= len(data))
+        with suppress(ValueError):  # for bad bounds
+            flags = request._replace(
+                indices=outside.astype(np.int32), weights=None, mode="sum", padding=NO_PADDING
+            )
+            is_bad = operation.cpu(np.arange(2), False, *flags) > 0
+            guarded = request._replace(indices=np.where(outside, 0, request.indices))
+            result = operation.cpu(data, False, *guarded)
+            result[is_bad] = _mark(data.dtype)
+            return result
+    shape = operation.shapes(data, False, *request).shape  # type: ignore[union-attr]
+    return np.full(shape, _mark(data.dtype), data.dtype)
+
+
+@functools.cache
+def _spoiling(operation: Any) -> Declaration:
+    """With three more arguments: what to spoil, and the indices and bounds before their guard."""
+
+    def cpu(data: Any, sparse: bool, *rest: Any) -> Any:
+        request = Request(*rest[:-3])._replace(indices=rest[-2], bounds=rest[-1])
+        return _reduce_unguarded(operation, data, request)
+
+    def gradient(wanted: set[str], result: Any, *given: Any) -> Pullback:
+        pull, arrays, settings = operation.gradient(wanted, result, *given[:-3])
+
+        def pull_unspoiled(grad: Any, bad: Any, *rest: Any) -> Any:
+            if bad.any():
+                grad = grad.copy()
+                grad[bad] = 0
+            return pull(grad, *rest)
+
+        return Pullback(pull_unspoiled, [given[-3], *arrays], settings)
+
+    spoiling: Declaration = copy.copy(operation)
+    spoiling.argument_names = [*operation.argument_names, "bad", "given_indices", "given_bounds"]
+    spoiling.cpu, spoiling.gradient = cpu, gradient
+    spoiling.portable = lambda *given: _spoiled(operation.portable(*given[:-3]), given[-3])
+    return spoiling
 
 
 def _bad_segments(guarded: _Guarded, count: int) -> Any:
@@ -141,12 +194,14 @@ def _reduce(operation: Declaration, data: Any, sparse: bool, *fields: Any) -> An
     request = guarded.request
     shape = operation.shapes(data, sparse, *request).shape  # type: ignore[union-attr]
     entries = data.shape[0] if request.indices is None else request.indices.size
+    bad = _bad_segments(guarded, shape[0])
     if 0 in (*shape, data.shape[0], entries):
-        result = jnp.zeros(shape, data.dtype)
-    else:
-        pays = is_at_least(entries * math.prod(shape[1:]), _LEAST_ELEMENTS)
-        result = (kernel_form if pays else portable_form)(operation, data, sparse, *request)
-    return _spoiled(result, _bad_segments(guarded, shape[0]))
+        return _spoiled(jnp.zeros(shape, data.dtype), bad)
+    if not is_at_least(entries * math.prod(shape[1:]), _LEAST_ELEMENTS):
+        return _spoiled(portable_form(operation, data, sparse, *request), bad)
+    spoiling = _spoiling(operation)
+    unread = [spoiling.argument_names.index(name) for name in ("indices", "bounds", "bad")]
+    return kernel_form(spoiling, data, sparse, *request, bad, *fields[:2], unread=unread)
 
 
 def _softmax(operation: Declaration, data: Any, ids: Any, segments: int) -> Any:

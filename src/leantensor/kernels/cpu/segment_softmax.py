@@ -13,11 +13,21 @@ from leantensor.kernels.cpu.base.memory import (
     load,
     load_first,
     prefetch,
+    read,
     store,
+    take,
     write,
 )
 from leantensor.kernels.cpu.base.registry import primitive
-from leantensor.kernels.cpu.base.vectors import Scalar, Vector, convert, where
+from leantensor.kernels.cpu.base.vectors import (
+    Operand,
+    Scalar,
+    Vector,
+    convert,
+    lane,
+    where,
+    widen_integers,
+)
 from leantensor.kernels.cpu.exponential import exp_of_non_positive
 from leantensor.kernels.cpu.segment import outside
 from leantensor.kernels.cpu.tiles import task_range
@@ -26,6 +36,7 @@ from leantensor.kernels.masked_formulas import FORMULAS, Formula, Functions
 _FUNCTIONS = Functions(exp_of_non_positive, where)
 _MOST_TABLES = 8
 _AHEAD = 16
+_ENTRIES = 8  # in a vector, where a row has only one number
 
 
 def _lanes(width: int) -> int:
@@ -38,8 +49,8 @@ def total_by_id(
 ) -> Array:  # fmt: skip
     """A table of the formula's totals in `work`, given the table `known` as its statistic."""
     lanes = _lanes(x.shape[1])
-    # Each task has a table of its own, and together they stay a small part of the input.
-    tasks = count_tasks(x.nbytes, min(_MOST_TABLES, len(ids) // (8 * segments)))
+    # Each task has a table of its own, and together they stay a part of the input.
+    tasks = count_tasks(x.nbytes, min(_MOST_TABLES, len(ids) // (4 * segments)))
     shape = (tasks, segments, -(-x.shape[1] // lanes) * lanes)
     tables = np.full(shape, -np.inf, work) if formula.takes_maximum else np.zeros(shape, FLOAT64)
     _launch(formula, tasks, tables, ids, x, y, known, None, work, tables.shape[1:])
@@ -61,6 +72,10 @@ def _launch(
     first: Array | None, second: Array | None, work: DType, table: tuple[int, ...],
 ) -> None:  # fmt: skip
     lanes = _lanes(x.shape[1])
+    if x.shape[1] == 1:
+        operands = (out, ids, x, y, first, second, np.empty(1, work), len(x), table[0])
+        _down_one_column(tasks, tasks, *operands, formula.number, not formula.terms, _ENTRIES)
+        return
     _by_id(
         tasks, tasks, out, ids, x, y, first, second, np.empty(1, work), *x.shape, *table,
         formula.number, not formula.terms, lanes, x.shape[1] % lanes == 0,
@@ -119,3 +134,58 @@ def _by_id(
             else:
                 prefetch(table + later)
                 _take_in(FORMULA, table + slot, value)
+
+
+@primitive
+def _compute_entries(
+    number: int, work: Pointer, x: Pointer, y: Pointer | None, left: Scalar,
+    first: Pointer | None, second: Pointer | None, segments: Vector,
+) -> Vector:  # fmt: skip
+    def given(array: Pointer) -> Vector:
+        return convert(read(array, array.dtype.itemsize, left, segments.lanes), work.dtype)
+
+    known = tuple(take(table, segments) for table in (first, second) if table is not None)
+    result = FORMULAS[number].compute(given(x), None if y is None else given(y), known, _FUNCTIONS)
+    value: Vector = result[0] if FORMULAS[number].terms else result
+    return value
+
+
+@primitive
+def _take_in_lane(
+    number: int, table: Pointer, segments: Vector, values: Vector, at: Operand
+) -> None:
+    _take_in(number, table + lane(segments, at), lane(values, at))
+
+
+@primitive
+def _take_in_lanes(number: int, table: Pointer, segments: Vector, values: Vector) -> None:
+    for position in range(values.lanes):
+        _take_in_lane(number, table, segments, values, position)
+
+
+@primitive
+def _from(array: Pointer | None, start: Scalar) -> Pointer | None:
+    return None if array is None else array + start
+
+
+@kernel
+def _down_one_column(
+    task: int, tasks: int, out: Pointer, ids: Pointer, x: Pointer, y: Pointer | None,
+    first: Pointer | None, second: Pointer | None, work: Pointer, count: int, segments: int,
+    FORMULA: int, FILLS: int, LANES: int,
+) -> None:  # fmt: skip
+    table, share = out + task * segments, task_range(task, tasks, count)
+    for start in range(share.start, share.stop, LANES):
+        left = share.stop - start
+        own = widen_integers(read(ids + start, itemsize(ids), left, LANES))
+        own = where((own >= 0) & (own < segments), own, 0)  # another thread may have written
+        values = _compute_entries(
+            FORMULA, work, x + start, _from(y, start), left, first, second, own
+        )
+        if FILLS:
+            write(out + start, itemsize(out), left, values, LANES)
+        elif left >= LANES:
+            _take_in_lanes(FORMULA, table, own, values)
+        else:
+            for position in range(left):
+                _take_in_lane(FORMULA, table, own, values, position)

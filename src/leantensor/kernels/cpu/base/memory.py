@@ -78,15 +78,25 @@ def _element_bits(pointer: Pointer, byte_offset: Operand) -> Any:
     return emit().load(advance(pointer, byte_offset).bits_address(SCALAR), align=1)
 
 
+def _assemble(pointer: Pointer, byte_offsets: list[Operand]) -> Vector:
+    raw, lanes = bits_dtype(pointer.dtype), len(byte_offsets)
+    bits = ir.Constant(llvm_type(raw, lanes), ir.Undefined)
+    for position, offset in enumerate(byte_offsets):
+        bits = emit().insert_element(bits, _element_bits(pointer, offset), ir.IntType(32)(position))
+    return decode(Vector(bits, raw, lanes), pointer.dtype)
+
+
 @primitive
 def gather(pointer: Pointer, byte_step: Operand, lanes: int) -> Vector:
     """`lanes` elements, `byte_step` apart."""
-    raw = bits_dtype(pointer.dtype)
-    bits = ir.Constant(llvm_type(raw, lanes), ir.Undefined)
-    for position in range(lanes):
-        element = _element_bits(pointer, byte_step * position)
-        bits = emit().insert_element(bits, element, ir.IntType(32)(position))
-    return decode(Vector(bits, raw, lanes), pointer.dtype)
+    return _assemble(pointer, [byte_step * position for position in range(lanes)])
+
+
+@primitive
+def take(pointer: Pointer, positions: Vector) -> Vector:
+    """The elements at these int64 positions."""
+    step = pointer.dtype.itemsize
+    return _assemble(pointer, [lane(positions, at) * step for at in range(positions.lanes)])
 
 
 def _gather_some(pointer: Pointer, byte_step: Operand, count: Vector, lanes: int) -> Vector:
