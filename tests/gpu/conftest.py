@@ -11,6 +11,8 @@ from leantensor.kernels.cpu.base.launch import events
 
 HAS_CUDA = torch.cuda.is_available()
 
+BOOKKEEPING = ("_locate", "_find_overlaps")  # these read addresses, and no element
+
 
 class Device:
     def __init__(self, route):
@@ -36,7 +38,8 @@ class Device:
             patch.setattr(devices, "_cpu_route", "cpu" if HAS_CUDA else self.route)
             patch.setattr(devices, "_has_triton", lambda: self.route == "gpu")
             yield
-        assert set(events) == {(name, "triton") for name in kernels if self.route == "gpu"}
+        ran = {event for event in events if event[0] not in BOOKKEEPING}
+        assert ran == {(name, "triton") for name in kernels if self.route == "gpu"}
 
 
 @pytest.fixture

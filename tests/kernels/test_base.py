@@ -38,7 +38,8 @@ def in_child(job):
 def run_python(script, **environment):
     done = subprocess.run(
         [sys.executable, "-c", WORK + textwrap.dedent(script)],
-        env=os.environ | {"OMP_NUM_THREADS": "2"} | environment,
+        # A Dask cluster in an earlier test leaves both at 1.
+        env=os.environ | {"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2"} | environment,
         capture_output=True,
         text=True,
         timeout=120,
@@ -161,9 +162,13 @@ def test_two_thousand_interrupts_leave_the_heap_and_the_results_whole():
     lt.set_num_threads(2)
     table, ids = np.ones((1000, 64), np.float32), np.arange(8000) % 1000
     x, mask = np.ones((2000, 128), np.float32), np.ones((2000, 1), bool)
+    sums = [
+        lambda: lt.sparse_segment_sum(table, ids.copy(), np.arange(8000) // 4) == 4,
+        lambda: lt.masked.sum(x.copy(), mask, 1) == 128,
+    ]
     def check():
-        assert (lt.sparse_segment_sum(table, ids.copy(), np.arange(8000) // 4) == 4).all()
-        assert (lt.masked.sum(x.copy(), mask, 1) == 128).all()
+        sums.reverse()  # or on a busy machine the second would never begin
+        assert all(each().all() for each in sums)
     check()
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     random.seed(0)

@@ -159,7 +159,9 @@ def test_bad_input(call, error, message):
 def test_one_head_goes_down_its_column_in_vectors(size, dtype):
     torch.manual_seed(size)
     x, ids = torch.randn(size).to(dtype), torch.randint(1, 50, (size,), dtype=torch.int32)
-    x[0], before = torch.nan, launches("_down_one_column")
+    x[0] = torch.nan
+    lt.segment_softmax(x, ids)
+    before = launches("_down_one_column")
     expected = plain_softmax(x.double(), ids.long()).to(dtype)
     lt.assert_close(lt.segment_softmax(x, ids), expected, equal_nan=True)
     assert launches("_down_one_column") == before + 3

@@ -2,20 +2,20 @@
 
 import math
 import sys
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from leantensor.arrays.blocks import Block, blocks
 from leantensor.arrays.dtypes import FLOAT32, DType, kind_of, named_dtype, native
-from leantensor.arrays.tensors import check_not_freed, readable
+from leantensor.arrays.tensors import check_not_freed
 from leantensor.arrays.views import as_numpy, as_tensor_like, dtype_name, is_tensor
 from leantensor.comparison.chunked import check_chunks, is_dask, summarise_chunked
-from leantensor.comparison.dense import summarise_dense, summarise_with
+from leantensor.comparison.dense import summarise_dense
 from leantensor.comparison.entries import Entries, align, entries_of, is_sparse
+from leantensor.comparison.forms import SUMMARISE
 from leantensor.comparison.summary import Peak, Summary, merge
-from leantensor.dispatch.devices import kernels_for, on_host
+from leantensor.dispatch.devices import on_host, route_of
 from leantensor.kernels.summary import Rule
 from leantensor.sparse.interop import is_torch_sparse
 
@@ -49,11 +49,9 @@ def summarise(actual: Any, expected: Any, rule: Rule, *, mismatches_only: bool) 
     """Compare by value. Nothing the size of a dense operand is allocated."""
     sides = (actual, expected)
     if _is_plain(actual) and _is_plain(expected):
-        if not (_on_device(actual) or _on_device(expected)):
-            a, b = as_numpy(actual, "actual"), as_numpy(expected, "expected")
-            return summarise_dense(a, b, rule, mismatches_only=mismatches_only)
-        if all(map(is_tensor, sides)) and actual.device == expected.device:
-            return _summarise_on_device(actual, expected, rule, mismatches_only)
+        route = route_of(actual)
+        if route == route_of(expected) and (route == "cpu" or actual.device == expected.device):
+            return SUMMARISE.on(route)(actual, expected, rule, mismatches_only)
     if any(map(is_dask, sides)):
         return summarise_chunked(actual, expected, rule, mismatches_only)
     leader = next(filter(_on_device, sides), None)
@@ -86,18 +84,6 @@ def _is_plain(operand: Any) -> bool:
     return operand.layout is sys.modules["torch"].strided and not (
         operand.is_quantized or operand.is_conj() or operand.is_neg()
     )
-
-
-def _summarise_on_device(a: Any, b: Any, rule: Rule, mismatches_only: bool) -> Summary:
-    if not a.numel():
-        return Summary()
-    a, b = readable(a, "actual"), readable(b, "expected")
-    # Inside torch.func.grad, even a new tensor would be a wrapper without memory.
-    with sys.modules["torch"]._C._DisableFuncTorch():
-        run = partial(kernels_for(a, "compare").summarise, a.detach(), b.detach(), rule)
-        return summarise_with(
-            run, tuple(a.shape), (value_dtype(a), value_dtype(b)), mismatches_only, False
-        )
 
 
 def _summarise_sparse_on_device(a: Any, b: Any, rule: Rule, mismatches_only: bool) -> Summary:

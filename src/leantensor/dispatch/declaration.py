@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from leantensor.arrays.layout import order_of
 from leantensor.arrays.views import dtype_name
+from leantensor.dispatch.devices import Route
+
+Outcome = TypeVar("Outcome")
 
 
 class Result(NamedTuple):
@@ -71,6 +74,22 @@ class Declaration:
         DECLARED[self.name] = self
         for observer in _observers:
             observer(self)
+
+
+@dataclass(frozen=True)
+class Routine(Generic[Outcome]):
+    """Work that no framework traces or differentiates, so it states only its three forms.
+
+    They take the same arguments. The caller asks `route_of` once, and calls the form `on` that.
+    """
+
+    cpu: Callable[..., Outcome]
+    gpu: Callable[..., Outcome]
+    portable: Callable[..., Outcome]
+
+    def on(self, route: Route) -> Callable[..., Outcome]:
+        form: Callable[..., Outcome] = getattr(self, route)
+        return form
 
 
 DECLARED: dict[str, Declaration] = {}

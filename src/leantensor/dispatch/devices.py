@@ -4,29 +4,38 @@ import importlib
 import importlib.util
 import warnings
 from functools import cache
-from typing import Any
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+Route: TypeAlias = Literal["cpu", "gpu", "portable"]
 
 # Tests set this to "gpu" or "portable", to send CPU tensors down a device's path.
-_cpu_route = "cpu"
+_cpu_route: Route = "cpu"
 
 
-def cpu_route() -> str:
+def cpu_route() -> Route:
     return _cpu_route
 
 
+def route_of(array: Any) -> Route:
+    """The one choice of kernels, for an ndarray or a tensor."""
+    if isinstance(array, np.ndarray | np.generic):
+        return "cpu"
+    if array.is_cpu:
+        return _cpu_route
+    runs_triton = array.is_cuda and _has_triton() and _triton_runs_on(array.device)
+    return "gpu" if runs_triton else "portable"
+
+
 def on_host(tensor: Any) -> bool:
+    """Whether its route is "cpu", without trying Triton."""
     return bool(tensor.is_cpu) and _cpu_route == "cpu"
-
-
-def uses_triton(tensor: Any) -> bool:
-    if tensor.is_cpu:
-        return _cpu_route == "gpu"
-    return bool(tensor.is_cuda) and _has_triton() and _triton_runs_on(tensor.device)
 
 
 def kernels_for(tensor: Any, name: str) -> Any:
     """The module `kernels.gpu.<name>` if Triton can serve the tensor, else its portable twin."""
-    package = "gpu" if uses_triton(tensor) else "portable"
+    package = "gpu" if route_of(tensor) == "gpu" else "portable"
     return importlib.import_module(f"leantensor.kernels.{package}.{name}")
 
 

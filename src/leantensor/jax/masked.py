@@ -3,11 +3,10 @@
 from typing import Any
 
 from leantensor import masked
-from leantensor.arrays.checks import as_number
 from leantensor.dispatch.front_ends import ForJax, as_kind_of
 from leantensor.jax._wrapping import for_jax
 from leantensor.masked import ConfusionCounts
-from leantensor.masked._normalising import moved_statistics, normalise
+from leantensor.masked._normalising import checked_rates, moved_statistics, normalise
 
 __all__ = [
     "ConfusionCounts",
@@ -63,7 +62,7 @@ def batch_norm(
     Returns:
         The result. In training with running statistics, `(result, new_mean, new_var)`.
     """
-    rates = as_number("momentum", momentum, most=1), as_number("correction", correction)
+    rates = checked_rates(momentum, correction)
     running = (running_mean, running_var)
     out, batch = normalise(
         ForJax(x), mask, *running, weight, bias, axis, training, eps, in_place=False

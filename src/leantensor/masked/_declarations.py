@@ -96,45 +96,25 @@ _MOMENTS_GRADIENT: Operation = _declare(
     lambda mean_grad, variance_grad, x, *_: like(x),
 )
 
-SOFTMAX = _declare(
-    "softmax",
-    "(Tensor x, Tensor mask, int[] axes) -> Tensor",
-    lambda x, *_: like(x),
-    gradient=lambda wanted, out, x, mask, axes: Pullback(
-        _for("x", _SOFTMAX_GRADIENT), [out, mask], [axes]
-    ),
-)
-_SOFTMAX_GRADIENT: Operation = _declare(
-    "softmax_gradient",
-    "(Tensor grad, Tensor result, Tensor mask, int[] axes) -> Tensor",
-    lambda grad, result, *_: like(result),
-)
-LOG_SOFTMAX = _declare(
-    "log_softmax",
-    "(Tensor x, Tensor mask, int[] axes, Scalar fill) -> Tensor",
-    lambda x, *_: like(x),
-    gradient=lambda wanted, out, x, mask, axes, fill: Pullback(
-        _for("x", _LOG_SOFTMAX_GRADIENT), [out, mask], [axes]
-    ),
-)
-_LOG_SOFTMAX_GRADIENT: Operation = _declare(
-    "log_softmax_gradient",
-    "(Tensor grad, Tensor result, Tensor mask, int[] axes) -> Tensor",
-    lambda grad, result, *_: like(result),
-)
-LOGSUMEXP = _declare(
-    "logsumexp",
-    "(Tensor x, Tensor mask, int[] axes) -> Tensor",
-    lambda x, mask, axes: _per_slice(x, axes),
-    gradient=lambda wanted, out, x, mask, axes: Pullback(
-        _for("x", _LOGSUMEXP_GRADIENT), [x, mask], [axes]
-    ),
-)
-_LOGSUMEXP_GRADIENT: Operation = _declare(
-    "logsumexp_gradient",
-    "(Tensor grad, Tensor x, Tensor mask, int[] axes) -> Tensor",
-    lambda grad, x, *_: like(x),
-)
+
+def _with_gradient(name: str, extra: str, shapes: Callable[..., Any], kept: str) -> Operation:
+    """One of softmax's family. Its gradient needs the mask, and `kept`: "x" or "result"."""
+    signature = "({}, Tensor mask, int[] axes{}) -> Tensor"
+    back = _declare(
+        f"{name}_gradient",
+        signature.format(f"Tensor grad, Tensor {kept}", ""),
+        lambda grad, model, *_: like(model),
+    )
+
+    def gradient(_: Any, out: Array, x: Array, mask: Array, axes: Axes, *__: Any) -> Pullback:
+        return Pullback(_for("x", back), [x if kept == "x" else out, mask], [axes])
+
+    return _declare(name, signature.format("Tensor x", extra), shapes, gradient=gradient)
+
+
+SOFTMAX = _with_gradient("softmax", "", lambda x, *_: like(x), "result")
+LOG_SOFTMAX = _with_gradient("log_softmax", ", Scalar fill", lambda x, *_: like(x), "result")
+LOGSUMEXP = _with_gradient("logsumexp", "", lambda x, mask, axes: _per_slice(x, axes), "x")
 
 
 def _for_norm(operation: Operation) -> Callable[..., dict[str, Any]]:

@@ -118,13 +118,10 @@ def batch_norm(
         momentum: The batch's share in the running statistics, as in torch.
         correction: `running_var` takes the batch's squares divided by the count less this.
     """
-    momentum, correction = (
-        as_number("momentum", momentum, most=1),
-        as_number("correction", correction),
-    )
+    rates = checked_rates(momentum, correction)
     out, batch = normalise(x, mask, running_mean, running_var, weight, bias, axis, training, eps)
     if training:
-        update_running(running_mean, running_var, batch, momentum, correction)
+        update_running(running_mean, running_var, batch, *rates)
     return out
 
 
@@ -168,6 +165,10 @@ def _check_writable(running: Any, name: str, x: Any) -> None:
         raise TypeError(
             f"{name} is updated in place; it must be a writable array of x's kind{hint}"
         )
+
+
+def checked_rates(momentum: Any, correction: Any) -> tuple[float, float]:
+    return as_number("momentum", momentum, most=1), as_number("correction", correction)
 
 
 def update_running(

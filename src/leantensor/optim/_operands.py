@@ -10,6 +10,7 @@ import numpy as np
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, INT64, Array, DType, accumulator_of
 from leantensor.arrays.layout import in_order
 from leantensor.arrays.views import address_of, as_numpy, dtype_name
+from leantensor.dispatch.devices import Route
 from leantensor.kernels.cpu.grouping import is_increasing
 from leantensor.kernels.update_rules import Functions
 from leantensor.sparse.slices import IndexedSlices
@@ -37,7 +38,7 @@ class Unpacked(NamedTuple):
 class Layout(NamedTuple):
     dtype: DType
     strides: tuple[int, ...]  # in bytes
-    on_host: bool  # whether the CPU kernel may use it
+    route: Route
 
 
 def state_dtype(array: Any, name: str) -> DType:
@@ -115,7 +116,7 @@ class Library:
         return lambda x: np.array(list(map(address_of, x)), INT64) if layouts(x) == known else None
 
     def describe(self, array: Any) -> Layout:
-        return Layout(array.dtype, array.strides, True)
+        return Layout(array.dtype, array.strides, "cpu")
 
     def address(self, array: Any) -> int:
         return address_of(array)
@@ -158,10 +159,6 @@ class Library:
         values = as_numpy(given, name)
         state_dtype(values, name)
         return Gradient(values, None, values.shape)
-
-    def device_kernel(self, parameter: Any) -> Callable[..., Callable[[], None] | None] | None:
-        """`prepare_update` for the parameter's device, if that is not the CPU and has one."""
-        return None
 
     def full(self, like: Any, shape: tuple[int, ...], dtype: DType, value: Any) -> Any:
         """A new state for the parameter `like`, that holds a number or a copy of an array."""

@@ -1,51 +1,28 @@
 """Check a step's arrays and plan its launches, once for as long as their layouts stay the same."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from leantensor.arrays.dtypes import FLOAT64, INT64, Array
+from leantensor.arrays.dtypes import INT64, Array
 from leantensor.arrays.extents import reach_of
 from leantensor.arrays.views import dtype_name
+from leantensor.dispatch.devices import Route
 from leantensor.kernels.cpu.overlaps import Spans
 from leantensor.kernels.cpu.update import ALL_ROWS, DENSE, GIVEN_ROWS
-from leantensor.kernels.cpu.update_plan import Launch, Member, fit
+from leantensor.kernels.cpu.update_plan import fit
 from leantensor.kernels.update_rules import ROWWISE_ADAGRAD
-from leantensor.optim._chunked import update_in_blocks
+from leantensor.optim._forms import UPDATE, Job, Jobs, Memory, Step, Target
 from leantensor.optim._methods import Recipe
-from leantensor.optim._operands import Gradient, Library, Watch, state_dtype
+from leantensor.optim._operands import Library, Watch, state_dtype
 
-Job = Callable[[], object]
 _MOST_PLANS = 32
 _NO_ROWS = np.empty((0, 2), INT64)
 
 
-class Run(NamedTuple):
-    """Neighbouring parameters that are updated alike."""
-
-    length: int
-    recipe: Recipe
-    skip_absent: bool
-
-
-class Step(NamedTuple):
-    """The parameters that have a gradient. Lists follow their order."""
-
-    runs: list[Run]
-    values: list[Any]  # of the gradients
-    sparse: dict[int, Gradient]  # by position, filled in here
-    parameters: list[Any]
-    states: list[Any]  # each parameter's, one after another
-    name: Callable[[int], str]
-
-
 class _Plan(NamedTuple):
-    members: list[Member]  # for the CPU kernel
-    launches: list[Launch]
-    host_runs: list[int]  # those that have members
-    others: list[tuple[int, Sequence[int]]]  # for each other parameter, its run and its arrays
+    forms: list[Jobs]
     spans: Spans
     sparse_shapes: dict[int, tuple[int, ...]]
 
@@ -75,12 +52,8 @@ def prepare_jobs(library: Library, step: Step) -> list[Job]:
         step = step._replace(values=values)
         addresses, plan = _addresses(library, step), _plan(library, step)
 
-    jobs: list[Job] = [_prepare_other(library, step, *other) for other in plan.others]
-    if plan.members:
-        coefficients = np.array([step.runs[x].recipe.coefficients for x in plan.host_runs], FLOAT64)
-        # Parameters that share memory take turns, as they do in torch.
-        launches = [Launch([x]) for x in plan.members] if are_aliased else plan.launches
-        jobs += [launch.prepare(addresses, rows, coefficients) for launch in launches]
+    memory = Memory(addresses, rows, are_aliased)
+    jobs = [job for form in plan.forms for job in form(step, memory)]
     return [*jobs, lambda: step]  # the kernel has only addresses, so this holds the arrays
 
 
@@ -180,9 +153,7 @@ def _plan(library: Library, step: Step) -> _Plan:
     arrays = _arrays(step)
     described = [library.describe(array) for array in arrays]
     sparse_numbers = {position: number for number, position in enumerate(step.sparse)}
-    members: list[Member] = []
-    host_runs: dict[int, int] = {}
-    others: list[tuple[int, Sequence[int]]] = []
+    targets: dict[Route, list[Target]] = {}
     for number, places in _each_parameter(step):
         run, shape = step.runs[number], tuple(arrays[places[1]].shape)
         if 0 in shape:
@@ -190,16 +161,11 @@ def _plan(library: Library, step: Step) -> _Plan:
         rows = sparse_numbers.get(places[0])
         walk = DENSE if rows is None else GIVEN_ROWS if run.skip_absent else ALL_ROWS
         layouts = [described[place] for place in places]
-        on_host = all(x.on_host for x in layouts)
-        if on_host and (fitted := fit(run.recipe.rule, walk, shape, *[x[:2] for x in layouts])):
-            members.append(
-                Member(fitted, host_runs.setdefault(number, len(host_runs)), places, rows)
-            )
-        else:
-            others.append((number, places))
-    by_signature: dict[object, list[Member]] = {}
-    for member in members:
-        by_signature.setdefault(member.fit.signature, []).append(member)
+        route, fitted = layouts[1].route, None
+        if all(x.route == "cpu" for x in layouts):
+            fitted = fit(run.recipe.rule, walk, shape, *[x[:2] for x in layouts])
+        route = "portable" if route == "cpu" and not fitted else route
+        targets.setdefault(route, []).append(Target(number, places, rows, fitted))
     shapes = [(1, *x.shape[1:]) if n in step.sparse else x.shape for n, x in enumerate(arrays)]
     reaches = [
         reach_of(shape, x.strides, x.dtype.itemsize)
@@ -207,22 +173,7 @@ def _plan(library: Library, step: Step) -> _Plan:
     ]
     row_steps = {position: described[position].strides[0] for position in step.sparse}
     return _Plan(
-        members,
-        [Launch(group) for group in by_signature.values()],
-        list(host_runs),
-        others,
+        [UPDATE.on(route)(library, own) for route, own in targets.items()],
         Spans(reaches, len(step.values), row_steps),
         {position: x.shape for position, x in step.sparse.items()},
     )
-
-
-def _prepare_other(library: Library, step: Step, run: int, places: Sequence[int]) -> Job:
-    (_, recipe, skip_absent), (position, *rest), count = step.runs[run], places, len(step.values)
-    parameter, states = step.parameters[position], [step.states[x - 2 * count] for x in rest[1:]]
-    rows = step.sparse[position].rows.reshape(-1) if position in step.sparse else None
-    gradient = Gradient(step.values[position], rows, tuple(parameter.shape))
-    if prepare := library.device_kernel(parameter):
-        operands = (parameter, states, gradient.values, rows)
-        if job := prepare(recipe.rule, recipe.coefficients, *operands, skip_absent):
-            return job
-    return partial(update_in_blocks, library, recipe, parameter, states, gradient, skip_absent)

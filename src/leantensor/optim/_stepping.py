@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from leantensor.kernels.interrupts import uninterrupted
+from leantensor.optim._forms import Job, Run, Step
 from leantensor.optim._methods import Method, Options, Recipe, checked_number
 from leantensor.optim._operands import Library, state_dtype
-from leantensor.optim._planning import Job, Run, Step, prepare_jobs, state_shape
+from leantensor.optim._planning import prepare_jobs, state_shape
 
 State: TypeAlias = dict[str, Any]
 

@@ -16,7 +16,7 @@ from leantensor.arrays.tensors import (
 )
 from leantensor.arrays.views import as_numpy, as_tensor, dtype_name
 from leantensor.dispatch import devices
-from leantensor.dispatch.devices import kernels_for, on_host, uses_triton
+from leantensor.dispatch.devices import on_host, route_of
 from leantensor.dispatch.guards import Guard, tensor_guard
 from leantensor.kernels.cpu.locating import locate, locate_rows
 from leantensor.optim._operands import (
@@ -57,7 +57,8 @@ class Tensors(Library):
 
     def describe(self, array: Any) -> Layout:
         steps = tuple(step * array.itemsize for step in array.stride())
-        return Layout(named_dtype(dtype_name(array)), steps, on_host(array) and not array.is_neg())
+        route = "portable" if array.is_neg() else route_of(array)
+        return Layout(named_dtype(dtype_name(array)), steps, route)
 
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
@@ -123,9 +124,6 @@ class Tensors(Library):
         rows, slots = places[0].unique(return_inverse=True)
         summed = values.new_zeros((len(rows), *shape[1:]))
         return Gradient(summed.index_put_((slots, *places[1:]), values, True), rows, shape)
-
-    def device_kernel(self, parameter: Any) -> Any:
-        return kernels_for(parameter, "update").prepare_update if uses_triton(parameter) else None
 
     def is_capturing(self) -> bool:
         return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
