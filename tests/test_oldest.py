@@ -13,6 +13,7 @@ import torch
 import leantensor as lt
 import leantensor.torch.nn
 import leantensor.torch.optim
+from leantensor.kernels.cpu.locating import tensor_reader
 from tests.graph.building import RUNTIMES, dense_layer
 
 ROOT = Path(__file__).parents[1]
@@ -28,7 +29,7 @@ def test_the_oldest_pins_are_the_lower_bounds():
 
 
 def test_every_module_imports():
-    optional = re.compile(r"leantensor\.(jax|keras|__main__)")
+    optional = re.compile(r"leantensor\.(keras|__main__|.*jax|.*xla)")
     for module in pkgutil.walk_packages(lt.__path__, "leantensor.", onerror=lambda _: None):
         if not optional.match(module.name):
             assert importlib.import_module(module.name).__name__ == module.name
@@ -50,6 +51,26 @@ def test_a_training_step_under_torch():
         bag(torch.tensor([[0, 5], [5, 2]])).square().sum().backward()
         optim.Adam(bag.parameters(), lr=0.1).step()
     torch.testing.assert_close(ours.weight, theirs.weight)
+
+
+def test_sparse_steps_that_follow_a_plan():
+    theirs = torch.nn.EmbeddingBag(6, 4, mode="sum", sparse=True)
+    ours = lt.torch.nn.EmbeddingBag(6, 4, mode="sum", sparse=True)
+    ours.load_state_dict(theirs.state_dict())
+    for bag, optim in ((theirs, torch.optim), (ours, lt.torch.optim)):
+        optimiser = optim.SGD(bag.parameters(), lr=0.1)
+        for ids in torch.tensor([[[0, 5], [5, 2]], [[1, 1], [1, 3]], [[4, 3], [2, 1]]]):
+            optimiser.zero_grad()
+            bag(ids).square().sum().backward()
+            optimiser.step()
+    torch.testing.assert_close(ours.weight, theirs.weight)
+    assert tensor_reader() is not None
+
+
+def test_a_training_step_under_numpy():
+    table = TABLE.copy()
+    lt.optim.SGD([table], lr=0.5).step([np.ones_like(table)])
+    np.testing.assert_array_equal(table, TABLE - 0.5)
 
 
 def test_a_masked_softmax_and_its_gradient_under_torch():

@@ -6,6 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import leantensor as lt
 from leantensor.kernels.cpu import locating
@@ -111,9 +113,17 @@ def test_bad_values_and_lengths_still_get_their_errors():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("trace", [torch.jit.trace, lambda f, given: make_fx(f)(*given)])
-def test_a_trace_sees_a_call_that_has_a_plan(trace):
-    ids, table, offsets = planned()
+@pytest.mark.parametrize("start", [planned, drawn])
+@pytest.mark.parametrize(
+    "trace",
+    [
+        torch.jit.trace,
+        lambda f, given: make_fx(f)(*given),
+        lambda f, given: make_fx(f, pre_dispatch=True)(*given),
+    ],
+)
+def test_a_trace_sees_a_call_with_or_without_a_plan(trace, start):
+    ids, table, offsets = start()
     traced = trace(lambda *given: lt.embedding_bag(*given), (ids, table, offsets))
     other = (8 - ids, table * 2, offsets)
     torch.testing.assert_close(traced(*other), F.embedding_bag(*other))
@@ -170,6 +180,40 @@ def test_a_lookup_copies_every_bit(width, shape, dtype):
     assert {name for name, way in events if way not in ("compiled", "loaded")} <= {
         "_copy_rows", "_locate",
     }  # fmt: skip
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bool, torch.complex64, torch.int8])
+def test_a_frozen_table_may_have_any_dtype(dtype):
+    table, ids = torch.eye(5).to(dtype), torch.tensor([[1, 2], [3, 0]])
+    got = nn.Embedding.from_pretrained(table)(ids)
+    assert torch.equal(got.view(torch.uint8), table.view(torch.uint8)[ids])
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_a_checkpoint_may_be_recomputed_on_another_path(kind):
+    module, ids = kind(5, 4), torch.tensor([[1, 2], [3, 0]])
+    expected = torch.autograd.grad(module(ids).sin().sum(), module.weight)
+    out = checkpoint(lambda x: module(x).sin(), ids, use_reentrant=False)
+    with FlopCounterMode(display=False):
+        torch.testing.assert_close(torch.autograd.grad(out.sum(), module.weight), expected)
+
+
+def test_errors_that_come_before_reshaping_or_allocating():
+    with pytest.raises(TypeError, match="grad must be a plain dense tensor"):
+        lt.embedding_bag(*planned()).backward(torch.ones(3, 4).to_sparse())
+    with pytest.raises(ValueError, match=r"segment_ids\[0\] is -1"):
+        lt.segment_sum(torch.ones(4, 3), torch.tensor([-1, 0, 1, 2**39]))
+
+
+def test_autocast_and_inference_mode_get_plans_of_their_own():
+    ids, table, offsets = planned()
+    expected = F.embedding_bag(ids, table, offsets)
+    with torch.autocast("cpu"):
+        assert torch.allclose(lt.embedding_bag(ids, table, offsets), expected)
+    with torch.inference_mode():
+        got = lt.embedding_bag(ids, table, offsets)
+    assert got.is_inference()
+    assert torch.allclose(got, expected)
 
 
 def test_training_without_torchs_c_interface(monkeypatch):

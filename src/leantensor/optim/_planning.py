@@ -145,7 +145,7 @@ def _checked(library: Library, step: Step) -> Step:
 
 
 def _check_device(array: Any, parameter: Any, name: str) -> None:
-    if array.device != parameter.device:
+    if getattr(array, "device", None) != getattr(parameter, "device", None):  # NumPy 1 has none
         raise ValueError(f"{name} is on {array.device}; it must be on {parameter.device}")
 
 

@@ -27,6 +27,10 @@ _allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defi
 _forward_ad, _count_modes = torch.autograd.forward_ad, torch._C._len_torch_dispatch_stack
 
 
+def _as_rows(grad: Tensor) -> Tensor:
+    return grad.reshape(-1, grad.shape[-1]) if grad.layout is torch.strided else grad
+
+
 class _Sorted(torch.autograd.Function):
     """Its ids are already sorted by row, in its room."""
 
@@ -43,7 +47,7 @@ class _Sorted(torch.autograd.Function):
             entries = bags.unpack_transposed(room[SPARE:], owner.work, not sparse)
             indices, ids, factors = (None if x is None else as_tensor(x) for x in entries)
             request = Request(indices, ids, factors, count, IDS, "sum")
-            gradient = table_gradient(grad.reshape(count, -1), None, rows, request, bool(sparse))
+            gradient = table_gradient(_as_rows(grad), None, rows, request, bool(sparse))
         return gradient, None
 
 
@@ -61,8 +65,7 @@ class _Saving(torch.autograd.Function):
         table, indices, bounds, weights = ctx.saved_tensors
         owner, rows, count, padding, sparse = ctx.kept
         grouping, mode = owner.kind[-2:]
-        if grouping == LOOKUP:
-            grad, indices = grad.reshape(count, -1), indices.reshape(-1)
+        grad = _as_rows(grad) if grouping == LOOKUP else grad
         request = Request(indices, bounds, weights, count, grouping, mode, padding)
         room = owner.sort_late(request, rows, sparse)
         gradient = None if room is None else owner.from_room(grad, room, rows, count, sparse)
@@ -80,6 +83,8 @@ class Gradient:
     # `Function.apply` first looks for torch.func's transforms, which a plan's guard has ruled out.
     attach_sorted: Any = super(torch.autograd.Function, _Sorted).apply
     attach_saving: Any = super(torch.autograd.Function, _Saving).apply
+    # Checkpointing has such hooks, and needs each path to save the same tensors.
+    saving_hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks
 
     def __init__(self, kind: Kind) -> None:
         is_plain = kind.factors is None and kind.mode == "sum"

@@ -106,6 +106,8 @@ def make_plan(kind: Kind, example: Any, is_padded: bool, has_gradient: bool) -> 
             objects = (id(table), id(indices), id(bounds), id(weights))
             work(pack(0, 0, settings_at, id(room), 0, *objects, 0, padding, dense))
             segments = room.item(STATE) == READY and room.item(direct.SEGMENTS)
+            if segments > MOST_TOTALS_AN_ID * size(bounds):  # perhaps garbage: allocate nothing
+                return None
         if type(segments) is not int or not 0 < segments <= MOST_SEGMENTS:
             return None
         if action == SCATTERS:
@@ -116,6 +118,7 @@ def make_plan(kind: Kind, example: Any, is_padded: bool, has_gradient: bool) -> 
             sorts
             and (count := size(indices)) <= _MOST_SORTED_EARLY
             and (sparse or size(table) <= gradient.MOST_DENSE_ELEMENTS)
+            and gradient.saving_hooks(False) is None
         ):
             spare, dense = SPARE + transposed_size(count), not sparse
 
@@ -136,7 +139,8 @@ def make_plan(kind: Kind, example: Any, is_padded: bool, has_gradient: bool) -> 
         if dense >= 0 and room.item(_KEPT):
             return gradient.attach_sorted(table, (out, gradient, room, rows, segments, sparse))
         rest = (out, gradient, rows, segments, padding, sparse)
-        return gradient.attach_saving(table, indices, bounds, weights, rest)
+        listed = indices.reshape(-1) if action == COPIES else indices
+        return gradient.attach_saving(table, listed, bounds, weights, rest)
 
     def on_threads(
         room: Array, out: Any, table: Any, indices: Any, weights: Any, padding: int

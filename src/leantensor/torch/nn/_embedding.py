@@ -1,13 +1,16 @@
 """Embedding tables. DistributedDataParallel takes sparse gradients only from torch's subclasses."""
 
 import functools
+from contextlib import suppress
 from typing import Any
 
 import torch
 
+from leantensor.arrays.checks import FLOATS
 from leantensor.arrays.pages import prefer_huge_pages
 from leantensor.arrays.tensors import check_not_freed, plain_address
-from leantensor.arrays.views import as_numpy
+from leantensor.arrays.views import as_numpy, dtype_name
+from leantensor.dispatch.tracing import torch_is_watching
 from leantensor.segment.bags import embedding_bag, look_up
 from leantensor.segment.checks import check_mode
 from leantensor.segment.plans import follow_plan
@@ -91,6 +94,15 @@ class EmbeddingBag(_Table, torch.nn.EmbeddingBag):
         )  # fmt: skip
 
 
+def _is_for_torch(ids: Any, weight: Tensor) -> bool:
+    """A bare copy of rows that can have no plan. torch takes any dtype, and traces one step."""
+    if torch.compiler.is_compiling() or (torch.is_grad_enabled() and weight.requires_grad):
+        return False
+    if not (plain_address(weight) and plain_address(ids)):
+        return False
+    return not (ids.ndim and dtype_name(weight) in FLOATS) or torch_is_watching(torch)
+
+
 # `fx.symbolic_trace` records a call of each function below, which may then look at its tensors.
 
 
@@ -99,6 +111,9 @@ def _embed(ids: Any, weight: Tensor, padding_idx: int | None, sparse: bool, chec
     rows: Tensor = follow_plan(weight, ids, None, None, None, LOOKUP, "sum", padding_idx, sparse)
     if rows is not None:
         return rows
+    if _is_for_torch(ids, weight):
+        with suppress(IndexError, RuntimeError):  # ours takes more kinds of id, and names a bad one
+            return torch.embedding(weight, ids)
     if not getattr(ids, "is_nested", False):
         rows = look_up(ids, weight, padding_idx, sparse, check)
     elif ids.layout is torch.jagged:
