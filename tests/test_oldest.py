@@ -67,6 +67,16 @@ def test_sparse_steps_that_follow_a_plan():
     assert tensor_reader() is not None
 
 
+def test_compiled_code_keeps_our_operators():
+    def pooled(x, ids):
+        return lt.masked.mean(lt.segment_sum(x, ids, 2), ids[:2, None] == 0, axis=0)
+
+    compiled, x = torch.compile(pooled, fullgraph=True, backend="aot_eager"), torch.ones(3, 4)
+    assert compiled(x, torch.tensor([0, 0, 1])).tolist() == [1.5] * 4
+    with pytest.raises(ValueError, match=r"segment_ids\[2\] is 2"):
+        compiled(x, torch.tensor([0, 0, 2]))
+
+
 def test_a_training_step_under_numpy():
     table = TABLE.copy()
     lt.optim.SGD([table], lr=0.5).step([np.ones_like(table)])

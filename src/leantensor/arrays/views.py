@@ -33,11 +33,11 @@ def address_of(array: Array) -> int:
 def as_tensor_like(model: Any, value: Any, name: str) -> Any:
     """`value` as a tensor on the device of the tensor `model`."""
     torch = sys.modules["torch"]
-    if isinstance(value, int | float):  # filled in on the device, where a copy would block
+    if isinstance(value, (int, float)):  # filled in on the device, where a copy would block
         kind = torch.bool if isinstance(value, bool) else torch.int64
         dtype = torch.float64 if isinstance(value, float) else kind
         return torch.full((), value, dtype=dtype, device=model.device)
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         if _holds_gradient(value):
             raise TypeError(
                 f"{name} is a list of tensors that require a gradient, which would be lost; "
@@ -60,7 +60,7 @@ def as_tensor_like(model: Any, value: Any, name: str) -> Any:
 
 def _holds_gradient(items: list[Any] | tuple[Any, ...]) -> bool:
     return any(
-        _holds_gradient(x) if isinstance(x, list | tuple) else wants_gradient(x)
+        _holds_gradient(x) if isinstance(x, (list, tuple)) else wants_gradient(x)
         for x in items
         if type(x) is not int
     )

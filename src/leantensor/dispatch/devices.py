@@ -20,7 +20,7 @@ def cpu_route() -> Route:
 
 def route_of(array: Any) -> Route:
     """The one choice of kernels, for an ndarray or a tensor."""
-    if isinstance(array, np.ndarray | np.generic):
+    if isinstance(array, (np.ndarray, np.generic)):
         return "cpu"
     if array.is_cpu:
         return _cpu_route

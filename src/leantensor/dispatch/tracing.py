@@ -24,7 +24,8 @@ def may_bypass_torch(torch: Any) -> bool:
 
 def is_exporting(torch: Any) -> bool:
     """Whether what is recorded must later run without leantensor."""
-    return bool(torch.compiler.is_exporting() or torch.jit.is_tracing())
+    # Inside `torch.compile`, torch 2.8 takes `is_exporting()` to be true.
+    return bool(torch.compiler._is_exporting_flag or torch.jit.is_tracing())
 
 
 def is_ordinary(torch: Any, tensor: Any) -> bool:

@@ -57,7 +57,7 @@ def without_gradient(value: Any) -> Any:
 def as_axes(axis: Any, ndim: int) -> list[int]:
     if axis is None:
         return list(range(ndim))
-    given = [as_integer("axis", x) for x in (axis if isinstance(axis, tuple | list) else [axis])]
+    given = [as_integer("axis", x) for x in (axis if isinstance(axis, (tuple, list)) else [axis])]
     axes = [x % ndim for x in given if -ndim <= x < ndim]
     if len(set(axes)) != len(given):
         raise ValueError(f"axis is {axis}; it must name distinct axes in [{-ndim}, {ndim})")
