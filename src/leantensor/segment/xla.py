@@ -189,6 +189,19 @@ def _bad_segments(guarded: _Guarded, count: int) -> Any:
     return jax.lax.cond(bad_rows.any() | bad_bounds, locate, lambda: jnp.zeros(count, bool))
 
 
+def _suited(request: Request) -> Request:
+    """On a CPU, XLA scatters rows a third faster than it sums along the middle of three axes."""
+    if request.grouping != ROWS or jax.default_backend() != "cpu":
+        return request
+    bags, length = request.indices.shape
+    if not (is_at_least(bags, 1) and is_at_least(length, 2)):
+        return request
+    ids, weights = (
+        None if x is None else x.reshape(-1) for x in (request.indices, request.weights)
+    )
+    return Request(ids, jnp.arange(bags * length) // length, weights, bags, IDS, *request[5:])
+
+
 def _reduce(operation: Declaration, data: Any, sparse: bool, *fields: Any) -> Any:
     guarded = _guard(Request(*fields), data.shape[0])
     request = guarded.request
@@ -198,7 +211,7 @@ def _reduce(operation: Declaration, data: Any, sparse: bool, *fields: Any) -> An
     if 0 in (*shape, data.shape[0], entries):
         return _spoiled(jnp.zeros(shape, data.dtype), bad)
     if not is_at_least(entries * math.prod(shape[1:]), _LEAST_ELEMENTS):
-        return _spoiled(portable_form(operation, data, sparse, *request), bad)
+        return _spoiled(portable_form(operation, data, sparse, *_suited(request)), bad)
     spoiling = _spoiling(operation)
     unread = [spoiling.argument_names.index(name) for name in ("indices", "bounds", "bad")]
     return kernel_form(spoiling, data, sparse, *request, bad, *fields[:2], unread=unread)
