@@ -63,7 +63,7 @@ def against_one_run(name: str, model: Path, inputs: Path) -> Row:
     times = alternate(
         lambda: run(BIN / "leantensor", "audit", model, "--inputs", inputs),
         lambda: run(sys.executable, "-c", RUN_ONCE, model, inputs),
-        rounds=3,
+        rounds=7,
     )
     return Row(f"`leantensor audit`, {name}", "ONNX Runtime, one run", *times, target=0.1)
 

@@ -114,3 +114,10 @@ def test_erf_at_its_edges():
     x = np.float32([-0.0, np.inf, -np.inf, np.nan, 1, -1, 6, np.nextafter(1, 0, dtype="f")])
     np.testing.assert_array_equal(erf(x), np.float32([math.erf(v) for v in x]), strict=True)
     assert np.signbit(erf(x)[0])
+
+
+def test_a_softmax_rounded_row_by_row_has_the_same_bits():
+    inputs = [np.random.default_rng(0).standard_normal((300, 1501), np.float32)]
+    operator = bound("Softmax", inputs)
+    (wide,), _ = operator.run_wide(inputs)
+    np.testing.assert_array_equal(operator.run_exact(inputs)[0], np.float32(wide), strict=True)

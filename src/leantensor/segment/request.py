@@ -66,8 +66,10 @@ def check_segment_ids(ids: Array, num_segments: int | None) -> int:
     limit = MOST_SEGMENTS if num_segments is None else num_segments
     if limit > MOST_SEGMENTS:
         raise ValueError(f"num_segments is {limit}; it must be at most {MOST_SEGMENTS}")
-    largest = int(ids.max()) if len(ids) else -1
-    if largest >= limit or (len(ids) and ids.min() < 0):
+    # Without its sign a negative id is huge, so one pass finds both kinds of bad one.
+    unsigned = as_ids(ids).view(np.uint32 if ids.dtype == INT32 else np.uint64)
+    largest = int(unsigned.max()) if len(ids) else -1
+    if largest >= min(limit, 2 ** (8 * unsigned.itemsize - 1)):
         position = int(np.argmax((ids < 0) | (ids >= limit)))
         allowed = f"in [0, {limit})" + ("" if num_segments is None else ", below num_segments")
         raise ValueError(f"segment_ids[{position}] is {ids[position]}; it must be {allowed}")

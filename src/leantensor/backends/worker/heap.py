@@ -12,6 +12,7 @@ from contextlib import suppress
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_REUSED_BLOCKS = (128 * 2**20, 32 * 2**20)  # an older glibc allows only the second
+_MOST_FREE_BYTES = 2**30  # at the top of the heap
 _MOST_SPARE_BYTES = 256 * 2**20
 _USUAL_SPARE_BYTES = 64 * 2**20  # enough for the nodes that the audit sends at once
 
@@ -23,7 +24,7 @@ def keep_freed_memory() -> None:
     """This lasts, so it is only for a process of our own."""
     if _libc and _trim:
         any(_libc.mallopt(_M_MMAP_THRESHOLD, size) for size in _LARGEST_REUSED_BLOCKS)
-        _libc.mallopt(_M_TRIM_THRESHOLD, _MOST_SPARE_BYTES)
+        _libc.mallopt(_M_TRIM_THRESHOLD, _MOST_FREE_BYTES)
 
 
 def give_back_freed_memory() -> None:

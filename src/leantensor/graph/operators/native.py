@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, DType
 from leantensor.graph.operators.base import Operator, as_value, round_results
 from leantensor.graph.operators.dtypes import dtype_of, is_float, widen
@@ -21,6 +23,13 @@ class NativeOperator(Operator):
             attributes["output_count"] = output_count
         self._definition = definition
         self._output_count = output_count
+
+    def run_exact(self, inputs: Sequence[Any]) -> list[Any]:
+        if "rounded" in self._definition.keywords and all(dtype_of(x) == FLOAT32 for x in inputs):
+            with np.errstate(all="ignore"):
+                results = self._call(inputs, work=FLOAT64, rounded=FLOAT32)
+                return round_results(results, self._declared_types(inputs))
+        return super().run_exact(inputs)
 
     def _run(self, inputs: Sequence[Any]) -> list[Any]:
         if self.arithmetic is not Arithmetic.ROUNDS:

@@ -2,11 +2,13 @@
 
 An operator is a plain function. Node inputs are its positional arguments and attributes its
 keyword arguments, with defaults taken from the ONNX schema. It returns a value, or a tuple for
-several outputs. Two keywords are not attributes, and are passed to a function that names them:
+several outputs. Three keywords are not attributes, and are passed to a function that names them:
 
 - `output_count`: how many outputs the node lists.
 - `work`: the float type to compute in. A rounding operator normally gets its float inputs
   converted to that type; one that asks for `work` converts them itself, piece by piece.
+- `rounded`: if not None, the type that the result is about to be rounded to. The function may do
+  that itself, piece by piece, and never hold all of a large result in `work`.
 """
 
 import dataclasses

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from leantensor.graph.operators.base import UnsupportedOperatorError
 from leantensor.graph.operators.error_models import Attributes
 
-_NOT_ATTRIBUTES = ("work", "output_count")
+_NOT_ATTRIBUTES = ("work", "rounded", "output_count")
 
 
 @functools.cache

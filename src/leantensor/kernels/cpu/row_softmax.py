@@ -25,12 +25,15 @@ from leantensor.kernels.cpu.tiles import task_range
 _LANES = 8
 
 
-def row_softmax(x: Array, work: DType) -> Array:
-    """Of a non-empty float32 or float64 array, computed and returned in `work`."""
+def row_softmax(x: Array, work: DType, rounded: DType | None = None) -> Array:
+    """Of a non-empty float32 or float64 array, computed in `work` and returned in `rounded`."""
     x = np.require(x, requirements=("C", "A"))
-    result, rows = np.empty(x.shape, work), x.size // x.shape[-1]
-    tasks = count_tasks(4 * result.nbytes, rows)
-    _softmax(tasks, tasks, x, result, np.zeros(_LANES, work), rows, x.shape[-1], _LANES)
+    result, width = np.empty(x.shape, work if rounded is None else rounded), x.shape[-1]
+    tasks = count_tasks(4 * x.size * work.itemsize, x.size // width)
+    # Terms wait for their sum in the result, or if that is narrower, in a row for each task.
+    terms = result if result.dtype == work else np.empty((tasks, width), work)
+    sizes = (x.size // width, width, terms is result)
+    _softmax(tasks, tasks, x, result, terms, np.zeros(_LANES, work), *sizes, _LANES)
     return result
 
 
@@ -41,13 +44,13 @@ def _exp(x: Vector) -> Vector:
 
 @kernel
 def _softmax(
-    task: int, tasks: int, x: Pointer, result: Pointer, zeros: Pointer, rows: int, width: int,
-    LANES: int,
+    task: int, tasks: int, x: Pointer, result: Pointer, waiting: Pointer, zeros: Pointer,
+    rows: int, width: int, in_result: int, LANES: int,
 ) -> None:  # fmt: skip
-    step, wide_step = itemsize(x), itemsize(result)
+    step, wide_step = itemsize(x), itemsize(waiting)
     zero = read(zeros, wide_step, LANES, LANES)
     for row in task_range(task, tasks, rows):
-        source, target = x + row * width, result + row * width
+        source, target = x + row * width, waiting + (row if in_result else task) * width
         peaks, sums = full_like(zero, -math.inf), float64s(0.0, LANES)
         for start in range(0, width, LANES):
             values = convert_like(read(source + start, step, width - start, LANES), zero)
@@ -61,4 +64,5 @@ def _softmax(
         share = full_like(zero, 1 / lane_sum(sums))
         for start in range(0, width, LANES):
             terms = read(target + start, wide_step, width - start, LANES)
-            write(target + start, wide_step, width - start, terms * share, LANES)
+            place = result + (row * width + start)
+            write(place, itemsize(result), width - start, terms * share, LANES)

@@ -20,11 +20,10 @@ from leantensor.kernels.cpu.base.memory import (
 )
 from leantensor.kernels.cpu.base.registry import primitive
 from leantensor.kernels.cpu.base.vectors import (
-    Operand,
+    SCALAR,
     Scalar,
     Vector,
     convert,
-    lane,
     where,
     widen_integers,
 )
@@ -36,7 +35,8 @@ from leantensor.kernels.masked_formulas import FORMULAS, Formula, Functions
 _FUNCTIONS = Functions(exp_of_non_positive, where)
 _MOST_TABLES = 8
 _AHEAD = 16
-_ENTRIES = 8  # in a vector, where a row has only one number
+_BLOCK = 1024
+_ENTRIES = 16  # in a vector, where a row has only one number
 
 
 def _lanes(width: int) -> int:
@@ -55,7 +55,9 @@ def total_by_id(
     tables = np.full(shape, -np.inf, work) if formula.takes_maximum else np.zeros(shape, FLOAT64)
     _launch(formula, tasks, tables, ids, x, y, known, None, work, tables.shape[1:])
     with np.errstate(all="ignore"):
-        merged = tables.max(0) if formula.takes_maximum else tables.sum(0)
+        merged, merge = tables[0], np.maximum if formula.takes_maximum else np.add
+        for table in tables[1:]:
+            merge(merged, table, out=merged)
     return np.asarray(merged, work)
 
 
@@ -73,7 +75,7 @@ def _launch(
 ) -> None:  # fmt: skip
     lanes = _lanes(x.shape[1])
     if x.shape[1] == 1:
-        operands = (out, ids, x, y, first, second, np.empty(1, work), len(x), table[0])
+        operands = (out, ids, x, y, first, second, np.empty(tasks * _BLOCK, work), len(x), table[0])
         _down_one_column(tasks, tasks, *operands, formula.number, not formula.terms, _ENTRIES)
         return
     _by_id(
@@ -151,19 +153,6 @@ def _compute_entries(
 
 
 @primitive
-def _take_in_lane(
-    number: int, table: Pointer, segments: Vector, values: Vector, at: Operand
-) -> None:
-    _take_in(number, table + lane(segments, at), lane(values, at))
-
-
-@primitive
-def _take_in_lanes(number: int, table: Pointer, segments: Vector, values: Vector) -> None:
-    for position in range(values.lanes):
-        _take_in_lane(number, table, segments, values, position)
-
-
-@primitive
 def _from(array: Pointer | None, start: Scalar) -> Pointer | None:
     return None if array is None else array + start
 
@@ -175,17 +164,21 @@ def _down_one_column(
     FORMULA: int, FILLS: int, LANES: int,
 ) -> None:  # fmt: skip
     table, share = out + task * segments, task_range(task, tasks, count)
-    for start in range(share.start, share.stop, LANES):
-        left = share.stop - start
-        own = widen_integers(read(ids + start, itemsize(ids), left, LANES))
-        own = where((own >= 0) & (own < segments), own, 0)  # another thread may have written
-        values = _compute_entries(
-            FORMULA, work, x + start, _from(y, start), left, first, second, own
-        )
-        if FILLS:
-            write(out + start, itemsize(out), left, values, LANES)
-        elif left >= LANES:
-            _take_in_lanes(FORMULA, table, own, values)
-        else:
-            for position in range(left):
-                _take_in_lane(FORMULA, table, own, values, position)
+    for block in range(share.start, share.stop, _BLOCK):
+        end, terms = min(block + _BLOCK, share.stop), work + task * _BLOCK
+        for start in range(block, end, LANES):
+            left = end - start
+            own = widen_integers(read(ids + start, itemsize(ids), left, LANES))
+            own = where((own >= 0) & (own < segments), own, 0)  # another thread may have written
+            values = _compute_entries(
+                FORMULA, work, x + start, _from(y, start), left, first, second, own
+            )
+            if FILLS:
+                write(out + start, itemsize(out), left, values, LANES)
+            else:
+                store(terms + (start - block), values)
+        # In one loop, each of these additions would wait for a long chain of arithmetic.
+        for entry in range(block, block if FILLS else end):
+            segment = ids[entry]
+            if not outside(segment, segments):
+                _take_in(FORMULA, table + segment, load(terms + (entry - block), SCALAR))

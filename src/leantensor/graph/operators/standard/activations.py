@@ -153,11 +153,11 @@ _LOG_SOFTMAX = {"typical": 16, "near_one": True}
 
 
 @operator("Softmax", normalising(_axis_length, **_SOFTMAX), since=13)
-def softmax_node(x: Array, *, axis: int, work: DType) -> Array:
+def softmax_node(x: Array, *, axis: int, work: DType, rounded: DType | None = None) -> Array:
     """Attention's scores are a model's largest tensors, so they are not widened first."""
     is_rows = x.size >= _LEAST_FOR_A_KERNEL and axis in (-1, x.ndim - 1)
     if is_rows and x.dtype in (FLOAT32, work) and not sums_plainly():
-        return row_softmax(x, work)
+        return row_softmax(x, work, rounded)
     return softmax(widen(x, work), axis=axis)
 
 
