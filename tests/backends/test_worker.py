@@ -78,8 +78,9 @@ def test_a_note_comes_back_from_the_worker(sabotage):
 @pytest.mark.parametrize("wait", [0, 1])
 def test_a_worker_that_started_early_serves_the_audit(wait):
     pool._stop_all()
-    pool.start_early("onnxruntime")
-    pool.start_early("onnxruntime")
+    for _ in range(2):
+        with pool.starting_early("onnxruntime"):
+            pass
     (early,) = (x for x in pool._idle.values() if x.is_alive)
     time.sleep(wait)  # so that its answer lies in the pipe behind its greeting
     assert lt.audit(dense_layer()).verdict == "clean"

@@ -101,42 +101,45 @@ def audit(
     ] = None,
 ) -> int:
     """Name the nodes that a backend or a conversion gets wrong."""
-    from leantensor.backends.worker.pool import start_early
+    from leantensor.backends.worker.pool import starting_early
 
-    start_early(backend or "onnxruntime")
+    with starting_early(backend or "onnxruntime"):
+        from leantensor.auditor.api import run_audit
+        from leantensor.auditor.gate import Gate
+        from leantensor.auditor.report.page import render_page
+        from leantensor.cli.audit_view import show_report
+        from leantensor.cli.module_builder import Builder
+        from leantensor.files.input_paths import files_of_inputs
+        from leantensor.files.onnx_models import files_of_model
+        from leantensor.files.termination import unwinding_on_termination
+        from leantensor.files.writing import check_destinations, write_text
 
-    from leantensor.auditor.api import run_audit
-    from leantensor.auditor.gate import Gate
-    from leantensor.auditor.report.page import render_page
-    from leantensor.cli.audit_view import show_report
-    from leantensor.cli.module_builder import Builder
-    from leantensor.files.input_paths import files_of_inputs
-    from leantensor.files.onnx_models import files_of_model
-    from leantensor.files.termination import unwinding_on_termination
-    from leantensor.files.writing import check_destinations, write_text
+        shapes = dict(map(_parse_shape, shape or ()))
+        gate = Gate(max_error, strict, time_limit)
+        others: dict[str, object] = {"inputs": inputs, "original": original, "shape": shape}
+        others |= {
+            "expected": expected,
+            "time-limit": time_limit,
+            "reference": reference != "exact",
+        }
+        builder = None if module is None else Builder.parse(module, others)
+        check_destinations(
+            {"--json": json, "--html": html},
+            {
+                "MODEL": lambda: files_of_model(model),
+                "--module": lambda: [builder.file] if builder else (),
+                "--original": lambda: files_of_model(original) if original else (),
+                "--inputs": lambda: files_of_inputs(inputs or ()),
+                "--expected": lambda: files_of_inputs(expected or (), "output"),
+            },
+        )
+        if reproducers:
+            from leantensor.auditor.report.reproducers import check_folder, write_reproducers
 
-    shapes = dict(map(_parse_shape, shape or ()))
-    gate = Gate(max_error, strict, time_limit)
-    others: dict[str, object] = {"inputs": inputs, "original": original, "shape": shape}
-    others |= {"expected": expected, "time-limit": time_limit, "reference": reference != "exact"}
-    builder = None if module is None else Builder.parse(module, others)
-    check_destinations(
-        {"--json": json, "--html": html},
-        {
-            "MODEL": lambda: files_of_model(model),
-            "--module": lambda: [builder.file] if builder else (),
-            "--original": lambda: files_of_model(original) if original else (),
-            "--inputs": lambda: files_of_inputs(inputs or ()),
-            "--expected": lambda: files_of_inputs(expected or (), "output"),
-        },
-    )
-    if reproducers:
-        from leantensor.auditor.report.reproducers import check_folder, write_reproducers
-
-        check_folder(reproducers)
-        for file in filter(None, (json, html)):
-            if reproducers.resolve().is_relative_to(file.resolve()):
-                raise ValueError(f"cannot write {str(file)!r}: --reproducers makes it a folder")
+            check_folder(reproducers)
+            for file in filter(None, (json, html)):
+                if reproducers.resolve().is_relative_to(file.resolve()):
+                    raise ValueError(f"cannot write {str(file)!r}: --reproducers makes it a folder")
     was_interrupted = False
     with progress_bar(logs=True) as progress:
         given, saved = inputs or None, expected or None

@@ -3,8 +3,8 @@
 import atexit
 import os
 import weakref
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 from leantensor.backends.registry import BUILT_IN, is_installed, target_of
 from leantensor.backends.worker.environments import variables_for
@@ -29,13 +29,22 @@ def hire(python: str | None, target: str, name: str, options: Mapping[str, str])
     return worker
 
 
-def start_early(name: str) -> None:
-    """Have a runtime load, with its default options, while we import the audit."""
+@contextmanager
+def starting_early(name: str) -> Iterator[None]:
+    """Have a runtime load, with its default options, while we import and check other things."""
+    worker = None
     with suppress(ValueError, ChildProcessError):  # the audit words these when it gets there
         if name not in BUILT_IN and is_installed(name):
             worker = hire(None, target_of(name), name, {})
             worker.tell({"do": "start", "name": name, "spec": name, "options": {}})
-            release(worker)
+    try:
+        yield
+    except BaseException:
+        if worker:
+            worker.stop()
+        raise
+    if worker:
+        release(worker)
 
 
 def release(worker: Worker) -> None:
