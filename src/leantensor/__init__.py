@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from leantensor import masked, ops, optim
-    from leantensor.auditor.api import audit
     from leantensor.auditor.report.audit_report import AuditReport
     from leantensor.comparison.asserting.allclose import assert_allclose
     from leantensor.comparison.asserting.api import assert_close
     from leantensor.comparison.statistics import Comparison, compare
+    from leantensor.formats.onnx.api import audit
     from leantensor.graph.dumps import TensorDump, keep_tensors
     from leantensor.inference.model import GraphModel
     from leantensor.kernels.cpu.base.threads import get_num_threads, set_num_threads
@@ -72,7 +72,7 @@ __all__ = [
 
 # A name is imported on first use, so that nobody waits for onnx or LLVM who does not need them.
 _HOMES = {
-    "auditor.api": "audit",
+    "formats.onnx.api": "audit",
     "auditor.report.audit_report": "AuditReport",
     "comparison.asserting.allclose": "assert_allclose",
     "comparison.asserting.api": "assert_close",

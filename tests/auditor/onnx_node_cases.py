@@ -10,7 +10,7 @@ import pytest
 from onnx.backend.test.loader import load_model_tests
 
 import leantensor as lt
-from leantensor.graph.errors import BackendError, UnsupportedError
+from leantensor.program.errors import BackendError, UnsupportedError
 from tests.graph.operators.test_node_cases import WRONG_CASE, as_value, assert_matches
 
 # The runtime's real faults, by a pattern of the case's name.

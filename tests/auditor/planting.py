@@ -5,7 +5,7 @@ import onnx
 
 import leantensor as lt
 from leantensor.graph.executor import bind_node
-from leantensor.graph.loading import load_graph
+from leantensor.graph.loader import load_graph
 
 
 def editing(edit):

@@ -18,7 +18,7 @@ from leantensor.auditor.report import reproducers
 from leantensor.auditor.report.data import Culprit
 from leantensor.auditor.report.evidence import Evidence
 from leantensor.auditor.report.reproducers import write_reproducers
-from leantensor.graph.loading import load_graph
+from leantensor.graph.loader import load_graph
 from leantensor.graph.pieces import cut
 from tests.backends.programs import WEB, command, needs_web
 from tests.graph.building import dense_layer, model, node, tensor

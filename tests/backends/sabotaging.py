@@ -20,7 +20,7 @@ if any(x.endswith(":OnnxRuntime") for x in sys.orig_argv):
     Backend.load = load
 """
 HANG = "ctypes.PyDLL(None).sleep(100)"  # holds the interpreter's lock, as a runtime may
-HOLDS_SIN = "any(b'Sin' in x.proto.SerializeToString() for x in graph.nodes)"
+HOLDS_SIN = "any(b'Sin' in x.payload.SerializeToString() for x in graph.nodes)"
 
 
 @pytest.fixture

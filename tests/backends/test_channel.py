@@ -14,10 +14,10 @@ from onnx import TensorProto, numpy_helper
 import leantensor as lt
 from leantensor.backends.protocol import Backend
 from leantensor.backends.runner import Runner
-from leantensor.backends.staging import stage
+from leantensor.backends.stage import stage
 from leantensor.backends.worker import channel
 from leantensor.graph import wire
-from leantensor.graph.loading import load_graph
+from leantensor.graph.loader import load_graph
 from leantensor.graph.pieces import cut
 from tests.graph.building import (
     dense_layer,

@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from onnx import TensorProto
 
 import leantensor as lt
-from leantensor.backends.resolving import choose
+from leantensor.backends.resolution import choose
 from leantensor.backends.runner import Runner
 from leantensor.backends.runtimes import onnx_runtime_settings as settings
 from leantensor.backends.specs import format_spec, parse_options
-from leantensor.graph.errors import BackendError, MissingBackendError
-from leantensor.graph.loading import load_graph
+from leantensor.graph.loader import load_graph
+from leantensor.program.errors import BackendError, MissingBackendError
 from tests.graph.building import dense_layer, model, node, tensor
 
 X = np.float32([[1, -2, 3, -4]])

@@ -11,8 +11,8 @@ import pytest
 
 import leantensor as lt
 from leantensor.backends.runner import Runner
-from leantensor.graph.errors import BackendCrashError, MissingBackendError
-from leantensor.graph.loading import load_graph
+from leantensor.graph.loader import load_graph
+from leantensor.program.errors import BackendCrashError, MissingBackendError
 from tests.graph.building import dense_layer
 
 ROOT = Path(__file__).parents[2]

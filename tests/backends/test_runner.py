@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from leantensor.backends.runner import Runner
-from leantensor.graph.errors import BackendError, UnsupportedError
-from leantensor.graph.loading import load_graph
+from leantensor.graph.loader import load_graph
+from leantensor.program.errors import BackendError, UnsupportedError
 from tests.graph.building import model, node, tensor
 
 NEGATING = load_graph(model([node("Neg", ["x"], ["y"])], [tensor("x", [2])], ["y"]))

@@ -5,14 +5,14 @@ import pytest
 
 import leantensor as lt
 from leantensor.backends.runner import Runner
-from leantensor.graph.errors import (
+from leantensor.graph.loader import load_graph
+from leantensor.graph.pieces import cut
+from leantensor.program.errors import (
     BackendCrashError,
     BackendError,
     MissingBackendError,
     UnsupportedError,
 )
-from leantensor.graph.loading import load_graph
-from leantensor.graph.pieces import cut
 from tests.backends.programs import WEB, command, needs_web
 from tests.graph.building import dense_layer, model, node, save_with_external_data, tensor
 

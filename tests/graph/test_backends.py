@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from leantensor.backends.resolving import resolve_backend
-from leantensor.graph.errors import BackendError, MissingBackendError
-from leantensor.graph.loading import load_graph
+from leantensor.backends.resolution import resolve_backend
+from leantensor.graph.loader import load_graph
 from leantensor.inference.model import GraphModel
+from leantensor.program.errors import BackendError, MissingBackendError
 from tests.graph import building
 from tests.graph.building import BACKENDS, RUNTIMES, dense_layer, model, needs, node, tensor
 

@@ -3,11 +3,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from leantensor.graph.errors import BackendError
 from leantensor.graph.executor import bind_node
-from leantensor.graph.loading import load_graph
-from leantensor.graph.operators import Arithmetic
+from leantensor.graph.loader import load_graph
 from leantensor.inference.model import GraphModel
+from leantensor.program.error_models import Arithmetic
+from leantensor.program.errors import BackendError
 from tests.graph.building import BACKENDS, branching, graph, model, needs, node, tensor
 
 WITH_LOOPS = ["numpy", "exact", needs("onnxruntime")]

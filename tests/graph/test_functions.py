@@ -5,8 +5,8 @@ import pytest
 from onnx import parser
 
 import leantensor as lt
-from leantensor.graph.errors import LimitError
-from leantensor.graph.loading import load_graph
+from leantensor.graph.loader import load_graph
+from leantensor.program.errors import LimitError
 from tests.graph.building import BACKENDS
 
 X = np.float32([[[-2, 0], [1, 3]]])

@@ -13,9 +13,9 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 import leantensor as lt
-from leantensor.graph.errors import BackendError
 from leantensor.graph.structure import subgraphs
 from leantensor.kernels.cpu.base.launch import events
+from leantensor.program.errors import BackendError
 from tests.graph.building import model, node, tensor
 
 EXPORTS = Path(__file__).parents[1] / "data" / "embedding-bags"

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import leantensor as lt
-from leantensor.graph.inputs import check_inputs, generate_inputs
-from leantensor.graph.loading import load_graph
+from leantensor.feeds.checks import check_inputs
+from leantensor.graph.generated_inputs import generate_inputs
+from leantensor.graph.loader import load_graph
 from tests.graph.building import dense_layer, model, node, tensor
 
 

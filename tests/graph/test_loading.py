@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
-from leantensor.graph.errors import LimitError, ModelError
-from leantensor.graph.generating import generate_inputs
-from leantensor.graph.loading import load_graph
-from leantensor.graph.structure import TensorSpec
+from leantensor.graph.generated_inputs import generate_inputs
+from leantensor.graph.loader import load_graph
 from leantensor.inference.model import GraphModel
+from leantensor.program.errors import LimitError, ModelError
+from leantensor.program.values import TensorSpec
 from tests.graph import building
 from tests.graph.building import dense_layer, graph, model, node, save, tensor
 
@@ -40,7 +40,7 @@ def test_a_proto_is_neither_changed_nor_shared():
     loaded = load_graph(proto)
     assert proto.SerializeToString() == before
     proto.graph.node[0].op_type = "Other"
-    assert loaded.nodes[0].proto.op_type == "MatMul"
+    assert loaded.nodes[0].payload.op_type == "MatMul"
 
 
 def test_nodes_get_unique_names():

@@ -2,11 +2,11 @@ import numpy as np
 import onnx
 import pytest
 
-from leantensor.backends.resolving import resolve_backend
+from leantensor.backends.resolution import resolve_backend
 from leantensor.graph import wire
-from leantensor.graph.errors import ModelError
-from leantensor.graph.loading import load_graph
+from leantensor.graph.loader import load_graph
 from leantensor.graph.pieces import cut, rename_node, to_proto
+from leantensor.program.errors import ModelError
 from tests.graph.building import BACKENDS, branching, dense_layer, model, needs, node, tensor
 
 

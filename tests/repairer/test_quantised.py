@@ -6,7 +6,7 @@ import pytest
 from onnxruntime import quantization
 
 import leantensor as lt
-from leantensor.repairer.quantised.rounding import by_block
+from leantensor.repairer.quantised.levels import by_block
 from tests.repairer.models import CASES, by_onnxruntime, case, error, normal, operators, parse
 
 UNEVEN = np.float32(np.geomspace(1, 0.02, 64))

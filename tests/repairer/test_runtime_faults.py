@@ -5,13 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import leantensor as lt
-from leantensor.auditor.subjects.onnx_model import OnnxSubject
-from leantensor.auditor.subjects.reference import Reference
-from leantensor.auditor.subjects.walking import Walk
+from leantensor.auditor.walk import Walk
 from leantensor.backends.runner import Runner
-from leantensor.graph.loading import load_graph
+from leantensor.formats.onnx.reference import Reference
+from leantensor.formats.onnx.subject import OnnxSubject
+from leantensor.graph.loader import load_graph
 from leantensor.repairer import storage
-from leantensor.repairer.editing import Editor
+from leantensor.repairer.editor import Editor
 from leantensor.repairer.runtime import remedies, search
 from tests.repairer.models import (
     by_onnxruntime,

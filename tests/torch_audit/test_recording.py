@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from leantensor.auditor.subjects.walking import outputs_of
-from leantensor.torch.auditing.compiled.running import Modes, Program
-from leantensor.torch.auditing.eager.recording import Tape
-from leantensor.torch.auditing.eager.subject import EagerSubject
-from leantensor.torch.auditing.values import Arguments
+from leantensor.auditor.walk import outputs_of
+from leantensor.torch.audits.compiled.running import Modes, Program
+from leantensor.torch.audits.eager.subject import EagerSubject
+from leantensor.torch.audits.eager.tape import Tape
+from leantensor.torch.audits.values import Arguments
 
 STEPS = {
     "transpose": lambda a, b: a.t(),

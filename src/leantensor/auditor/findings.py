@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from leantensor.auditor.numerics.precision import Narrowing
 from leantensor.auditor.report.data import Culprit, Loss, NodeResult, OutputResult
 from leantensor.auditor.report.evidence import Evidence
-from leantensor.graph.structure import Node
+from leantensor.program.nodes import Node
 
 # Told what is being done, how much of it is done, and how much there is.
 Progress: TypeAlias = Callable[[str, int, int], None]

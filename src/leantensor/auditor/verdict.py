@@ -18,7 +18,6 @@ from leantensor.auditor.findings import (
 )
 from leantensor.auditor.gate import NO_GATE, Gate
 from leantensor.auditor.numerics.precision import common_format
-from leantensor.auditor.origins import Origins
 from leantensor.auditor.report.advice import for_culprit
 from leantensor.auditor.report.audit_report import AuditReport
 from leantensor.auditor.report.data import (
@@ -29,8 +28,9 @@ from leantensor.auditor.report.data import (
     OutputResult,
     Verdict,
 )
-from leantensor.backends.runner import count_bytes
-from leantensor.graph.structure import Node
+from leantensor.formats.onnx.places import Origins
+from leantensor.program.nodes import Node
+from leantensor.program.values import count_bytes
 
 Item = TypeVar("Item")
 Figures = dict[tuple[str, str], float]

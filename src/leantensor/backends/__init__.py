@@ -2,6 +2,6 @@
 
 from leantensor.backends.model import Model
 from leantensor.backends.protocol import Backend
-from leantensor.graph.errors import BackendCrashError, BackendError, UnsupportedError
+from leantensor.program.errors import BackendCrashError, BackendError, UnsupportedError
 
 __all__ = ["Backend", "BackendCrashError", "BackendError", "Model", "UnsupportedError"]

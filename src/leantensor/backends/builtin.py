@@ -7,11 +7,12 @@ import numpy as np
 
 from leantensor.backends.engine import Engine, Program
 from leantensor.backends.model import Purpose
-from leantensor.graph.errors import BackendError, LimitError, UnsupportedError, one_line
 from leantensor.graph.executor import Plan
-from leantensor.graph.recording import SCOPE
-from leantensor.graph.serializing import with_outputs
-from leantensor.graph.structure import Graph, Value
+from leantensor.graph.protos import with_outputs
+from leantensor.graph.recorder import SCOPE
+from leantensor.graph.structure import Graph
+from leantensor.program.errors import BackendError, LimitError, UnsupportedError, one_line
+from leantensor.program.values import Value
 
 
 class BuiltinEngine(Engine):

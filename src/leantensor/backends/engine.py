@@ -6,11 +6,12 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import ClassVar
 
 from leantensor.backends.model import Purpose
-from leantensor.backends.repeating import distinct_results
-from leantensor.graph.errors import list_names
+from leantensor.backends.repeats import distinct_results
 from leantensor.graph.pieces import require_inputs
-from leantensor.graph.serializing import with_outputs
-from leantensor.graph.structure import Graph, TensorSpec, Value
+from leantensor.graph.protos import with_outputs
+from leantensor.graph.structure import Graph
+from leantensor.program.errors import list_names
+from leantensor.program.values import TensorSpec, Value
 
 
 class Program(ABC):

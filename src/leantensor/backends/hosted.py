@@ -4,13 +4,14 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from leantensor.backends.engine import Engine, Program
-from leantensor.backends.hosting import Loaded, start
+from leantensor.backends.host import Loaded, start
 from leantensor.backends.model import Purpose
 from leantensor.backends.protocol import Backend
 from leantensor.backends.specs import format_spec
-from leantensor.backends.staging import stage
+from leantensor.backends.stage import stage
 from leantensor.graph.encoding import is_numpy_number
-from leantensor.graph.structure import Graph, TensorSpec, Value
+from leantensor.graph.structure import Graph
+from leantensor.program.values import TensorSpec, Value
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
-from leantensor.graph.errors import MissingBackendError, UnsupportedError, one_line
 from leantensor.graph.wire import NARROW_TYPES, name_of
+from leantensor.program.errors import MissingBackendError, UnsupportedError, one_line
 
 if TYPE_CHECKING:
     from leantensor.arrays.dtypes import Array

@@ -3,7 +3,7 @@
 import importlib.util
 from importlib.metadata import entry_points
 
-from leantensor.graph.errors import did_you_mean, list_names
+from leantensor.program.errors import did_you_mean, list_names
 
 BUILT_IN = ("numpy", "exact")
 _GROUP = "leantensor.backends"

@@ -11,12 +11,13 @@ from leantensor.backends.deadline import Deadline
 from leantensor.backends.engine import Program
 from leantensor.backends.hosted import Choice, HostedEngine
 from leantensor.backends.model import Purpose
-from leantensor.backends.staging import stage
+from leantensor.backends.stage import stage
 from leantensor.backends.worker.environments import environment_of, find_python
 from leantensor.backends.worker.pool import hire, release
 from leantensor.backends.worker.process import Worker
-from leantensor.graph.errors import BackendCrashError, MissingBackendError
-from leantensor.graph.structure import Graph, Value
+from leantensor.graph.structure import Graph
+from leantensor.program.errors import BackendCrashError, MissingBackendError
+from leantensor.program.values import Value, count_bytes
 
 _START_SECONDS = 120.0
 _numbers = itertools.count()
@@ -123,12 +124,6 @@ class _RemoteProgram(Program):
         allowed = deadline.seconds(self._graph, size) + seconds if deadline else math.inf
         request = {"feeds": feeds, "watched": list(watched), "seconds": seconds}
         return self._engine.run_model(self._number, self._model, request, allowed)
-
-
-def count_bytes(value: Value) -> int:
-    if isinstance(value, list):
-        return sum(map(count_bytes, value))
-    return int(getattr(value, "nbytes", 0))
 
 
 def _release_all(workers: list[Worker]) -> None:

@@ -11,16 +11,17 @@ from leantensor.backends.deadline import Deadline
 from leantensor.backends.engine import Engine
 from leantensor.backends.hosted import Choice, LocalEngine
 from leantensor.backends.registry import registered_names
-from leantensor.backends.remote import RemoteEngine, count_bytes
-from leantensor.backends.resolving import resolve_backend
+from leantensor.backends.remote import RemoteEngine
+from leantensor.backends.resolution import resolve_backend
 from leantensor.backends.runtimes.function import backend_of
 from leantensor.backends.specs import format_spec
-from leantensor.backends.staging import suit_piece
+from leantensor.backends.stage import suit_piece
 from leantensor.backends.worker.process import BackendHangError
-from leantensor.graph.errors import BackendCrashError, BackendError, list_names
-from leantensor.graph.structure import Graph, Node, TensorSpec, Value
+from leantensor.graph.structure import Graph, node_of
+from leantensor.program.errors import BackendCrashError, BackendError, list_names
+from leantensor.program.values import TensorSpec, Value
 
-__all__ = ["BackendCrashError", "BackendFunction", "Runner", "count_bytes"]
+__all__ = ["BackendCrashError", "BackendFunction", "Runner"]
 
 BackendFunction: TypeAlias = Callable[[Path, dict[str, Any]], Mapping[str, Any]]
 
@@ -178,7 +179,7 @@ def _engine_for(backend: str | BackendFunction) -> Engine:
 
 
 _SIMPLEST = Graph(
-    nodes=(Node.from_proto(helper.make_node("Relu", ["x"], ["y"]), "relu"),),
+    nodes=(node_of(helper.make_node("Relu", ["x"], ["y"]), "relu"),),
     inputs=(TensorSpec("x", np.dtype(np.float32), (1, 2)),),
     outputs=(TensorSpec("y", np.dtype(np.float32), (1, 2)),),
     weights={},

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import TypeAlias
 
-from leantensor.graph.errors import did_you_mean, list_names
+from leantensor.program.errors import did_you_mean, list_names
 
 OptionValues: TypeAlias = Mapping[str, tuple[str, ...] | type[int] | type[str]]
 

@@ -7,7 +7,7 @@ import importlib
 
 from leantensor.backends.protocol import Backend
 from leantensor.backends.runtimes.function import backend_of
-from leantensor.graph.errors import MissingBackendError, one_line
+from leantensor.program.errors import MissingBackendError, one_line
 
 
 def load_target(target: str) -> type[Backend]:

@@ -104,7 +104,6 @@ def audit(
     from leantensor.backends.worker.pool import starting_early
 
     with starting_early(backend or "onnxruntime"):
-        from leantensor.auditor.api import run_audit
         from leantensor.auditor.gate import Gate
         from leantensor.auditor.report.page import render_page
         from leantensor.cli.audit_view import show_report
@@ -113,6 +112,7 @@ def audit(
         from leantensor.files.onnx_models import files_of_model
         from leantensor.files.termination import unwinding_on_termination
         from leantensor.files.writing import check_destinations, write_text
+        from leantensor.formats.onnx.api import run_audit
 
         shapes = dict(map(_parse_shape, shape or ()))
         gate = Gate(max_error, strict, time_limit)
@@ -229,7 +229,7 @@ def run(
     ] = None,
 ) -> int:
     """Run a model once, and save its outputs or all of its tensors."""
-    from leantensor.cli.running import run_model
+    from leantensor.cli.run_command import run_model
 
     run_model(model, inputs or (), backend, output, dump, keep)
     return NOTHING_FOUND
@@ -343,7 +343,7 @@ def main() -> None:
     # By default idle BLAS threads spin for milliseconds, on cores that a runtime's worker needs.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     if sys.argv[1:2] == ["audit"]:
-        from leantensor.backends.worker.heap import keep_freed_memory
+        from leantensor.arrays.heap import keep_freed_memory
 
         keep_freed_memory()
     status = run_command()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from leantensor.auditor.findings import Progress
 from leantensor.auditor.gate import Gate
 from leantensor.auditor.report.audit_report import AuditReport
-from leantensor.graph.errors import did_you_mean, one_line
+from leantensor.program.errors import did_you_mean, one_line
 
 _NAME = "leantensor_module_builder"
 
@@ -36,8 +36,8 @@ class Builder(NamedTuple):
     ) -> AuditReport:
         if importlib.util.find_spec("torch") is None:
             raise ImportError('--module needs PyTorch: pip install "leantensor[torch]"')
-        from leantensor.torch.auditing.exported.audit import run_export_audit
-        from leantensor.torch.auditing.values import Arguments
+        from leantensor.torch.audits.exported.audit import run_export_audit
+        from leantensor.torch.audits.values import Arguments
 
         with self._running():
             built = self._build()

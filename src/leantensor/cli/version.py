@@ -10,8 +10,8 @@ from leantensor.backends.protocol import import_runtime
 from leantensor.backends.registry import BUILT_IN, is_installed, registered_names
 from leantensor.backends.runner import Runner
 from leantensor.cli.terminal import count_of, say
-from leantensor.graph.errors import MissingBackendError, one_line
 from leantensor.kernels.cpu.base.host import host
+from leantensor.program.errors import MissingBackendError, one_line
 
 
 def show_version() -> None:

@@ -11,15 +11,12 @@ from onnx import helper
 
 from leantensor.arrays.dtypes import Array
 from leantensor.graph.iterations import ITERATION_LIMIT
-from leantensor.graph.operators import (
-    Arithmetic,
-    Composite,
-    ErrorModel,
-    Operator,
-    UnsupportedOperatorError,
-)
-from leantensor.graph.recording import SCOPE, entering
-from leantensor.graph.structure import Graph, Node, TensorSpec, Value
+from leantensor.graph.recorder import SCOPE, entering
+from leantensor.graph.structure import Graph
+from leantensor.program.error_models import Arithmetic, ErrorModel
+from leantensor.program.nodes import Node
+from leantensor.program.operator import Composite, Operator, UnsupportedOperatorError
+from leantensor.program.values import TensorSpec, Value
 
 # Runs the body in the named attribute on the values of its inputs.
 _Call: TypeAlias = Callable[[str, Sequence[Value]], list[Value]]
@@ -53,7 +50,7 @@ class _ControlFlow(Composite):
         self._bodies = bodies
         self._attributes: dict[str, Any] = {
             attribute.name: helper.get_attribute_value(attribute)
-            for attribute in node.proto.attribute
+            for attribute in node.payload.attribute
         }
 
     @abc.abstractmethod
@@ -122,7 +119,7 @@ class _Loop(_ControlFlow):
         """Whether the condition depends on the iteration, on the state or on chance."""
         body = self._bodies["body"].graph
         condition = body.output_names[0]
-        used = {condition}.union(*(node.reads for node in body.nodes_for([condition])))
+        used = {condition}.union(*(node.reads for node in body.upstream([condition])))
         changing = (spec.name for spec in (body.inputs[0], *body.inputs[2:]))
         return self.random or not used.isdisjoint(changing)
 

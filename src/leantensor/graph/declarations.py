@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from onnx import IR_VERSION, checker, defs, shape_inference
 
-from leantensor.graph.errors import one_line
-from leantensor.graph.inferring import infer_types, typed_model
-from leantensor.graph.structure import Graph, TensorSpec, Value, describe_value, format_shape
+from leantensor.graph.inferred_types import infer_types, typed_model
+from leantensor.graph.structure import Graph
+from leantensor.program.errors import one_line
+from leantensor.program.values import TensorSpec, Value, describe_value, format_shape
 
 
 def declared_types(graph: Graph) -> dict[str, TensorSpec]:
@@ -53,7 +54,7 @@ def objection(graph: Graph) -> str | None:
     context = checker.C.CheckerContext()
     context.ir_version, context.opset_imports = IR_VERSION, dict(graph.opsets)
     try:
-        for node in (x.proto for x in graph.nodes if not x.captured):
+        for node in (x.payload for x in graph.nodes if not x.captured):
             if defs.has(node.op_type, graph.opsets.get(node.domain, 0), node.domain):
                 checker.check_node(node, context)
         shape_inference.infer_shapes(typed_model(graph), check_type=True, strict_mode=True)

@@ -5,8 +5,8 @@ import weakref
 import numpy as np
 
 from leantensor.files.dump_format import DumpWriter, Kind
-from leantensor.graph.recording import matches
-from leantensor.graph.structure import Value
+from leantensor.graph.recorder import matches
+from leantensor.program.values import Value
 
 
 class FileRecorder:

@@ -8,8 +8,8 @@ from typing import Literal
 
 from leantensor.arrays.dtypes import Array
 from leantensor.files.dump_format import Kind, unused_name
-from leantensor.graph.recording import matches
-from leantensor.graph.structure import Value, read_only
+from leantensor.graph.recorder import matches
+from leantensor.program.values import Value, read_only
 
 
 class TensorDump(Mapping[str, Array]):

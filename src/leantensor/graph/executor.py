@@ -4,15 +4,18 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from leantensor.graph.cancelling import CANCELLATION
+from leantensor.graph.cancellation import CANCELLATION
 from leantensor.graph.control_flow import bind_control_flow
-from leantensor.graph.errors import one_line
 from leantensor.graph.fusing import fuse
-from leantensor.graph.interpreter import Interpreter, run_node
-from leantensor.graph.loading import load_subgraph
-from leantensor.graph.operators import Operator, bind
-from leantensor.graph.recording import SCOPE
-from leantensor.graph.structure import Graph, Node, Value, copy_value, read_only
+from leantensor.graph.loader import load_subgraph
+from leantensor.graph.operators import bind
+from leantensor.graph.recorder import SCOPE
+from leantensor.graph.structure import Graph
+from leantensor.program.errors import one_line
+from leantensor.program.interpreter import Interpreter, run_node
+from leantensor.program.nodes import Node
+from leantensor.program.operator import Operator
+from leantensor.program.values import Value, copy_value, read_only
 
 
 def bind_node(graph: Graph, node: Node) -> Operator:
@@ -22,12 +25,12 @@ def bind_node(graph: Graph, node: Node) -> Operator:
     """
     bodies = {
         attribute.name: Plan(load_subgraph(attribute.g, node, graph))
-        for attribute in node.proto.attribute
+        for attribute in node.payload.attribute
         if attribute.HasField("g")
     }
     if bodies:
         return bind_control_flow(node, bodies, graph.opsets)
-    return bind(node.proto, graph.opsets)
+    return bind(node.payload, graph.opsets)
 
 
 class Plan:
@@ -36,7 +39,7 @@ class Plan:
     def __init__(self, graph: Graph, *, fusing: bool = False) -> None:
         self.graph = graph
         self._outputs = graph.output_names
-        nodes: Sequence[Node] = graph.nodes_for(self._outputs)
+        nodes: Sequence[Node] = graph.upstream(self._outputs)
         unfused = tuple(_bind_or_blame(graph, node) for node in nodes)
         operators: Sequence[Operator] = unfused
         if fusing:

@@ -6,9 +6,9 @@ from functools import cache
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 from onnx.checker import MAXIMUM_PROTOBUF
 
-from leantensor.graph.errors import LimitError, ModelError
 from leantensor.graph.opsets import mark_if_changed, upgrade_marked
 from leantensor.graph.structure import canonical_domain, local_names, subgraphs
+from leantensor.program.errors import LimitError, ModelError
 
 _MOST_NODES, _DEEPEST_CALL = 250_000, 100
 

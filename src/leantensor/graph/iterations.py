@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from leantensor.graph.errors import LimitError
+from leantensor.program.errors import LimitError
 
 _VARIABLE = "LEANTENSOR_MOST_ITERATIONS"
 _MOST = 200_000  # a few seconds' worth

@@ -14,8 +14,8 @@ from onnx import (
     shape_inference,
 )
 
-from leantensor.graph.errors import ModelError, one_line
 from leantensor.graph.structure import canonical_domain, subgraphs
+from leantensor.program.errors import ModelError, one_line
 
 # A marked node waits in this domain, followed by its opset, until the types around it are known.
 _MARK = "leantensor.opset."

@@ -10,17 +10,11 @@ from onnx import NodeProto
 
 from leantensor.arrays.dtypes import Array
 from leantensor.files.dump_format import unused_name
-from leantensor.graph.ordering import sort_nodes
-from leantensor.graph.serializing import to_proto
-from leantensor.graph.structure import (
-    Graph,
-    Node,
-    TensorSpec,
-    Value,
-    local_names,
-    read_only,
-    subgraphs,
-)
+from leantensor.graph.order import sort_nodes
+from leantensor.graph.protos import to_proto
+from leantensor.graph.structure import Graph, local_names, node_of, subgraphs
+from leantensor.program.nodes import Node
+from leantensor.program.values import TensorSpec, Value, read_only
 
 __all__ = ["between", "cut", "rename_node", "require_inputs", "to_proto"]
 
@@ -98,12 +92,12 @@ def rename_node(
 ) -> Node:
     """A copy of `node` wired to other tensors, inside its subgraphs too. Other names are kept."""
     proto = NodeProto()
-    proto.CopyFrom(node.proto)
+    proto.CopyFrom(node.payload)
     renamed = {old: reads[old] for old in node.reads if old in reads} if reads else {}
     _rename_reads(proto, renamed)
     if writes:
         proto.output[:] = [output and writes.get(output, output) for output in node.outputs]
-    return Node.from_proto(proto, name or node.name)
+    return node_of(proto, name or node.name)
 
 
 def require_inputs(graph: Graph, names: Iterable[str]) -> Graph:

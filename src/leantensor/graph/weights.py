@@ -9,8 +9,8 @@ from onnx import SparseTensorProto, TensorProto
 
 from leantensor.arrays.dtypes import Array
 from leantensor.files.onnx_tensors import Extent, as_text, decode, densify
-from leantensor.graph.errors import ModelError, one_line
 from leantensor.graph.wire import to_raw
+from leantensor.program.errors import ModelError, one_line
 
 
 class WeightReader:

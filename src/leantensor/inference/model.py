@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from leantensor.arrays.dtypes import Array
-from leantensor.backends.resolving import resolve_backend
-from leantensor.graph.cancelling import CANCELLATION, Cancellation
+from leantensor.backends.resolution import resolve_backend
+from leantensor.graph.cancellation import CANCELLATION, Cancellation
 from leantensor.graph.dumps import PendingDumps, start_dumps
-from leantensor.graph.errors import release_frames
-from leantensor.graph.loading import ModelSource, load_graph
-from leantensor.inference.running import Runner
+from leantensor.graph.loader import ModelSource, load_graph
+from leantensor.inference.requests import Runner
+from leantensor.program.errors import release_frames
 
 
 class GraphModel:

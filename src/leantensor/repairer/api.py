@@ -9,25 +9,25 @@ import onnx_ir as ir
 from onnx import ModelProto, checker
 
 from leantensor.arrays.dtypes import named_dtype
-from leantensor.auditor.api import NO_RUNTIME, run_audit
-from leantensor.auditor.checks.conversion.pairing import with_wider_inputs
 from leantensor.auditor.findings import Progress
 from leantensor.auditor.gate import Gate
-from leantensor.auditor.inputs import Inputs, batches
 from leantensor.auditor.numerics.deviation import is_half
 from leantensor.auditor.report.audit_report import AuditReport
 from leantensor.backends.registry import is_installed
 from leantensor.backends.runner import BackendFunction, Runner
+from leantensor.feeds.sets import Inputs
 from leantensor.files.input_paths import files_of_inputs
 from leantensor.files.onnx_models import files_of_model
 from leantensor.files.writing import check_destinations
-from leantensor.graph.errors import one_line
-from leantensor.graph.inferring import computed_types
-from leantensor.graph.loading import ModelSource, load_graph
+from leantensor.formats.onnx.api import NO_RUNTIME, run_audit
+from leantensor.formats.onnx.inputs import input_sets
+from leantensor.graph.inferred_types import computed_types
+from leantensor.graph.loader import ModelSource, load_graph
 from leantensor.graph.structure import Graph
+from leantensor.program.errors import one_line
 from leantensor.repairer import storage
 from leantensor.repairer.half.search import in_float32, mend_half, to_half
-from leantensor.repairer.measuring import measure
+from leantensor.repairer.measures import measure
 from leantensor.repairer.quantised.search import mend_regions
 from leantensor.repairer.report.data import Log, Measures
 from leantensor.repairer.report.repair_report import RepairReport
@@ -116,8 +116,7 @@ def run_repair(job: Job, progress: Progress) -> RepairReport:
     clock, log = Clock(job.time_limit), Log()
     graph = load_graph(job.model)
     right = graph if job.original is None else load_graph(job.original)
-    accepting = graph if job.inputs is None else with_wider_inputs(graph, right)
-    sets = batches(accepting, job.inputs, job.shapes, 0)
+    sets = input_sets(graph, right, job.inputs, job.shapes, 0)
     feeds = [load() for _, load in sets]
     if job.inputs is None:
         log.notes.append("The inputs were generated. Real ones may reach other values: give some.")

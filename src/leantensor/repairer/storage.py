@@ -18,9 +18,9 @@ from leantensor.files.onnx_models import external_files, parse_model
 from leantensor.files.termination import unwinding_on_termination
 from leantensor.graph.encoding import onnx_type_of
 from leantensor.graph.functions import inline_functions
-from leantensor.graph.loading import ModelSource, load_graph
-from leantensor.graph.ordering import name_nodes
-from leantensor.graph.serializing import model_without_weights
+from leantensor.graph.loader import ModelSource, load_graph
+from leantensor.graph.order import name_nodes
+from leantensor.graph.protos import model_without_weights
 from leantensor.graph.structure import Graph, subgraphs
 from leantensor.graph.weights import WeightReader
 

@@ -5,16 +5,17 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from leantensor.auditor.checks.conversion.pairing import feeds_for, pair_inputs
+from leantensor.auditor.checks.conversion.pairing import pair_inputs
 from leantensor.auditor.findings import Progress
 from leantensor.auditor.numerics.deviation import output_error
-from leantensor.auditor.subjects.interface import Values
-from leantensor.auditor.subjects.onnx_model import OnnxSubject
-from leantensor.auditor.subjects.reference import Reference
-from leantensor.auditor.subjects.walking import outputs_of
+from leantensor.auditor.walk import outputs_of
 from leantensor.backends.runner import Runner
-from leantensor.graph.errors import BackendError
+from leantensor.formats.onnx.inputs import feeds_for
+from leantensor.formats.onnx.reference import Reference
+from leantensor.formats.onnx.subject import OnnxSubject
 from leantensor.graph.structure import Graph
+from leantensor.program.errors import BackendError
+from leantensor.program.values import Values
 
 MARGIN = 0.9
 """A search aims this far under the bound, since other inputs and devices round otherwise."""

@@ -9,9 +9,10 @@ import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
 
-from leantensor.graph.operators import Arithmetic, bind
-from leantensor.graph.operators.dtypes import is_float
+from leantensor.graph.operators import bind
 from leantensor.graph.operators.registry import DEFINITIONS
+from leantensor.program.dtypes import is_float
+from leantensor.program.error_models import Arithmetic
 
 NO_CASES = {
     "ConcatFromSequence",

@@ -9,7 +9,9 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from leantensor.graph.operators import Arithmetic, UnsupportedOperatorError, bind, registry
+from leantensor.graph.operators import bind, registry
+from leantensor.program.error_models import Arithmetic
+from leantensor.program.operator import UnsupportedOperatorError
 from tests.graph.operators.nodes import bound, int64, normal, ours, runtime
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)

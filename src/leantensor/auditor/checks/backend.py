@@ -4,6 +4,7 @@ import math
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 
+from leantensor.arrays.heap import give_back_freed_memory
 from leantensor.auditor.checks import outputs
 from leantensor.auditor.checks.groups import GroupSearch
 from leantensor.auditor.checks.impact import backend_impacts
@@ -13,9 +14,9 @@ from leantensor.auditor.checks.overflow import check_overflow
 from leantensor.auditor.findings import Checked, Fault, Finding, Progress, Remark
 from leantensor.auditor.minimise import minimise
 from leantensor.auditor.numerics.envelope import judge_outputs
-from leantensor.auditor.subjects.interface import Subject, Values
-from leantensor.auditor.subjects.walking import downstream
-from leantensor.backends.worker.heap import give_back_freed_memory
+from leantensor.auditor.subject import Subject
+from leantensor.auditor.walk import downstream
+from leantensor.program.values import Values
 
 _MOST_NARROWED_SUSPECTS = 6  # each costs the backend one more compilation
 _FEW_NODES = 64

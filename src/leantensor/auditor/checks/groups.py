@@ -15,10 +15,11 @@ from leantensor.auditor.findings import Fault, Finding, Progress, Remark, culpri
 from leantensor.auditor.minimise import minimise
 from leantensor.auditor.numerics.deviation import Deviation, worst_of
 from leantensor.auditor.numerics.envelope import QUICK, THOROUGH, judge_outputs
-from leantensor.auditor.subjects.interface import Subject, Values, describe_shapes
-from leantensor.auditor.subjects.walking import Recall, Walk, downstream, upstream
-from leantensor.graph.errors import BackendError
-from leantensor.graph.structure import Node
+from leantensor.auditor.subject import Subject, describe_shapes
+from leantensor.auditor.walk import Recall, Walk, downstream, upstream
+from leantensor.program.errors import BackendError
+from leantensor.program.nodes import Node
+from leantensor.program.values import Values
 
 Nodes = Sequence[Node]
 

@@ -9,11 +9,11 @@ from contextlib import suppress
 
 from leantensor.auditor.findings import Figure
 from leantensor.auditor.numerics.deviation import is_float, output_error
-from leantensor.auditor.subjects.interface import Subject, Values
-from leantensor.auditor.subjects.walking import outputs_of
-from leantensor.backends.runner import count_bytes
-from leantensor.graph.errors import BackendError
-from leantensor.graph.structure import Node, Value
+from leantensor.auditor.subject import Subject
+from leantensor.auditor.walk import outputs_of
+from leantensor.program.errors import BackendError
+from leantensor.program.nodes import Node
+from leantensor.program.values import Value, Values, count_bytes
 
 
 def recovery(before: float, after: float) -> float:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from leantensor.auditor.findings import Progress, SafeLevels
 from leantensor.auditor.numerics.deviation import output_error
 from leantensor.auditor.numerics.envelope import QUICK, Leeway, judge_outputs
-from leantensor.auditor.subjects.interface import Subject
-from leantensor.auditor.subjects.walking import Walk
-from leantensor.graph.errors import BackendError
+from leantensor.auditor.subject import Subject
+from leantensor.auditor.walk import Walk
+from leantensor.program.errors import BackendError
 
 _AS_WRONG = 1.01
 

@@ -11,8 +11,8 @@ from leantensor.auditor.checks.replay import Answer, Drift, replay, windows
 from leantensor.auditor.findings import Checked, Fault, Finding, Progress, culprit_of
 from leantensor.auditor.numerics.deviation import Deviation, is_float, is_half, worst_of
 from leantensor.auditor.numerics.envelope import Leeway, judge_outputs
-from leantensor.auditor.numerics.judging import Judgement, differs_only_through_nan, judge
-from leantensor.auditor.numerics.perturbing import has_nan
+from leantensor.auditor.numerics.judgement import Judgement, differs_only_through_nan, judge
+from leantensor.auditor.numerics.noise import has_nan
 from leantensor.auditor.numerics.precision import (
     FORMATS,
     Narrowing,
@@ -21,11 +21,10 @@ from leantensor.auditor.numerics.precision import (
     plain_name,
 )
 from leantensor.auditor.report.data import NodeResult
-from leantensor.auditor.subjects.interface import Results, Step, Subject, Values
-from leantensor.auditor.subjects.walking import Walk
-from leantensor.backends.runner import count_bytes
-from leantensor.graph.errors import BackendCrashError, BackendError, UnsupportedError
-from leantensor.graph.structure import describe_value
+from leantensor.auditor.subject import Results, Step, Subject
+from leantensor.auditor.walk import Walk
+from leantensor.program.errors import BackendCrashError, BackendError, UnsupportedError
+from leantensor.program.values import Values, count_bytes, describe_value
 
 _ITERATIONS, _NESTED_ITERATIONS = 8, 2
 _ITERATIONS_OF_A_SUSPECT = 256

@@ -18,12 +18,12 @@ from leantensor.auditor.numerics.deviation import (
 )
 from leantensor.auditor.numerics.envelope import QUICK, THOROUGH, Outcome, Witness, judge_outputs
 from leantensor.auditor.numerics.limits import LARGE_ERROR, plain_limits
-from leantensor.auditor.numerics.perturbing import has_nan
+from leantensor.auditor.numerics.noise import has_nan
 from leantensor.auditor.report.data import OutputResult
-from leantensor.auditor.subjects.interface import Rule, Subject, Values
-from leantensor.auditor.subjects.walking import Walk, downstream, outputs_of
-from leantensor.graph.errors import BackendError
-from leantensor.graph.structure import Value
+from leantensor.auditor.subject import Rule, Subject
+from leantensor.auditor.walk import Walk, downstream, outputs_of
+from leantensor.program.errors import BackendError
+from leantensor.program.values import Value, Values
 
 REPEAT_SECONDS = 0.25  # a race may show in one run of ten, or of a hundred
 _MOST_REPEATED_BYTES = 128 * 2**20  # a model that computes more is too slow to repeat

@@ -11,9 +11,10 @@ from leantensor.auditor.findings import Fault, Finding, Progress, Remark, culpri
 from leantensor.auditor.numerics.deviation import is_float, output_error
 from leantensor.auditor.numerics.headroom import Headroom
 from leantensor.auditor.numerics.limits import LARGE_ERROR
-from leantensor.auditor.subjects.interface import Step, Subject, Values
-from leantensor.auditor.subjects.walking import Walk, outputs_of
-from leantensor.graph.structure import Node, Value
+from leantensor.auditor.subject import Step, Subject
+from leantensor.auditor.walk import Walk, outputs_of
+from leantensor.program.nodes import Node
+from leantensor.program.values import Value, Values
 
 
 class Span(NamedTuple):

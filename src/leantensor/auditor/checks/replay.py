@@ -5,11 +5,10 @@ from contextlib import suppress
 
 from leantensor.auditor.findings import Figure
 from leantensor.auditor.numerics.deviation import are_alike, output_error
-from leantensor.auditor.subjects.interface import Results, Step, Subject
-from leantensor.backends.runner import count_bytes
-from leantensor.graph.errors import BackendCrashError, BackendError
-from leantensor.graph.interpreter import last_uses
-from leantensor.graph.structure import Value
+from leantensor.auditor.subject import Results, Step, Subject
+from leantensor.program.errors import BackendCrashError, BackendError
+from leantensor.program.interpreter import last_uses
+from leantensor.program.values import Value, count_bytes
 
 _WINDOW_BYTES = 48 * 2**20
 _WINDOW_NODES = 256

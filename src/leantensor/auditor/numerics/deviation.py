@@ -10,8 +10,8 @@ import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, float_info, kind_of
 from leantensor.comparison.summary import unravel
-from leantensor.graph.structure import Value, describe_value
 from leantensor.kernels.cpu.scoring import Scores, score, squares
+from leantensor.program.values import Value, describe_value
 
 _SAMPLE, _GLANCE, _LARGE = 2**11, 2**7, 2**14
 _MASK_RATIO = 2**12  # values this much larger than most small ones only stand for infinity

@@ -29,15 +29,15 @@ from leantensor.auditor.numerics.deviation import (
     worst_of,
 )
 from leantensor.auditor.numerics.headroom import Headroom
-from leantensor.auditor.numerics.judging import judge
+from leantensor.auditor.numerics.judgement import judge
 from leantensor.auditor.numerics.limits import plain_limits
-from leantensor.auditor.numerics.perturbing import MARGIN, PROBES, Noise, Probe
+from leantensor.auditor.numerics.noise import MARGIN, PROBES, Noise, Probe
 from leantensor.auditor.numerics.precision import FORMATS, undo_overflow
-from leantensor.auditor.subjects.interface import Rule, Step, Subject, Values
-from leantensor.auditor.subjects.walking import outputs_of
-from leantensor.graph.errors import BackendError
-from leantensor.graph.operators import Arithmetic
-from leantensor.graph.structure import Value
+from leantensor.auditor.subject import Rule, Step, Subject
+from leantensor.auditor.walk import outputs_of
+from leantensor.program.error_models import Arithmetic
+from leantensor.program.errors import BackendError
+from leantensor.program.values import Value, Values
 
 QUICK, THOROUGH = 4, 24  # the most noisy runs
 _FEW_ELEMENTS = 4096

@@ -6,11 +6,11 @@ import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32, Array, DType, float_info
 from leantensor.auditor.numerics.deviation import are_alike, cast_like, is_float, is_half
-from leantensor.auditor.numerics.perturbing import rerun
-from leantensor.auditor.subjects.interface import Results, Step, Subject
-from leantensor.graph.operators import Arithmetic
-from leantensor.graph.operators.dtypes import widen
-from leantensor.graph.structure import Value
+from leantensor.auditor.numerics.noise import rerun
+from leantensor.auditor.subject import Results, Step, Subject
+from leantensor.program.dtypes import widen
+from leantensor.program.error_models import Arithmetic
+from leantensor.program.values import Value
 
 
 class Headroom:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from leantensor.arrays.dtypes import FLOAT32, DType
 from leantensor.auditor.numerics.deviation import roundoff
-from leantensor.auditor.subjects.interface import Step
+from leantensor.auditor.subject import Step
 
 LARGE_ERROR = 0.01
 """Past this, an output's error is never passed over as rounding without a word."""

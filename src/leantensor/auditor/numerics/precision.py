@@ -11,11 +11,11 @@ import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, float_info, named_dtype
 from leantensor.auditor.numerics.deviation import are_alike, furthest, is_float, worst_of
-from leantensor.auditor.numerics.judging import judge
-from leantensor.auditor.numerics.perturbing import changed, rerun
-from leantensor.auditor.subjects.interface import Results, Step
-from leantensor.graph.operators.manner import Manner
-from leantensor.graph.structure import Value
+from leantensor.auditor.numerics.judgement import judge
+from leantensor.auditor.numerics.noise import changed, rerun
+from leantensor.auditor.subject import Results, Step
+from leantensor.program.manner import Manner
+from leantensor.program.values import Value
 
 FORMATS = {
     "float32": FLOAT32,

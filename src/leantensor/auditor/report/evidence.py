@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from leantensor.graph.structure import Graph, Value
+from leantensor.graph.structure import Graph
+from leantensor.program.values import Value
 
 
 @dataclass(frozen=True)

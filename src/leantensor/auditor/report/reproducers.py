@@ -30,14 +30,14 @@ from leantensor.auditor.report.data import Culprit, ReportData
 from leantensor.auditor.report.evidence import Evidence
 from leantensor.backends.hosted import Choice
 from leantensor.backends.registry import BUILT_IN, registered_names
-from leantensor.backends.resolving import choose
+from leantensor.backends.resolution import choose
 from leantensor.backends.specs import name_in
-from leantensor.backends.staging import suit_piece
+from leantensor.backends.stage import suit_piece
 from leantensor.backends.worker.environments import find_python
 from leantensor.graph.encoding import is_numpy_number, onnx_type_of
-from leantensor.graph.errors import ModelError
-from leantensor.graph.serializing import to_proto
-from leantensor.graph.structure import Value
+from leantensor.graph.protos import to_proto
+from leantensor.program.errors import ModelError
+from leantensor.program.values import Value
 
 _LOOSEST_TOLERANCE = 1e-3
 _NARROW_ROUNDINGS = 16

@@ -16,7 +16,7 @@ import numpy as np
 
 from leantensor.backends.exits import describe_exit, is_crash
 from leantensor.backends.protocol import Backend, require_plain
-from leantensor.graph.errors import (
+from leantensor.program.errors import (
     BackendCrashError,
     BackendError,
     MissingBackendError,

@@ -16,8 +16,8 @@ import numpy as np
 from leantensor.backends.protocol import Backend, import_runtime
 from leantensor.backends.runtimes import onnx_runtime_settings as settings
 from leantensor.graph import wire
-from leantensor.graph.cancelling import CANCELLATION
-from leantensor.graph.errors import BackendError, UnsupportedError, list_names, one_line
+from leantensor.graph.cancellation import CANCELLATION
+from leantensor.program.errors import BackendError, UnsupportedError, list_names, one_line
 
 if TYPE_CHECKING:
     from leantensor.arrays.dtypes import Array

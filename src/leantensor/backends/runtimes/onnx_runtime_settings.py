@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from leantensor.graph.errors import BackendError
+from leantensor.program.errors import BackendError
 
 CPU = "CPUExecutionProvider"
 _SUFFIX = "ExecutionProvider"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from leantensor.backends.protocol import Backend, import_runtime, require_plain
-from leantensor.graph.errors import BackendError, UnsupportedError
+from leantensor.program.errors import BackendError, UnsupportedError
 
 if TYPE_CHECKING:
     from leantensor.backends.model import Model

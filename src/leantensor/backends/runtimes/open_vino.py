@@ -12,8 +12,8 @@ import numpy as np
 
 from leantensor.backends.protocol import Backend, import_runtime
 from leantensor.graph import wire
-from leantensor.graph.cancelling import CANCELLATION
-from leantensor.graph.errors import BackendError, UnsupportedError, list_names
+from leantensor.graph.cancellation import CANCELLATION
+from leantensor.program.errors import BackendError, UnsupportedError, list_names
 
 if TYPE_CHECKING:
     from leantensor.arrays.dtypes import Array

@@ -20,7 +20,7 @@ import numpy as np
 from leantensor.backends.exits import describe_exit, is_crash
 from leantensor.backends.protocol import Backend, require_plain
 from leantensor.backends.runtimes import onnx_runtime
-from leantensor.graph.errors import BackendCrashError, BackendError, MissingBackendError
+from leantensor.program.errors import BackendCrashError, BackendError, MissingBackendError
 
 if TYPE_CHECKING:
     from leantensor.backends.model import Model

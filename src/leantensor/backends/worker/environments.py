@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from leantensor.graph.errors import MissingBackendError
+from leantensor.program.errors import MissingBackendError
 
 _BOOT = Path(__file__).with_name("boot.py")
 

@@ -14,14 +14,14 @@ import tempfile
 from contextlib import suppress
 from typing import Any
 
-from leantensor.backends.hosting import Loaded, start
+from leantensor.arrays.heap import Heap
+from leantensor.backends.host import Loaded, start
 from leantensor.backends.model import Model
 from leantensor.backends.protocol import Backend
-from leantensor.backends.repeating import distinct_results
+from leantensor.backends.repeats import distinct_results
 from leantensor.backends.targets import load_target
 from leantensor.backends.worker.channel import GREETING, Channel
-from leantensor.backends.worker.heap import Heap
-from leantensor.graph.errors import (
+from leantensor.program.errors import (
     BackendCrashError,
     BackendError,
     MissingBackendError,

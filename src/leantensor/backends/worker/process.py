@@ -15,7 +15,7 @@ from leantensor.backends.worker.channel import GREETING, Channel, create_ring
 from leantensor.backends.worker.environments import command_for, variables_for
 from leantensor.backends.worker.leash import Leash
 from leantensor.backends.worker.main import ERRORS, OUT_OF_MEMORY
-from leantensor.graph.errors import BackendCrashError, one_line
+from leantensor.program.errors import BackendCrashError, one_line
 
 _EXIT_SECONDS = 5.0
 _MOST_STRAY_BYTES = 2**16  # that an environment may print before the worker takes over

@@ -7,9 +7,9 @@ import numpy as np
 
 from leantensor.arrays.dtypes import INT32, INT64, Array
 from leantensor.arrays.tables import as_tables
-from leantensor.graph.structure import Value
 from leantensor.kernels.cpu.segment import reduce_segments
 from leantensor.kernels.segment_modes import MAX, MEAN, SUM
+from leantensor.program.values import Value
 from leantensor.segment.request import as_ids
 
 MODES = {"ReduceSum": SUM, "ReduceMean": MEAN, "ReduceMax": MAX}

@@ -20,8 +20,9 @@ from leantensor.graph.fusing.patterns import (
     role,
 )
 from leantensor.graph.fusing.wiring import Wiring
-from leantensor.graph.structure import Node, Value
 from leantensor.kernels.segment_modes import MAX, MEAN, SUM
+from leantensor.program.nodes import Node
+from leantensor.program.values import Value
 
 
 def _plus(tensor: Pattern, value: int) -> Pattern:

@@ -15,9 +15,12 @@ import numpy as np
 from onnx import GraphProto, defs, helper
 
 from leantensor.arrays.dtypes import INT64, Array, DType
-from leantensor.graph.loading import load_subgraph
-from leantensor.graph.operators import Operator, bind
-from leantensor.graph.structure import Graph, Node, Value
+from leantensor.graph.loader import load_subgraph
+from leantensor.graph.operators import bind
+from leantensor.graph.structure import Graph, node_of
+from leantensor.program.nodes import Node
+from leantensor.program.operator import Operator
+from leantensor.program.values import Value
 
 _MOST_FOLDED_ELEMENTS = 64
 _MOST_HOISTED_NODES = 16
@@ -97,7 +100,7 @@ class Call(Expression):
 
     @cached_property
     def _operator(self) -> Operator:
-        return bind(self.node.proto, self.graph.opsets)
+        return bind(self.node.payload, self.graph.opsets)
 
     def evaluate(self, values: Mapping[str, Value]) -> Value:
         return np.asarray(self._operator.run([x.evaluate(values) for x in self.operands])[0])
@@ -167,7 +170,7 @@ def holds(value: Value, expected: Array) -> bool:
 def attributes_of(node: Node, graph: Graph) -> dict[str, Any]:
     """The attributes that differ from their defaults."""
     defaults = _defaults(node.op_type, graph.opsets[""])
-    given = {each.name: helper.get_attribute_value(each) for each in node.proto.attribute}
+    given = {each.name: helper.get_attribute_value(each) for each in node.payload.attribute}
     return {name: value for name, value in given.items() if value != defaults.get(name)}
 
 
@@ -182,7 +185,7 @@ def _weights(graph: Graph) -> dict[str, Expression]:
 
 
 def _subgraph(owner: Node, attribute: str, graph: Graph) -> tuple[GraphProto, Graph]:
-    proto = next(each.g for each in owner.proto.attribute if each.name == attribute)
+    proto = next(each.g for each in owner.payload.attribute if each.name == attribute)
     return proto, load_subgraph(proto, owner, graph)
 
 
@@ -239,9 +242,7 @@ def _result_type(node: Node, graph: Graph, operands: tuple[Expression, ...]) -> 
 
 def _as_cast(node: Node, dtype: DType) -> Node:
     to = helper.np_dtype_to_tensor_dtype(dtype)
-    return Node.from_proto(
-        helper.make_node("Cast", node.inputs[:1], node.outputs, to=to), node.name
-    )
+    return node_of(helper.make_node("Cast", node.inputs[:1], node.outputs, to=to), node.name)
 
 
 def _cost(node: Node, operands: tuple[Expression, ...]) -> int | None:
@@ -257,7 +258,7 @@ def _is_small(expression: Expression) -> bool:
 
 def _folded(call: Call) -> Expression:
     is_small = all(map(_is_small, call.operands)) and all(
-        math.prod(x.t.dims) <= _MOST_FOLDED_ELEMENTS for x in call.node.proto.attribute
+        math.prod(x.t.dims) <= _MOST_FOLDED_ELEMENTS for x in call.node.payload.attribute
     )
     if call.node.op_type in _FOLDABLE and is_small:
         with suppress(Exception):  # if a run reaches this node, it reports the error

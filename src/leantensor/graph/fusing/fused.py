@@ -6,9 +6,12 @@ from typing import NamedTuple, TypeAlias
 from onnx import helper
 
 from leantensor.arrays.dtypes import Array
-from leantensor.graph.interpreter import Interpreter, run_node
-from leantensor.graph.operators import Composite, ErrorModel, Operator
-from leantensor.graph.structure import Node, Value
+from leantensor.graph.structure import node_of
+from leantensor.program.error_models import ErrorModel
+from leantensor.program.interpreter import Interpreter, run_node
+from leantensor.program.nodes import Node
+from leantensor.program.operator import Composite, Operator
+from leantensor.program.values import Value
 
 Values: TypeAlias = Mapping[str, Value]
 # The group's one result from the tensors that it reads, or None if it needs the original nodes.
@@ -49,4 +52,4 @@ def _merge(members: Sequence[Node]) -> Node:
     reads = dict.fromkeys(name for node in members for name in node.reads if name not in inner)
     op_type = f"Fused{last.op_type}"
     proto = helper.make_node(op_type, list(reads), last.outputs, domain="leantensor")
-    return Node.from_proto(proto, last.name)
+    return node_of(proto, last.name)

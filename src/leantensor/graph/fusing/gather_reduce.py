@@ -9,7 +9,7 @@ from leantensor.graph.fusing.bags import MODES, is_integers, is_table, reduce_ba
 from leantensor.graph.fusing.expressions import attributes_of
 from leantensor.graph.fusing.fused import Fusion, Values
 from leantensor.graph.fusing.wiring import Wiring
-from leantensor.graph.structure import Node
+from leantensor.program.nodes import Node
 
 
 def find_gather_reduce(reduce: Node, wiring: Wiring) -> Fusion | None:

@@ -16,7 +16,7 @@ from leantensor.graph.fusing.expressions import (
     holds,
     is_same,
 )
-from leantensor.graph.structure import Value
+from leantensor.program.values import Value
 
 
 @dataclass(frozen=True)

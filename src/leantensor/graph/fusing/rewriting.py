@@ -7,8 +7,9 @@ from leantensor.graph.fusing.fused import FusedOperator
 from leantensor.graph.fusing.gather_reduce import find_gather_reduce
 from leantensor.graph.fusing.torchscript_bags import find_torchscript_bags
 from leantensor.graph.fusing.wiring import Wiring
-from leantensor.graph.operators import Operator
-from leantensor.graph.structure import Graph, Node
+from leantensor.graph.structure import Graph
+from leantensor.program.nodes import Node
+from leantensor.program.operator import Operator
 
 _FINDERS_BY_LAST_OPERATOR = {
     "ReduceSum": find_gather_reduce,

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 
 from leantensor.graph.fusing.expressions import Lookup, is_same, trace_graph
-from leantensor.graph.structure import Graph, Node
+from leantensor.graph.structure import Graph
+from leantensor.program.nodes import Node
 
 
 class Wiring:

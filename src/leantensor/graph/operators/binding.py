@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import onnx
 
 from leantensor.graph.operators.attributes import attribute_value
-from leantensor.graph.operators.base import Operator, UnsupportedOperatorError
 from leantensor.graph.operators.fallback import FallbackOperator
 from leantensor.graph.operators.microsoft.domain import DOMAIN as MICROSOFT
 from leantensor.graph.operators.microsoft.domain import IN_DEFAULT_DOMAIN
@@ -33,6 +32,7 @@ from leantensor.graph.operators.standard import (  # noqa: F401  registers their
     shapes,
     spectra,
 )
+from leantensor.program.operator import Operator, UnsupportedOperatorError
 
 _GRAPH_TYPES = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 

@@ -8,15 +8,11 @@ import onnx
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, DType
 from leantensor.graph.operators.attributes import attribute_value
-from leantensor.graph.operators.base import (
-    Operator,
-    UnsupportedOperatorError,
-    as_value,
-    round_results,
-)
-from leantensor.graph.operators.dtypes import dtype_from_onnx, dtype_of, widen
-from leantensor.graph.operators.error_models import Arithmetic
 from leantensor.graph.operators.long_tail import error_model_of, prepare_for_reference
+from leantensor.graph.structure import numpy_dtype
+from leantensor.program.dtypes import dtype_of, widen
+from leantensor.program.error_models import Arithmetic
+from leantensor.program.operator import Operator, UnsupportedOperatorError, as_value, round_results
 
 
 class FallbackOperator(Operator):
@@ -84,7 +80,7 @@ class FallbackOperator(Operator):
                 self._schema, self._node, types, opset_imports=imports
             )
             return [
-                dtype_from_onnx(inferred[name].tensor_type.elem_type) if name else None
+                numpy_dtype(inferred[name].tensor_type.elem_type) if name else None
                 for name in self._node.output
             ]
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, KeyError):

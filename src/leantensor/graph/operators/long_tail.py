@@ -2,8 +2,9 @@
 
 import onnx
 
-from leantensor.graph.operators.base import UnsupportedOperatorError
-from leantensor.graph.operators.error_models import (
+from leantensor.graph.operators.registry import DEFINITIONS, qualified_name
+from leantensor.graph.operators.standard.spectra import rounded_angles
+from leantensor.program.error_models import (
     DISCRETE,
     MOVES,
     RANDOM,
@@ -13,8 +14,7 @@ from leantensor.graph.operators.error_models import (
     ErrorModel,
     longest_axis,
 )
-from leantensor.graph.operators.registry import DEFINITIONS, qualified_name
-from leantensor.graph.operators.standard.spectra import rounded_angles
+from leantensor.program.operator import UnsupportedOperatorError
 
 _DECLARED = {
     "CenterCropPad EyeLike MaxRoiPool MaxUnpool ReverseSequence StringConcat TensorScatter "

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, DType
-from leantensor.graph.operators.base import Operator, as_value, round_results
-from leantensor.graph.operators.dtypes import dtype_of, is_float, widen
-from leantensor.graph.operators.error_models import Arithmetic
 from leantensor.graph.operators.registry import Definition
+from leantensor.program.dtypes import dtype_of, is_float, widen
+from leantensor.program.error_models import Arithmetic
+from leantensor.program.operator import Operator, as_value, round_results
 
 
 class NativeOperator(Operator):

@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from leantensor.arrays.dtypes import DType
-from leantensor.graph.operators.error_models import Attributes, ErrorModel
+from leantensor.program.error_models import Attributes, ErrorModel
 
 NEWEST_OPSET = 29
 """A schema newer than this may mean something that our functions do not know about."""

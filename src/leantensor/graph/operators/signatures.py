@@ -11,8 +11,8 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from leantensor.graph.operators.base import UnsupportedOperatorError
-from leantensor.graph.operators.error_models import Attributes
+from leantensor.program.error_models import Attributes
+from leantensor.program.operator import UnsupportedOperatorError
 
 _NOT_ATTRIBUTES = ("work", "rounded", "output_count")
 

@@ -9,10 +9,9 @@ import onnx_ir as ir
 from leantensor.arrays.dtypes import DType, kind_of
 from leantensor.auditor.minimise import minimise
 from leantensor.graph.structure import Graph
-from leantensor.repairer.half import planning
-from leantensor.repairer.half.converting import Narrower, widened, with_masks_clamped
-from leantensor.repairer.half.planning import Planner
-from leantensor.repairer.half.ranking import harm_of_each
+from leantensor.repairer.half.conversion import Narrower, widened, with_masks_clamped
+from leantensor.repairer.half.harms import harm_of_each
+from leantensor.repairer.half.planner import BETWEEN, Planner, mask_value
 from leantensor.repairer.half.survey import Survey, survey_of
 from leantensor.repairer.report.data import Log, Trade
 from leantensor.repairer.storage import as_graph, size_of
@@ -75,7 +74,7 @@ def to_half(
         if name in kept and seen.is_plain and (name in reasons or seen.node.op_type != "Cast"):
             log.block_list.append(name)
             if name not in already:
-                log.record(f"kept in float32: {reasons.get(name, planning.BETWEEN)}", name)
+                log.record(f"kept in float32: {reasons.get(name, BETWEEN)}", name)
     return build(more)
 
 
@@ -145,7 +144,7 @@ def _clamp_and_plan(
         clamped, graph, planner, error, names = attempt(everything)
     if names:
         readers = (x.name for x in graph.nodes if not set(names).isdisjoint(x.reads))
-        log.record(f"its mask clamped to ±{planning.mask_value(dtype):.5g}", *readers)
+        log.record(f"its mask clamped to ±{mask_value(dtype):.5g}", *readers)
     return clamped, graph, planner, error
 
 

@@ -7,10 +7,12 @@ import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32, DType
 from leantensor.auditor.numerics.deviation import is_float
-from leantensor.auditor.subjects.interface import Step, Subject, Values
-from leantensor.auditor.subjects.walking import outputs_of
-from leantensor.graph.operators import ErrorModel
-from leantensor.graph.structure import Graph, Node, Value
+from leantensor.auditor.subject import Step, Subject
+from leantensor.auditor.walk import outputs_of
+from leantensor.graph.structure import Graph
+from leantensor.program.error_models import ErrorModel
+from leantensor.program.nodes import Node
+from leantensor.program.values import Value, Values
 from leantensor.repairer.trials import Trials
 
 _LARGER_INPUTS = 1.5

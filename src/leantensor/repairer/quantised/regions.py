@@ -15,14 +15,15 @@ from leantensor.auditor.checks.conversion.original import Original
 from leantensor.auditor.checks.conversion.pairing import pair_inputs, pair_outputs
 from leantensor.auditor.checks.conversion.twin_walk import Repair, TwinWalk
 from leantensor.auditor.numerics.deviation import cast_like, furthest, is_float, output_error
-from leantensor.auditor.subjects.interface import Step
-from leantensor.auditor.subjects.walking import Walk, outputs_of, upstream
-from leantensor.graph.errors import BackendError, ModelError
-from leantensor.graph.operators import Arithmetic
+from leantensor.auditor.subject import Step
+from leantensor.auditor.walk import Walk, outputs_of, upstream
 from leantensor.graph.pieces import cut
-from leantensor.graph.structure import Graph, Value
-from leantensor.repairer.editing import Editor, InapplicableError, require
-from leantensor.repairer.quantised.grafting import Graft
+from leantensor.graph.structure import Graph
+from leantensor.program.error_models import Arithmetic
+from leantensor.program.errors import BackendError, ModelError
+from leantensor.program.values import Value
+from leantensor.repairer.editor import Editor, InapplicableError, require
+from leantensor.repairer.quantised.graft import Graft
 from leantensor.repairer.quantised.remedies import FULL_SPAN, REMEDIES, Site
 from leantensor.repairer.storage import as_graph, from_graph
 from leantensor.repairer.trials import Trials
@@ -190,7 +191,7 @@ class Surveyor:
         if len(found) != 1:
             return None, False
         name = found[0].inputs[slot]
-        is_transposed = any(x.name == "transB" and x.i for x in found[0].proto.attribute)
+        is_transposed = any(x.name == "transB" and x.i for x in found[0].payload.attribute)
         # One array for each weight, so that regions that share it share its new levels too.
         return self.made.setdefault(name, original.value(name)), is_transposed
 

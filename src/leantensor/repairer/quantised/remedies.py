@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from leantensor.arrays.dtypes import FLOAT32, Array
-from leantensor.repairer.editing import (
+from leantensor.repairer.editor import (
     Editor,
     InapplicableError,
     constant_of,
@@ -21,7 +21,7 @@ from leantensor.repairer.editing import (
     require,
     setting,
 )
-from leantensor.repairer.quantised import rounding
+from leantensor.repairer.quantised.levels import by_block, by_channel, covering
 
 FULL_SPAN, REDUCED_SPAN = 127, 63
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
@@ -57,7 +57,7 @@ class Site:
         span = min(most, REDUCED_SPAN if is_reduced else FULL_SPAN)
         key = (id(self.weight), weight.shape, axis, dtype, span)
         if key not in self.made:
-            self.made[key] = rounding.by_channel(weight, axis, dtype, span)
+            self.made[key] = by_channel(weight, axis, dtype, span)
         levels, scales, zero = self.made[key]
         return levels, scales, zero
 
@@ -147,7 +147,7 @@ def per_row_table(site: Site, editor: Editor, most: int) -> None:
     require(table.ndim > 1)
     key = (id(table), "rows")
     if key not in site.made:
-        stored, steps, _ = rounding.by_channel(table, 0, _BYTES[0], FULL_SPAN)
+        stored, steps, _ = by_channel(table, 0, _BYTES[0], FULL_SPAN)
         site.made[key] = stored, steps.reshape(-1, *[1] * (table.ndim - 1)).astype(table.dtype)
     name, target = given(node.inputs[0]).name, editor.tensor(site.target)
     b = editor.before(given(target.producer()))
@@ -187,7 +187,7 @@ def float_activations(site: Site, editor: Editor, most: int) -> None:
     require(product.is_dynamic and editor.model.opset_imports[""] >= 13)
     axis, key = (weight.ndim - 1) * is_matrix, (id(site.weight), weight.shape, "alone")
     if key not in site.made:
-        site.made[key] = rounding.by_channel(weight, axis, _BYTES[0], FULL_SPAN)[:2]
+        site.made[key] = by_channel(weight, axis, _BYTES[0], FULL_SPAN)[:2]
     name, b = given(node.inputs[1]).name, editor.before(product.rescale)
     levels, scales = (
         editor.weight(f"{name}_{suffix}", array)
@@ -217,7 +217,7 @@ def recalibrated(site: Site, editor: Editor, most: int) -> None:
         low, high = max(2 * low, least), min(2 * high, largest)
     else:
         low, high = min(low, least), max(high, largest)
-    scale, new_zero = rounding.covering(low, high, zero.dtype)
+    scale, new_zero = covering(low, high, zero.dtype)
     if zero.dtype.kind == "i" and not zero.item():  # Some runtimes take only symmetric scales.
         scale, new_zero = max(high, -low) / limits.max or scale, 0
     arrays = np.full(old.shape, scale, old.dtype), np.full(zero.shape, new_zero, zero.dtype)
@@ -235,7 +235,7 @@ def _reblock(bits: int | None, most_block: int | None) -> Callable[[Site, Editor
         require(site.matrix.shape == (setting(node, "K"), setting(node, "N")))
         key = (id(site.weight), site.is_transposed, *new)
         if key not in site.made:
-            levels, scales, zeros = rounding.by_block(site.matrix, *new)
+            levels, scales, zeros = by_block(site.matrix, *new)
             site.made[key] = levels, scales.astype(given(constant_of(node.inputs[2])).dtype), zeros
         for slot, array in enumerate(site.made[key], start=1):
             _swap(editor, node, slot, array, f"{new[0]}_bits")

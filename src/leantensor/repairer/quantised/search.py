@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from leantensor.graph.structure import Graph
-from leantensor.repairer.editing import Editor, InapplicableError
+from leantensor.repairer.editor import Editor, InapplicableError
 from leantensor.repairer.quantised.regions import RESTORED, Option, Region, Surveyor, extents_of
 from leantensor.repairer.quantised.remedies import FULL_SPAN, REDUCED_SPAN, align_biases
 from leantensor.repairer.report.data import Log, Trade

@@ -14,11 +14,11 @@ from onnx import FunctionProto, defs, helper
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, kind_of
 from leantensor.auditor.numerics.deviation import is_float
-from leantensor.auditor.subjects.interface import Step
+from leantensor.auditor.subject import Step
 from leantensor.graph.encoding import onnx_type_of
 from leantensor.graph.functions import inline_functions
-from leantensor.graph.structure import Dim
-from leantensor.repairer.editing import (
+from leantensor.program.values import Dim
+from leantensor.repairer.editor import (
     Builder,
     Editor,
     constant_of,

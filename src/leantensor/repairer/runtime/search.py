@@ -9,24 +9,25 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from leantensor.auditor.api import audit
 from leantensor.auditor.numerics.deviation import furthest, is_float, output_error, roundoff
 from leantensor.auditor.report.audit_report import AuditReport
 from leantensor.auditor.report.data import Culprit
 from leantensor.auditor.report.evidence import Evidence
-from leantensor.auditor.subjects.interface import Step, Values
-from leantensor.auditor.subjects.onnx_model import OnnxSubject
-from leantensor.auditor.subjects.reference import Reference
-from leantensor.auditor.subjects.walking import Walk, outputs_of
+from leantensor.auditor.subject import Step
+from leantensor.auditor.walk import Walk, outputs_of
 from leantensor.backends.registry import BUILT_IN
-from leantensor.backends.resolving import choose
-from leantensor.backends.runner import BackendFunction, Runner, count_bytes
+from leantensor.backends.resolution import choose
+from leantensor.backends.runner import BackendFunction, Runner
 from leantensor.backends.specs import format_spec, name_in
-from leantensor.graph.errors import BackendError, ModelError
-from leantensor.graph.inferring import infer_types
-from leantensor.graph.serializing import to_proto, with_outputs
-from leantensor.graph.structure import Graph, TensorSpec
-from leantensor.repairer.editing import Editor, InapplicableError, given
+from leantensor.formats.onnx.api import audit
+from leantensor.formats.onnx.reference import Reference
+from leantensor.formats.onnx.subject import OnnxSubject
+from leantensor.graph.inferred_types import infer_types
+from leantensor.graph.protos import to_proto, with_outputs
+from leantensor.graph.structure import Graph
+from leantensor.program.errors import BackendError, ModelError
+from leantensor.program.values import TensorSpec, Values, count_bytes
+from leantensor.repairer.editor import Editor, InapplicableError, given
 from leantensor.repairer.report.data import Log
 from leantensor.repairer.runtime.remedies import BARRIERS, REMEDIES, Barrier, Remedy, Site
 from leantensor.repairer.storage import as_graph, from_graph

@@ -3,10 +3,10 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from leantensor.auditor.numerics.judging import judge
-from leantensor.auditor.subjects.interface import Step
-from leantensor.graph.operators import Call
-from leantensor.graph.structure import Node
+from leantensor.auditor.numerics.judgement import judge
+from leantensor.auditor.subject import Step
+from leantensor.graph.structure import node_of
+from leantensor.program.error_models import Call
 from tests.graph.operators.nodes import MICROSOFT, bound, make_node, normal, ours, runtime
 
 SIZES = st.integers(1, 4)
@@ -61,7 +61,7 @@ def check(op_type, inputs, unfused, *, on_runtime=True, within=1e-11, **attribut
 
 def judged(operator, inputs, got):
     """What an audit makes of these results."""
-    node = Node.from_proto(make_node(operator.op_type, inputs, len(got)), "node")
+    node = node_of(make_node(operator.op_type, inputs, len(got)), "node")
     step = Step(node, operator, list(inputs), frozenset())
     step.settle(operator.run_exact(inputs))
     return judge(step, list(got))

@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leantensor.graph.operators import Call
 from leantensor.graph.operators.microsoft import attending
+from leantensor.program.error_models import Call
 from tests.graph.operators.microsoft.checking import (
     BYTES,
     FLAGS,

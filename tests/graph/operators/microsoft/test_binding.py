@@ -6,9 +6,10 @@ import onnx
 import pytest
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 
-from leantensor.graph.operators import UnsupportedOperatorError, bind
+from leantensor.graph.operators import bind
 from leantensor.graph.operators.attributes import attribute_value
 from leantensor.graph.operators.registry import DEFINITIONS
+from leantensor.program.operator import UnsupportedOperatorError
 from tests.graph.operators.microsoft.checking import fused
 from tests.graph.operators.nodes import MICROSOFT, make_node, normal
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnxruntime.capi._pybind_state import quantize_matmul_bnb4
 
-from leantensor.graph.operators.manner import Manner, computing
 from leantensor.graph.operators.standard import matrices
+from leantensor.program.manner import Manner, computing
 from tests.graph.operators.microsoft.checking import (
     BYTES,
     FLAGS,

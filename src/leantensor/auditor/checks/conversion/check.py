@@ -24,10 +24,10 @@ from leantensor.auditor.numerics.deviation import output_error
 from leantensor.auditor.numerics.headroom import Headroom
 from leantensor.auditor.numerics.limits import LARGE_ERROR
 from leantensor.auditor.report.data import Culprit, Loss
-from leantensor.auditor.subjects.interface import Step, Subject, Values
-from leantensor.auditor.subjects.walking import downstream, outputs_of, upstream
-from leantensor.graph.operators.dtypes import widen
-from leantensor.graph.structure import describe_value
+from leantensor.auditor.subject import Step, Subject
+from leantensor.auditor.walk import downstream, outputs_of, upstream
+from leantensor.program.dtypes import widen
+from leantensor.program.values import Values, describe_value
 
 _MOST_SUSPECTS = 10  # each costs one more run of the model
 _MOST_WALKS = 32

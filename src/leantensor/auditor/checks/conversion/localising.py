@@ -11,9 +11,9 @@ from leantensor.auditor.checks.conversion.original import Original
 from leantensor.auditor.checks.conversion.pairing import Names
 from leantensor.auditor.checks.conversion.regions import Region
 from leantensor.auditor.numerics.deviation import cast_like, is_float
-from leantensor.auditor.subjects.interface import Step
-from leantensor.auditor.subjects.walking import Walk, downstream, upstream
-from leantensor.graph.structure import Node
+from leantensor.auditor.subject import Step
+from leantensor.auditor.walk import Walk, downstream, upstream
+from leantensor.program.nodes import Node
 
 _MOST_TENSORS = 32  # the fault is where matching stopped, so near the region's start
 _MOST_CANDIDATES = 6

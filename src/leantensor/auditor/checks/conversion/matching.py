@@ -8,8 +8,8 @@ from leantensor.auditor.checks.conversion.original import Original, sketch_of
 from leantensor.auditor.checks.conversion.pairing import Names
 from leantensor.auditor.checks.conversion.regions import Region
 from leantensor.auditor.numerics.deviation import is_float
-from leantensor.auditor.subjects.interface import Step
-from leantensor.graph.structure import Value
+from leantensor.auditor.subject import Step
+from leantensor.program.values import Value
 
 _MOST_CANDIDATES = 3
 _FEW_DISTINCT = 4

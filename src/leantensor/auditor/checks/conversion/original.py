@@ -7,10 +7,11 @@ import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, Array, kind_of
 from leantensor.auditor.numerics.deviation import is_float, is_half, sample_places
-from leantensor.auditor.numerics.perturbing import has_nan
-from leantensor.auditor.subjects.interface import Results, Step, Subject
-from leantensor.auditor.subjects.walking import Recall, Walk
-from leantensor.graph.structure import Node, Value
+from leantensor.auditor.numerics.noise import has_nan
+from leantensor.auditor.subject import Results, Step, Subject
+from leantensor.auditor.walk import Recall, Walk
+from leantensor.program.nodes import Node
+from leantensor.program.values import Value
 
 _SKETCH = 128
 _LARGEST = 1e4  # converters clamp masks to this or more, and all of them mean the same

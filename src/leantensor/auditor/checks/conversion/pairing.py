@@ -2,17 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
-import numpy as np
-
-from leantensor.arrays.dtypes import kind_of
 from leantensor.auditor.checks.conversion.original import Original
-from leantensor.auditor.numerics.deviation import furthest, is_float
-from leantensor.auditor.subjects.interface import Subject, Values
-from leantensor.graph.inputs import check_inputs, input_specs
-from leantensor.graph.operators import Arithmetic
-from leantensor.graph.structure import Graph, Node, TensorSpec, Value
+from leantensor.auditor.numerics.deviation import furthest
+from leantensor.auditor.subject import Subject
+from leantensor.feeds.checks import input_specs
+from leantensor.graph.structure import Graph
+from leantensor.program.error_models import Arithmetic
+from leantensor.program.nodes import Node
+from leantensor.program.values import Values
 
 
 def pair_inputs(copy: Graph, original: Graph) -> dict[str, str]:
@@ -40,30 +38,6 @@ def pair_outputs(ours: Sequence[str], got: Values, original: Original) -> dict[s
         if a not in pairs and b not in pairs.values():
             pairs[a] = b
     return pairs
-
-
-def with_wider_inputs(copy: Graph, original: Graph) -> Graph:
-    """The copy, accepting floats as wide as the original does. For checking inputs only."""
-    pairs, theirs = pair_inputs(copy, original), input_specs(original)
-
-    def widen(spec: TensorSpec) -> TensorSpec:
-        dtype = theirs[pairs[spec.name]].dtype if spec.name in pairs else None
-        if dtype is None or spec.dtype is None or dtype.itemsize <= spec.dtype.itemsize:
-            return spec
-        both_floats = kind_of(dtype) == kind_of(spec.dtype) == "float"
-        return replace(spec, dtype=dtype) if both_floats else spec
-
-    return replace(copy, inputs=tuple(map(widen, copy.inputs)))
-
-
-def feeds_for(graph: Graph, feeds: Mapping[str, Value]) -> dict[str, Value]:
-    """The same inputs in this model's own declared types."""
-    rounded = dict(feeds)
-    for name, spec in input_specs(graph).items():
-        if is_float(feeds.get(name)) and spec.dtype is not None and kind_of(spec.dtype) == "float":
-            with np.errstate(all="ignore"):
-                rounded[name] = feeds[name].astype(spec.dtype, copy=False)
-    return check_inputs(graph, rounded)
 
 
 class Names:

@@ -15,12 +15,13 @@ from leantensor.auditor.numerics.deviation import (
     roundoff,
 )
 from leantensor.auditor.numerics.envelope import Leeway, judge_outputs
-from leantensor.auditor.numerics.perturbing import is_quantised, rerun
-from leantensor.auditor.subjects.interface import Step, Subject
-from leantensor.auditor.subjects.walking import Walk
-from leantensor.graph.operators import Arithmetic
-from leantensor.graph.operators.manner import Manner
-from leantensor.graph.structure import Node, Value
+from leantensor.auditor.numerics.noise import is_quantised, rerun
+from leantensor.auditor.subject import Step, Subject
+from leantensor.auditor.walk import Walk
+from leantensor.program.error_models import Arithmetic
+from leantensor.program.manner import Manner
+from leantensor.program.nodes import Node
+from leantensor.program.values import Value
 
 # Converters clamp constants to 1e4 or to 65504, and a model may then scale a mask down.
 _LEAST_CLAMPED, _LEAST_LEFT, _MASK = 1e4, 1e3, -1e9

@@ -8,11 +8,11 @@ import numpy as np
 from leantensor.auditor.checks.conversion.original import Original
 from leantensor.auditor.checks.conversion.regions import Region
 from leantensor.auditor.numerics.deviation import cast_like, furthest
-from leantensor.auditor.numerics.perturbing import is_quantised, rerun
-from leantensor.auditor.subjects.interface import Step
-from leantensor.auditor.subjects.walking import outputs_of
-from leantensor.graph.operators import Arithmetic
-from leantensor.graph.operators.manner import Manner
+from leantensor.auditor.numerics.noise import is_quantised, rerun
+from leantensor.auditor.subject import Step
+from leantensor.auditor.walk import outputs_of
+from leantensor.program.error_models import Arithmetic
+from leantensor.program.manner import Manner
 
 
 def emptied(region: Region, entries: Mapping[str, str]) -> Region:

@@ -30,10 +30,10 @@ from leantensor.auditor.numerics.deviation import (
     underflow,
 )
 from leantensor.auditor.numerics.headroom import Headroom
-from leantensor.auditor.subjects.interface import Step, Subject, describe_shapes
-from leantensor.auditor.subjects.walking import Walk
-from leantensor.graph.interpreter import last_uses
-from leantensor.graph.structure import Value
+from leantensor.auditor.subject import Step, Subject, describe_shapes
+from leantensor.auditor.walk import Walk
+from leantensor.program.interpreter import last_uses
+from leantensor.program.values import Value
 
 _WEIGHT_ROUNDINGS = 8
 

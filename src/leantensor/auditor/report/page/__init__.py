@@ -1,5 +1,5 @@
 """An audit's report as one self-contained web page."""
 
-from leantensor.auditor.report.page.rendering import render_notebook, render_page
+from leantensor.auditor.report.page.template import render_notebook, render_page
 
 __all__ = ["render_notebook", "render_page"]

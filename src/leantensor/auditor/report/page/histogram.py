@@ -9,7 +9,7 @@ import numpy as np
 from leantensor.arrays.dtypes import Array, kind_of
 from leantensor.auditor.numerics.deviation import distance, tensor_pairs
 from leantensor.auditor.report.evidence import Evidence
-from leantensor.graph.structure import describe_value
+from leantensor.program.values import describe_value
 
 _CHUNK = 2**16
 _MOST_BINS = 9

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from leantensor.arrays.dtypes import Array
-from leantensor.graph.operators.error_models import ARITHMETIC, NEAR_ONE
 from leantensor.graph.operators.microsoft.domain import microsoft
 from leantensor.graph.operators.standard import activations
+from leantensor.program.error_models import ARITHMETIC, NEAR_ONE
 
 _GELU = NEAR_ONE.but(float32_constants=True)
 

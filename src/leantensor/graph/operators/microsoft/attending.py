@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from leantensor.arrays.dtypes import Array
-from leantensor.graph.operators.manner import product, total
+from leantensor.program.manner import product, total
 
 BLOCK_ELEMENTS = 1 << 20
 """The size aimed at for a block of scores; one query's are the least."""

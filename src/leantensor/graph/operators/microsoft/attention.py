@@ -6,15 +6,15 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from leantensor.arrays.dtypes import Array, DType
-from leantensor.graph.operators.base import UnsupportedOperatorError
-from leantensor.graph.operators.dtypes import widen
-from leantensor.graph.operators.error_models import Call, ErrorModel, summing
 from leantensor.graph.operators.microsoft.activations import biased
 from leantensor.graph.operators.microsoft.attending import attend
 from leantensor.graph.operators.microsoft.domain import microsoft
 from leantensor.graph.operators.microsoft.integer_products import matmul_integer_to_float
 from leantensor.graph.operators.microsoft.layouts import join_heads, split_heads
 from leantensor.graph.operators.standard.matrices import matmul
+from leantensor.program.dtypes import widen
+from leantensor.program.error_models import Call, ErrorModel, summing
+from leantensor.program.operator import UnsupportedOperatorError
 
 _MASK_FILTER = -10_000.0
 

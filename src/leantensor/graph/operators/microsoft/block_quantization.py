@@ -9,11 +9,11 @@ import numpy as np
 from leantensor.arrays.axes import normalize_axis_index
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType
 from leantensor.graph.operators.axes import along
-from leantensor.graph.operators.dtypes import is_float, widen
-from leantensor.graph.operators.error_models import ARITHMETIC, Attributes, Call, ErrorModel
 from leantensor.graph.operators.microsoft.activations import biased
 from leantensor.graph.operators.microsoft.domain import microsoft
 from leantensor.graph.operators.standard.matrices import PRODUCT, multiply_by_blocks
+from leantensor.program.dtypes import is_float, widen
+from leantensor.program.error_models import ARITHMETIC, Attributes, Call, ErrorModel
 
 _INT8_ACTIVATIONS = 4  # the accuracy level that allows them
 _RUINOUS = 0.05  # of a row: ten times the ordinary cost, and half that of 4-bit weights

@@ -6,13 +6,13 @@ from typing import Any, Literal
 import numpy as np
 
 from leantensor.arrays.dtypes import Array, DType
-from leantensor.graph.operators.base import UnsupportedOperatorError
-from leantensor.graph.operators.dtypes import widen
-from leantensor.graph.operators.error_models import Call, summing
 from leantensor.graph.operators.microsoft.attending import attend
 from leantensor.graph.operators.microsoft.domain import microsoft
 from leantensor.graph.operators.microsoft.layouts import join_heads, split_heads
 from leantensor.graph.operators.microsoft.rotary import rotate
+from leantensor.program.dtypes import widen
+from leantensor.program.error_models import Call, summing
+from leantensor.program.operator import UnsupportedOperatorError
 
 _LAST_POSITIONS, _NEW_COUNTS = 5, 16
 

@@ -6,9 +6,6 @@ from typing import Any
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, Array, DType
-from leantensor.graph.operators.dtypes import round_to, widen
-from leantensor.graph.operators.error_models import ARITHMETIC, QUANTIZES
-from leantensor.graph.operators.manner import to_steps
 from leantensor.graph.operators.microsoft.activations import biased
 from leantensor.graph.operators.microsoft.domain import microsoft
 from leantensor.graph.operators.standard.quantization import (
@@ -17,6 +14,9 @@ from leantensor.graph.operators.standard.quantization import (
     matmul_integer,
 )
 from leantensor.graph.operators.standard.recurrent import RECURRENT, lstm
+from leantensor.program.dtypes import round_to, widen
+from leantensor.program.error_models import ARITHMETIC, QUANTIZES
+from leantensor.program.manner import to_steps
 
 
 @microsoft(

@@ -6,9 +6,6 @@ from typing import Any, Literal
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32, Array, DType
-from leantensor.graph.operators.dtypes import dtype_from_onnx, widen
-from leantensor.graph.operators.error_models import Attributes, Call, normalising
-from leantensor.graph.operators.manner import total
 from leantensor.graph.operators.microsoft.activations import biased
 from leantensor.graph.operators.microsoft.domain import microsoft
 from leantensor.graph.operators.microsoft.layouts import with_channels_first
@@ -16,6 +13,10 @@ from leantensor.graph.operators.standard import normalization
 from leantensor.graph.operators.standard.activations import swish
 from leantensor.graph.operators.standard.indexing import gather
 from leantensor.graph.operators.standard.quantization import dequantize_linear
+from leantensor.graph.structure import numpy_dtype
+from leantensor.program.dtypes import widen
+from leantensor.program.error_models import Attributes, Call, normalising
+from leantensor.program.manner import total
 
 _EPSILON = float(np.float32(1e-5))
 _FUSED_EPSILON = float(np.float32(1e-12))
@@ -30,7 +31,7 @@ _NORMALISES = normalising(_row_length)
 
 
 def _layer_types(inputs: Sequence[Any], attributes: Attributes) -> list[DType]:
-    return [inputs[1].dtype, *[dtype_from_onnx(attributes["stash_type"])] * 2]
+    return [inputs[1].dtype, *[numpy_dtype(attributes["stash_type"])] * 2]
 
 
 @microsoft("LayerNormalization", _NORMALISES, result_types=_layer_types)

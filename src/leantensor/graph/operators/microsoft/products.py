@@ -7,14 +7,14 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from leantensor.arrays.dtypes import Array, DType
-from leantensor.graph.operators.dtypes import widen
-from leantensor.graph.operators.error_models import Attributes, Call, ErrorModel, summing
 from leantensor.graph.operators.microsoft.activations import fast_gelu
 from leantensor.graph.operators.microsoft.domain import microsoft
 from leantensor.graph.operators.registry import Declaration
 from leantensor.graph.operators.standard import activations
 from leantensor.graph.operators.standard.convolution import conv
 from leantensor.graph.operators.standard.matrices import PRODUCT, gemm, matmul
+from leantensor.program.dtypes import widen
+from leantensor.program.error_models import Attributes, Call, ErrorModel, summing
 
 # Each takes its parameters in the order in which a fused node lists them.
 _ACTIVATIONS: dict[str, Callable[..., Array]] = {

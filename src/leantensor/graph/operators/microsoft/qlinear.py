@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, Array, DType
-from leantensor.graph.operators.error_models import ARITHMETIC, MOVES, QUANTIZES
-from leantensor.graph.operators.manner import leaning, to_steps
 from leantensor.graph.operators.microsoft.domain import microsoft
 from leantensor.graph.operators.microsoft.layouts import with_channels_first
 from leantensor.graph.operators.standard import activations, pooling, quantization
+from leantensor.program.error_models import ARITHMETIC, MOVES, QUANTIZES
+from leantensor.program.manner import leaning, to_steps
 
 _UNARY = QUANTIZES.but(levels=(0,))
 _BINARY = QUANTIZES.but(levels=(0, 3))

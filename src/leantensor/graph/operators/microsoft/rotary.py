@@ -5,11 +5,11 @@ from typing import Literal
 import numpy as np
 
 from leantensor.arrays.dtypes import Array, DType
-from leantensor.graph.operators.base import UnsupportedOperatorError
-from leantensor.graph.operators.dtypes import widen
-from leantensor.graph.operators.error_models import ARITHMETIC
 from leantensor.graph.operators.microsoft.domain import microsoft
 from leantensor.graph.operators.microsoft.layouts import join_heads, split_heads
+from leantensor.program.dtypes import widen
+from leantensor.program.error_models import ARITHMETIC
+from leantensor.program.operator import UnsupportedOperatorError
 
 
 def rotate(x: Array, positions: Array, cosines: Array, sines: Array, interleaved: int) -> Array:

@@ -9,22 +9,12 @@ import numpy as np
 from leantensor.arrays.axes import normalize_axis_index
 from leantensor.arrays.dtypes import FLOAT32, Array, DType
 from leantensor.graph.operators.attributes import choose
-from leantensor.graph.operators.dtypes import widen
-from leantensor.graph.operators.error_models import (
-    ARITHMETIC,
-    DISCRETE,
-    MOVES,
-    NEAR_ONE,
-    Call,
-    normalising,
-)
-from leantensor.graph.operators.manner import (
-    sums_plainly,
-    total,
-)
 from leantensor.graph.operators.registry import operator
 from leantensor.kernels.cpu import error_function
 from leantensor.kernels.cpu.row_softmax import row_softmax
+from leantensor.program.dtypes import widen
+from leantensor.program.error_models import ARITHMETIC, DISCRETE, MOVES, NEAR_ONE, Call, normalising
+from leantensor.program.manner import sums_plainly, total
 
 
 @operator("Relu", MOVES)

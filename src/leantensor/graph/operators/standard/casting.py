@@ -5,18 +5,10 @@ import numpy as np
 import onnx
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType, kind_of
-from leantensor.graph.operators.dtypes import (
-    dtype_from_onnx,
-    is_float,
-    round_to,
-    value_range,
-    widen,
-)
-from leantensor.graph.operators.error_models import (
-    DISCRETE,
-    Call,
-)
 from leantensor.graph.operators.registry import operator
+from leantensor.graph.structure import numpy_dtype
+from leantensor.program.dtypes import is_float, round_to, value_range, widen
+from leantensor.program.error_models import DISCRETE, Call
 
 
 def _out_of_range(call: Call) -> Array | None:
@@ -33,7 +25,7 @@ _CASTS = DISCRETE.but(converts=True, undefined=_out_of_range)
 
 @operator("Cast", _CASTS, since=6)
 def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
-    return convert(x, dtype_from_onnx(to), saturate=saturate, round_mode=round_mode)
+    return convert(x, numpy_dtype(to), saturate=saturate, round_mode=round_mode)
 
 
 @operator("CastLike", _CASTS)

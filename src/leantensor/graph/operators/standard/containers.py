@@ -6,12 +6,9 @@ import numpy as np
 
 from leantensor.arrays.dtypes import Array
 from leantensor.graph.operators.axes import ints
-from leantensor.graph.operators.error_models import (
-    DISCRETE,
-    MOVES,
-)
 from leantensor.graph.operators.registry import operator
 from leantensor.graph.operators.standard.shapes import split_by_sizes
+from leantensor.program.error_models import DISCRETE, MOVES
 
 
 def _position(position: Array, length: int, last: int) -> int:

@@ -7,14 +7,6 @@ import numpy as np
 
 from leantensor.arrays.dtypes import Array, DType
 from leantensor.graph.operators.axes import spread
-from leantensor.graph.operators.dtypes import widen
-from leantensor.graph.operators.error_models import (
-    Call,
-    summing,
-)
-from leantensor.graph.operators.manner import (
-    product,
-)
 from leantensor.graph.operators.registry import operator
 from leantensor.graph.operators.standard.windows import (
     WindowAxis,
@@ -24,6 +16,9 @@ from leantensor.graph.operators.standard.windows import (
     taps,
     window_axes,
 )
+from leantensor.program.dtypes import widen
+from leantensor.program.error_models import Call, summing
+from leantensor.program.manner import product
 
 BLOCK_ELEMENTS = 1 << 20
 """The size aimed at for a block of unfolded windows; one row of the output is the least."""

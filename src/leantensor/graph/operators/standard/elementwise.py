@@ -9,8 +9,9 @@ import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, Array
 from leantensor.graph.operators.attributes import choose
-from leantensor.graph.operators.dtypes import is_float, round_to, value_range
-from leantensor.graph.operators.error_models import (
+from leantensor.graph.operators.registry import operator
+from leantensor.program.dtypes import is_float, round_to, value_range
+from leantensor.program.error_models import (
     APPROXIMATES,
     ARITHMETIC,
     DISCRETE,
@@ -19,7 +20,6 @@ from leantensor.graph.operators.error_models import (
     Call,
     ErrorModel,
 )
-from leantensor.graph.operators.registry import operator
 
 _BASIC = ARITHMETIC.but(correctly_rounded=True)
 _UFUNCS: dict[ErrorModel, dict[str, np.ufunc]] = {

@@ -8,15 +8,11 @@ import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, Array
 from leantensor.graph.operators.axes import ints
-from leantensor.graph.operators.dtypes import dtype_from_onnx, is_float, round_to
-from leantensor.graph.operators.error_models import (
-    MOVES,
-    RANDOM,
-    Call,
-    summing,
-)
-from leantensor.graph.operators.manner import as_terms, sums_plainly
 from leantensor.graph.operators.registry import operator
+from leantensor.graph.structure import numpy_dtype
+from leantensor.program.dtypes import is_float, round_to
+from leantensor.program.error_models import MOVES, RANDOM, Call, summing
+from leantensor.program.manner import as_terms, sums_plainly
 
 
 def _any_empty_form(call: Call, got: Sequence[Any]) -> Sequence[Any]:
@@ -105,7 +101,7 @@ def multinomial(logits: Array, *, dtype: int, sample_size: int, seed: float | No
     # The largest of the logits plus Gumbel noise is distributed as their softmax.
     state = _random_state(seed)
     wide = logits.astype(FLOAT64)
-    result = np.empty((len(logits), sample_size), dtype_from_onnx(dtype))
+    result = np.empty((len(logits), sample_size), numpy_dtype(dtype))
     for sample in range(sample_size):
         result[:, sample] = (wide + state.gumbel(size=logits.shape)).argmax(1)
     return result

@@ -8,14 +8,10 @@ import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array
 from leantensor.graph.operators.attributes import choose
-from leantensor.graph.operators.dtypes import is_float, widen, zero
-from leantensor.graph.operators.error_models import (
-    DISCRETE,
-    Attributes,
-    ErrorModel,
-)
 from leantensor.graph.operators.registry import operator
 from leantensor.graph.operators.standard.interpolation import cubic_weight, linear_weight
+from leantensor.program.dtypes import is_float, widen, zero
+from leantensor.program.error_models import DISCRETE, Attributes, ErrorModel
 
 
 class _Tap(NamedTuple):

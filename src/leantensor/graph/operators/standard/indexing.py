@@ -9,19 +9,10 @@ from leantensor.arrays.axes import normalize_axis_index
 from leantensor.arrays.dtypes import Array
 from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.axes import along, spread
-from leantensor.graph.operators.dtypes import is_float, zero
-from leantensor.graph.operators.error_models import (
-    DISCRETE,
-    MOVES,
-    Attributes,
-    Call,
-    ErrorModel,
-    summing,
-)
-from leantensor.graph.operators.manner import (
-    as_terms,
-)
 from leantensor.graph.operators.registry import Declaration, operator
+from leantensor.program.dtypes import is_float, zero
+from leantensor.program.error_models import DISCRETE, MOVES, Attributes, Call, ErrorModel, summing
+from leantensor.program.manner import as_terms
 
 
 @operator("Gather", MOVES)

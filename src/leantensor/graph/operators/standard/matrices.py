@@ -7,17 +7,10 @@ from typing import Any
 import numpy as np
 
 from leantensor.arrays.dtypes import Array, DType
-from leantensor.graph.operators.dtypes import widen
-from leantensor.graph.operators.error_models import (
-    Call,
-    summing,
-)
-from leantensor.graph.operators.manner import (
-    product,
-    sums_plainly,
-    total,
-)
 from leantensor.graph.operators.registry import operator
+from leantensor.program.dtypes import widen
+from leantensor.program.error_models import Call, summing
+from leantensor.program.manner import product, sums_plainly, total
 
 BLOCK_ELEMENTS = 1 << 20
 """The size of a converted block of weights."""

@@ -10,19 +10,10 @@ from onnx import TensorProto
 from leantensor.arrays.axes import normalize_axis_index
 from leantensor.arrays.dtypes import Array, DType
 from leantensor.graph.operators.axes import spread
-from leantensor.graph.operators.dtypes import dtype_from_onnx
-from leantensor.graph.operators.error_models import (
-    Attributes,
-    Call,
-    Count,
-    ErrorModel,
-    normalising,
-)
-from leantensor.graph.operators.manner import (
-    sums_plainly,
-    total,
-)
 from leantensor.graph.operators.registry import Declaration, operator
+from leantensor.graph.structure import numpy_dtype
+from leantensor.program.error_models import Attributes, Call, Count, ErrorModel, normalising
+from leantensor.program.manner import sums_plainly, total
 
 
 def _mean(x: Array, axes: tuple[int, ...]) -> Array:
@@ -58,7 +49,7 @@ def _standardize(x: Array, axis: int, epsilon: float) -> tuple[Array, Array, Arr
 
 
 def _layer_types(inputs: Sequence[Any], attributes: Attributes) -> list[DType]:
-    return [inputs[0].dtype, *[dtype_from_onnx(attributes["stash_type"])] * 2]
+    return [inputs[0].dtype, *[numpy_dtype(attributes["stash_type"])] * 2]
 
 
 def _trailing_length(call: Call) -> float:

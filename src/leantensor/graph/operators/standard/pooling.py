@@ -8,20 +8,12 @@ import numpy as np
 
 from leantensor.arrays.dtypes import Array
 from leantensor.graph.operators.axes import spread
-from leantensor.graph.operators.dtypes import value_range
-from leantensor.graph.operators.error_models import (
-    MOVES,
-    Call,
-    reduced_terms,
-    summing,
-)
-from leantensor.graph.operators.manner import (
-    as_terms,
-    total,
-)
 from leantensor.graph.operators.registry import operator
 from leantensor.graph.operators.standard.reductions import reduce_max
 from leantensor.graph.operators.standard.windows import WindowAxis, taps, window_axes
+from leantensor.program.dtypes import value_range
+from leantensor.program.error_models import MOVES, Call, reduced_terms, summing
+from leantensor.program.manner import as_terms, total
 
 
 def _pool(x: Array, axes: Sequence[WindowAxis], combine: np.ufunc, initial: Any) -> Array:

@@ -7,26 +7,14 @@ import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType
 from leantensor.graph.operators.axes import spread
-from leantensor.graph.operators.dtypes import (
-    dtype_from_onnx,
-    is_float,
-    round_to,
-    widen,
-)
-from leantensor.graph.operators.error_models import (
-    ARITHMETIC,
-    DISCRETE,
-    QUANTIZES,
-    Attributes,
-)
-from leantensor.graph.operators.manner import (
-    leaning,
-    to_steps,
-)
 from leantensor.graph.operators.registry import operator
 from leantensor.graph.operators.standard.casting import convert
 from leantensor.graph.operators.standard.convolution import conv
 from leantensor.graph.operators.standard.matrices import multiply_by_blocks
+from leantensor.graph.structure import numpy_dtype
+from leantensor.program.dtypes import is_float, round_to, widen
+from leantensor.program.error_models import ARITHMETIC, DISCRETE, QUANTIZES, Attributes
+from leantensor.program.manner import leaning, to_steps
 
 
 def _aligned(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array:
@@ -51,8 +39,8 @@ def quantize_linear(
     saturate: int = 1,
 ) -> Array:
     if zero_point is None:
-        zero_point = np.zeros((), dtype_from_onnx(output_dtype) if output_dtype else np.uint8)
-    division = dtype_from_onnx(precision) if precision else scale.dtype
+        zero_point = np.zeros((), numpy_dtype(output_dtype) if output_dtype else np.uint8)
+    division = numpy_dtype(precision) if precision else scale.dtype
     if not is_float(division) or division.itemsize == 1:  # A quotient needs a mantissa.
         division = FLOAT32 if is_float(x.dtype) else FLOAT64
     divisor = _aligned(round_to(scale, division), x, axis, block_size)
@@ -70,7 +58,7 @@ def quantize_linear(
 
 def _dequantized_type(inputs: Sequence[Any], attributes: Attributes) -> list[DType]:
     declared = attributes.get("output_dtype")
-    return [dtype_from_onnx(declared) if declared else inputs[1].dtype]
+    return [numpy_dtype(declared) if declared else inputs[1].dtype]
 
 
 _DEQUANTISES = ARITHMETIC.but(settings=(0, 2), converts=True, levels=(0,))

@@ -8,12 +8,10 @@ import numpy as np
 
 from leantensor.arrays.dtypes import Array
 from leantensor.graph.operators.attributes import choose
-from leantensor.graph.operators.error_models import (
-    summing,
-)
-from leantensor.graph.operators.manner import product
 from leantensor.graph.operators.registry import operator
 from leantensor.graph.operators.standard import activations as functions
+from leantensor.program.error_models import summing
+from leantensor.program.manner import product
 
 Activation: TypeAlias = Callable[[Array], Array]
 States: TypeAlias = tuple[Array, ...]

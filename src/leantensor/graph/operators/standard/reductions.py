@@ -8,8 +8,10 @@ import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array
 from leantensor.graph.operators.axes import Ints, along, ints, positive_axes
-from leantensor.graph.operators.dtypes import is_float, value_range, widen
-from leantensor.graph.operators.error_models import (
+from leantensor.graph.operators.registry import operator
+from leantensor.graph.operators.standard.elementwise import divide
+from leantensor.program.dtypes import is_float, value_range, widen
+from leantensor.program.error_models import (
     DISCRETE,
     MOVES,
     Call,
@@ -17,12 +19,7 @@ from leantensor.graph.operators.error_models import (
     reduced_terms,
     summing,
 )
-from leantensor.graph.operators.manner import (
-    as_terms,
-    total,
-)
-from leantensor.graph.operators.registry import operator
-from leantensor.graph.operators.standard.elementwise import divide
+from leantensor.program.manner import as_terms, total
 
 Axes: TypeAlias = tuple[int, ...]
 Reducer: TypeAlias = Callable[[Array, Axes], Any]

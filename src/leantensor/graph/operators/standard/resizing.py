@@ -13,15 +13,10 @@ import numpy as np
 from leantensor.arrays.dtypes import FLOAT64, Array
 from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.axes import along, ints, positive_axes, spread
-from leantensor.graph.operators.dtypes import is_float, round_to, value_range, widen
-from leantensor.graph.operators.error_models import (
-    DISCRETE,
-    Attributes,
-    Call,
-    ErrorModel,
-)
 from leantensor.graph.operators.registry import operator
 from leantensor.graph.operators.standard.interpolation import cubic_weight, linear_weight
+from leantensor.program.dtypes import is_float, round_to, value_range, widen
+from leantensor.program.error_models import DISCRETE, Attributes, Call, ErrorModel
 
 _TIE_WIDTH = 4 * 2.0**-24
 

@@ -10,12 +10,9 @@ import numpy as np
 from leantensor.arrays.dtypes import Array
 from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.axes import Ints, along, ints, positive_axes
-from leantensor.graph.operators.dtypes import round_to, zero
-from leantensor.graph.operators.error_models import (
-    DISCRETE,
-    MOVES,
-)
 from leantensor.graph.operators.registry import operator
+from leantensor.program.dtypes import round_to, zero
+from leantensor.program.error_models import DISCRETE, MOVES
 
 
 @operator("Identity", MOVES.but(converts=True))

@@ -4,9 +4,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from leantensor.arrays.dtypes import Array
-from leantensor.graph.operators.error_models import Call, ErrorModel
-from leantensor.graph.operators.manner import as_terms, sums_plainly
 from leantensor.graph.operators.registry import operator
+from leantensor.program.error_models import Call, ErrorModel
+from leantensor.program.manner import as_terms, sums_plainly
 
 
 def rounded_angles(length: float) -> float:

@@ -1,0 +1,276 @@
+"""The one engine that perturbs: what would another right implementation have given?
+
+It knows no operator. Each step's error model says what may differ, and by how much.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType, float_info, kind_of
+from leantensor.auditor.numerics.deviation import (
+    furthest,
+    is_float,
+    roundoff,
+    typical_size,
+    underflow,
+)
+from leantensor.auditor.numerics.limits import node_limits
+from leantensor.auditor.subject import Results, Step, Subject
+from leantensor.kernels.cpu.scoring import add_noise
+from leantensor.program.dtypes import value_range
+from leantensor.program.error_models import Arithmetic
+from leantensor.program.manner import Manner, computing
+from leantensor.program.operator import round_results
+from leantensor.program.values import Value
+
+MARGIN = 4.0
+"""How much further than the noise a right result may lie, in the L2 norm."""
+PROBES = (1, -1, np.inf, -np.inf)
+"""What to try in the place of a value that could be anything."""
+
+# What an operator may raise when an operand is not quite what the model computes.
+_REFUSALS = (ValueError, IndexError, TypeError, NotImplementedError, OverflowError)
+_NOISE_PERIOD = 65_521  # a prime, so that no two rows of a tensor get the same noise
+_NARROW_NOISE = 1.5  # roundings; less would mostly be rounded away again
+# Runtimes requantise a bias or a scale, which moves a result by up to this share of a step.
+_LEAN = 0.02
+# Rounding to a level is off by 0.29 steps on average, which one step in every eighth value covers.
+_SHARE_OF_LEVELS = 1 / 8
+# The largest of ordinary activations, in medians. An outlier past it excuses nothing.
+_ORDINARY_RANGE = 24
+_BLOCK, _LITTLE = 32, 0.02
+
+
+@functools.cache
+def _noise(dtype: DType) -> Array:
+    return np.random.default_rng(0).uniform(-1, 1, _NOISE_PERIOD + 8).astype(dtype)
+
+
+def jitter(x: Array, size: float, rng: np.random.Generator, like: DType | None = None) -> Array:
+    """Each element times 1 ± up to `size`, in float32 or float64.
+
+    With `like`, results stay in that type's range, and a value that needs only half of its digits
+    is taken to be exact: noise in `1 - mask`, times -1e38, would explain anything.
+    """
+    work = FLOAT64 if like is None or x.dtype == FLOAT64 else FLOAT32
+    splitter, largest = 0.0, float(float_info(x.dtype if like else work).max)
+    if like is not None:
+        splitter = 2.0 ** (float_info(work).nmant - float_info(like).nmant // 2) + 1
+    start = int(rng.integers(_NOISE_PERIOD))
+    return add_noise(x.astype(work, copy=False), _noise(work), start, size, splitter, largest)
+
+
+def rerun(
+    step: Step, operands: Sequence[Value] | None = None, manner: Manner | None = None
+) -> Results | None:
+    """The step in a manner, or in float64 and unrounded on other `operands`. None if it fails."""
+    with suppress(*_REFUSALS), computing(manner or Manner()):
+        if step.operator and operands is None:
+            return step.operator.run(step.operands)
+        if step.operator and operands is not None:
+            return step.operator.run_wide(operands, like=step.operands)[0]
+    return None
+
+
+def changed(step: Step, change: Callable[[Array], Array], only: Sequence[int] = ()) -> list[Value]:
+    """The operands, with the floats that are data, or `only` these, passed through `change`."""
+    chosen = set(only or range(len(step.operands))).difference(step.model.settings)
+    with np.errstate(all="ignore"):
+        return [
+            np.asarray(change(x)) if at in chosen and is_float(x) else x
+            for at, x in enumerate(step.operands)
+        ]
+
+
+def rounded_operands(step: Step, size: float) -> Iterator[list[Value]]:
+    """The operands, each off by about `size`, in as many ways as it takes to see what that does."""
+    rng = np.random.default_rng(0)
+    if step.model.pointwise:  # One at a time: scaling a and b alike would hide that a - b cancels.
+        floats = (at for at, x in enumerate(step.operands) if is_float(x))
+        return (changed(step, lambda x: x.astype(FLOAT64) * (1 + size), [at]) for at in floats)
+    return (changed(step, lambda x: jitter(x, size * 3**0.5, rng)) for _ in range(6))
+
+
+def as_if_quantised(x: Array, rng: np.random.Generator) -> Array:
+    """Activations after a runtime has rounded each row to 8 bits, if they are ordinary."""
+    peaks = np.abs(np.nan_to_num(np.atleast_1d(x).astype(FLOAT64))).max(
+        -1, keepdims=True, initial=0
+    )
+    half_step = np.minimum(peaks, _ORDINARY_RANGE * typical_size(x)) / 254
+    return np.asarray(x + (half_step * rng.uniform(-1, 1, x.shape)).reshape(x.shape), x.dtype)
+
+
+def _as_if_in_blocks(step: Step, at: int, rng: np.random.Generator) -> Array | None:
+    """An operand rounded to 8 bits a block at a time, outliers and all, if that costs little."""
+    x = step.operands[at]
+    if not x.ndim or not x.size or x.shape[-1] % _BLOCK:
+        return None
+    blocks = x.reshape(-1, _BLOCK).astype(FLOAT64)
+    noise = np.abs(blocks).max(1, keepdims=True) / 254 * rng.uniform(-1, 1, blocks.shape)
+    noisy = np.asarray((blocks + noise).reshape(x.shape), x.dtype)
+    moved, exact = rerun(step, changed(step, lambda _: noisy, [at])), rerun(step)
+    return noisy if moved and exact and furthest(moved[0], exact[0]).error <= _LITTLE else None
+
+
+def probed(x: Array, places: Array, probe: float) -> Array:
+    lowest, highest = (-1e4, 1e4) if is_float(x) else value_range(x.dtype)
+    value = min(max(probe, lowest, -(2**15)), highest, 2**15)
+    return np.where(places, np.asarray(value).astype(x.dtype), x)
+
+
+def without_nan(values: Sequence[Value], probe: float) -> list[Value]:
+    return [probed(x, np.isnan(x), probe) if has_nan(x) else x for x in values]
+
+
+def has_nan(value: Value) -> bool:
+    with np.errstate(all="ignore"):
+        return is_float(value) and bool(value.size) and bool(np.isnan(value.min()))
+
+
+class Probe:
+    """A rule that puts another value wherever one is undefined, or else wherever one is NaN."""
+
+    def __init__(self, subject: Subject, probe: float, *, of_nan: bool) -> None:
+        self._subject, self._probe, self._of_nan = subject, probe, of_nan
+        self.has_probed = False
+
+    def __call__(self, step: Step) -> None:
+        if self._of_nan and any(map(has_nan, step.operands)):
+            step.operands, self.has_probed = without_nan(step.operands, self._probe), True
+        self._subject.compute(step, inside=self)
+        if step.results and step.undefined is not None and not self._of_nan:
+            step.results[0] = probed(step.results[0], step.undefined, self._probe)
+            self.has_probed = True
+
+
+class Noise:
+    """A rule that computes each node as another right kernel might.
+
+    The first two runs are cheap. Later ones also round the operands of sums, and add plainly.
+    `computed_in` is a narrower type that the backend is known to use. With `stored`, all operands
+    are rounded copies of truer values: by one step of a narrow type, or this many of a wide one.
+    """
+
+    def __init__(
+        self, subject: Subject, run: int, computed_in: DType | None = None, stored: float = 0
+    ) -> None:
+        self._subject, self._run, self._narrower, self._stored = subject, run, computed_in, stored
+        self._rng = np.random.default_rng(run)
+        self._dequantised: set[str] = set()
+        self.takes_steps = False  # so that one step of a result is no sign of a fault
+
+    def __call__(self, step: Step) -> None:
+        model, operator, exact = step.model, step.operator, step.operands
+        if step.has_bodies or step.is_random:
+            return self._subject.compute(step, inside=self)
+        operands = [self._operand(step, at) for at in range(len(exact))]
+        is_changed = any(a is not b for a, b in zip(operands, exact, strict=True))
+        if is_changed:
+            step.operands = round_results(operands, [getattr(x, "dtype", None) for x in exact])
+        with suppress(*_REFUSALS), computing(self._manner(step)):
+            if operator and is_changed:
+                step.settle(round_results(*operator.run_wide(operands, like=step.operands)))
+            elif operator:
+                step.settle(operator.run(exact))
+        if step.results is None:
+            self._subject.compute(step)
+        if model.arithmetic is Arithmetic.ROUNDS and step.results:
+            step.results = [self._result(step, x) if is_float(x) else x for x in step.results]
+        is_passed_on = model.arithmetic is Arithmetic.MOVES and self._reads_steps(step, 0)
+        if (model.converts and model.levels) or is_passed_on:
+            self._dequantised.update(step.node.writes)
+        self.takes_steps |= model.arithmetic is Arithmetic.QUANTIZES or bool(
+            self._stored and (model.levels or model.arithmetic is Arithmetic.DISCRETE)
+        )
+        return None
+
+    def _manner(self, step: Step) -> Manner:
+        is_plain = (
+            self._run and self._run % 2 == 0 and step.model.sums and not step.model.multiplies
+        )
+        is_wide = all(x.itemsize == 4 for x in step.operands if is_float(x))
+        lean = self._rng.uniform(-_LEAN, _LEAN)
+        return Manner(plainly_in=FLOAT32 if is_plain and is_wide else None, lean=lean)
+
+    def _reads_steps(self, step: Step, at: int) -> bool:
+        return not self._dequantised.isdisjoint(step.node.operands[at : at + 1])
+
+    def _operand(self, step: Step, at: int) -> Value:
+        x, model = step.operands[at], step.model
+        if self._stored and _holds_levels(step, at):
+            return _stepped(x, model.level_bits, self._rng)
+        if not is_float(x) or at in model.settings:
+            return x
+        # If one factor of a product is quantised, a runtime may quantise the other too.
+        is_other = model.multiplies and at < 2 and self._reads_steps(step, 1 - at)
+        if at in model.quantises or (is_other and not self._reads_steps(step, at)):
+            in_blocks = _as_if_in_blocks(step, at, self._rng) if self._run % 2 else None
+            return as_if_quantised(x, self._rng) if in_blocks is None else in_blocks
+        rounds, dtype = model.arithmetic is Arithmetic.ROUNDS, self._type_of(x)
+        size = (2 if dtype.itemsize < 4 else self._stored or 2) * roundoff(dtype)
+        if self._stored and (rounds or dtype.itemsize < 4) and not _is_whole(x):
+            tiny = underflow(dtype) / 2 / MARGIN * self._rng.choice([-1, 1], x.shape)
+            return _as_operand(jitter(x, size, self._rng) + tiny, x, rounds)
+        if dtype != x.dtype or (self._run > 1 and rounds and not model.pointwise):
+            return _as_operand(jitter(x, size, self._rng, dtype), x, rounds)
+        return x
+
+    def _result(self, step: Step, x: Array) -> Array:
+        dtype = self._type_of(x)
+        eps, _, typical = node_limits(step, dtype)
+        size = eps * (typical / 2 if dtype.itemsize >= 4 else _NARROW_NOISE)
+        noisy = jitter(x, size, self._rng, dtype)
+        if step.model.tabulates and self._reads_steps(step, 0):
+            noisy = noisy + self._rng.uniform(-1, 1, x.shape) / 255 * x.max(initial=0)
+        return np.asarray(noisy, x.dtype)
+
+    def _type_of(self, x: Array) -> DType:
+        narrower = self._narrower
+        return narrower if narrower is not None and narrower.itemsize < x.itemsize else x.dtype
+
+
+def _as_operand(noisy: Array, exact: Array, may_be_wide: bool) -> Array:
+    with np.errstate(all="ignore"):
+        fits = np.isfinite(np.asarray(noisy, exact.dtype))
+        return np.where(fits, noisy, exact).astype(FLOAT64 if may_be_wide else exact.dtype)
+
+
+def _is_whole(x: Array) -> bool:
+    """A mask or a counter, which no conversion rounds."""
+    return bool(np.any(x)) and bool(np.all((np.abs(x) <= 256) & (np.floor(x) == x)))
+
+
+def is_quantised(value: Value) -> bool:
+    return (
+        isinstance(value, np.ndarray)
+        and (value.itemsize == 1 if is_float(value) else kind_of(value.dtype) == "integer")
+        and value.itemsize <= 2
+    )
+
+
+def _holds_levels(step: Step, at: int) -> bool:
+    x = step.operands[at]
+    # Of an unknown operator, only zero points are as small as a vector.
+    is_data = at in step.model.levels if step.operator else np.ndim(x) > 1
+    return (
+        is_data
+        and isinstance(x, np.ndarray)
+        and kind_of(x.dtype) != "bool"
+        and (is_quantised(x) or bool(step.operator))
+    )
+
+
+def _stepped(x: Array, bits: int | None, rng: np.random.Generator) -> Array:
+    """Some of the levels, one step up or down. A byte may hold several of `bits` each."""
+    if is_float(x):
+        return _as_operand(jitter(x, 2 * roundoff(x.dtype), rng), x, False)
+    if bits and bits < 8 and x.dtype == np.uint8:
+        fields = ((x >> shift) & (2**bits - 1) for shift in range(0, 8, bits))
+        moved = (np.minimum(_stepped(field, None, rng), 2**bits - 1) for field in fields)
+        return np.asarray(sum(field << n * bits for n, field in enumerate(moved)), np.uint8)
+    draws = rng.integers(round(2 / _SHARE_OF_LEVELS), size=x.shape, dtype=np.int8)
+    stepped = x.astype(np.int32 if x.itemsize <= 2 else np.int64) + (draws == 0) - (draws == 1)
+    return np.asarray(np.clip(stepped, *value_range(x.dtype))).astype(x.dtype)

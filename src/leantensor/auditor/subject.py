@@ -1,0 +1,171 @@
+"""All that the checks know of a model. Nothing here is particular to ONNX."""
+
+import abc
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from leantensor.arrays.dtypes import Array
+from leantensor.auditor.report.evidence import Evidence
+from leantensor.program.error_models import ROUNDS, Call, ErrorModel
+from leantensor.program.errors import BackendError
+from leantensor.program.nodes import Node
+from leantensor.program.operator import Operator
+from leantensor.program.values import Value, Values, describe_value
+
+Results: TypeAlias = list[Value]  # one for each output of a node
+
+
+@dataclass
+class Step:
+    """One node with the reference's values around it."""
+
+    node: Node
+    operator: Operator | None  # None if the reference lacks it
+    operands: list[Value]
+    constants: frozenset[str]  # the operands that a runtime knows before it runs
+    has_bodies: bool = False
+    results: Results | None = None  # None if nothing could compute them
+    undefined: Array | None = None  # the elements of the first result that may be anything
+    doubt: str | None = None  # why a backend cannot be held to the results
+    source: str | None = None  # whose implementation computed them
+    failure: BackendError | None = None  # of the backend, when it was asked to stand in
+
+    @property
+    def model(self) -> ErrorModel:
+        return self.operator.error_model if self.operator else ROUNDS
+
+    @property
+    def call(self) -> Call:
+        return Call(self.operands, self.operator.attributes if self.operator else {}, self.outputs)
+
+    @property
+    def outputs(self) -> Results:
+        return self.results or []
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.operator and self.operator.is_random(self.operands))
+
+    @property
+    def is_constant(self) -> bool:
+        return len(self.constants) == len(self.node.reads) and not self.is_random
+
+    @property
+    def values(self) -> dict[str, Value]:
+        return {n: x for n, x in zip(self.node.operands, self.operands, strict=False) if n}
+
+    @property
+    def written(self) -> dict[str, Value]:
+        return {n: x for n, x in zip(self.node.outputs, self.outputs, strict=False) if n}
+
+    @property
+    def shapes(self) -> str:
+        return describe_shapes(self.values, self.written)
+
+    def settle(self, results: Sequence[Value]) -> None:
+        """Take these results. Undefined elements become 0, which the next node can be held to."""
+        self.results = list(results)
+        mask = self.model.undefined(self.call) if self.model.undefined else None
+        if mask is not None and mask.any():
+            self.undefined = np.broadcast_to(mask, results[0].shape)
+            self.results[0] = np.where(mask, np.zeros((), results[0].dtype), results[0])
+
+
+# Fills in the results of a step whose operands are known.
+Rule: TypeAlias = Callable[[Step], None]
+
+
+class Subject(abc.ABC):
+    """A graph with one set of inputs, a reference that computes it, and a backend under test.
+
+    The methods that have a body are optional.
+    """
+
+    nodes: Sequence[Node]  # in running order
+    outputs: Sequence[str]
+    given: Values  # the inputs and the weights
+    constants: frozenset[str]  # those of `given` that the backend knows before it runs
+
+    @abc.abstractmethod
+    def start(self, node: Node, operands: list[Value], constants: frozenset[str]) -> Step:
+        """A step without results."""
+
+    @abc.abstractmethod
+    def compute(self, step: Step, inside: Rule | None = None) -> None:
+        """The reference's rule. If the node has bodies, their nodes follow the rule `inside`."""
+
+    @abc.abstractmethod
+    def piece(
+        self,
+        nodes: Sequence[Node],
+        values: Values,
+        constants: Collection[str],
+        outputs: Sequence[str] | None = None,
+    ) -> "Subject":
+        """Just these nodes, reading `values`. By default all that they write is an output."""
+
+    @abc.abstractmethod
+    def run(self, watched: Collection[str] = (), seconds: float = 0.0) -> list[dict[str, Value]]:
+        """The backend's outputs, then those of repeats within `seconds` that differ in `watched`.
+
+        Raises BackendError.
+        """
+
+    @abc.abstractmethod
+    def run_apart(self, steps: Sequence[Step], seconds: float = 0.0) -> list[list[Results]]:
+        """Like `run`, but each step runs on its own operands. Each run has results for each."""
+
+    @abc.abstractmethod
+    def evidence(self, expected: Values, got: Values | None, *, strictly: bool = False) -> Evidence:
+        """What shows that this piece goes wrong: on the backend, or `strictly` as it is written."""
+
+    def model_of(self, node: Node) -> ErrorModel:
+        return self.start(node, [], frozenset()).model
+
+    def alone(self, step: Step) -> "Subject":
+        return self.piece([step.node], step.values, step.constants)
+
+    def bodies(self, step: Step, most: int) -> Iterator[tuple["Subject", Iterator[Step]]]:
+        """Each body of a control-flow node, with its steps in up to `most` + 1 iterations."""
+        return iter(())
+
+    def levels(self) -> Iterator[tuple[str, "Subject"]]:
+        """The same at each of the backend's optimisation levels, in rising order."""
+        return iter(())
+
+    def as_declared(self) -> "Subject | None":
+        """The same, but its pieces keep the model's declared and dynamic shapes."""
+        return None
+
+    def contradictions(self, step: Step, sizes: dict[Any, int]) -> dict[str, str]:
+        """How each result differs from its declaration. `sizes` collects the named dimensions."""
+        return {}
+
+    def undeclaring(self, names: Collection[str]) -> "Subject":
+        """The same, without the declarations of these tensors."""
+        return self
+
+    def objection(self, step: Step) -> str | None:
+        """Why the model's format forbids this node on these operands."""
+        return None
+
+    def advice(self, format_name: str) -> str | None:
+        """How to stop the backend from computing in a narrower format."""
+        return None
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether each run of the backend is so slow that as few as possible should be made."""
+        return False
+
+    @property
+    def has_hung(self) -> bool:
+        return False
+
+
+def describe_shapes(read: Values, written: Values) -> str:
+    sides = (", ".join(map(describe_value, side.values())) for side in (read, written))
+    return " -> ".join(sides).strip()

@@ -1,0 +1,1 @@
+"""The inputs and expected outputs that users give, checked against a program."""

@@ -1,0 +1,1 @@
+"""What the audit needs of each format of model."""

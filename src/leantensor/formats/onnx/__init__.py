@@ -1,0 +1,1 @@
+"""An ONNX model as the subject of an audit."""

@@ -1,0 +1,54 @@
+"""The inputs of an ONNX model: given or generated, and in its own declared types."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from leantensor.arrays.dtypes import kind_of
+from leantensor.auditor.checks.conversion.pairing import pair_inputs
+from leantensor.auditor.numerics.deviation import is_float
+from leantensor.feeds.checks import check_inputs, input_specs
+from leantensor.feeds.sets import Feeds, Inputs, given_sets
+from leantensor.graph.generated_inputs import generate_inputs
+from leantensor.graph.structure import Graph
+from leantensor.program.values import TensorSpec, Value
+
+
+def input_sets(
+    graph: Graph,
+    original: Graph | None,
+    inputs: Inputs | None,
+    shapes: Mapping[str, Sequence[int]] | None,
+    seed: int,
+) -> list[tuple[str, Callable[[], Feeds]]]:
+    """Given floats may be as wide as the original takes them."""
+    if inputs is None:
+        feeds = generate_inputs(graph, shapes, seed)
+        return [("generated", lambda: feeds)]
+    if shapes:
+        raise ValueError("shapes are for generated inputs; they cannot be given with inputs")
+    return given_sets(_with_wider_inputs(graph, original) if original else graph, inputs)
+
+
+def _with_wider_inputs(copy: Graph, original: Graph) -> Graph:
+    pairs, theirs = pair_inputs(copy, original), input_specs(original)
+
+    def widen(spec: TensorSpec) -> TensorSpec:
+        dtype = theirs[pairs[spec.name]].dtype if spec.name in pairs else None
+        if dtype is None or spec.dtype is None or dtype.itemsize <= spec.dtype.itemsize:
+            return spec
+        both_floats = kind_of(dtype) == kind_of(spec.dtype) == "float"
+        return replace(spec, dtype=dtype) if both_floats else spec
+
+    return replace(copy, inputs=tuple(map(widen, copy.inputs)))
+
+
+def feeds_for(graph: Graph, feeds: Mapping[str, Value]) -> dict[str, Value]:
+    """The same inputs in this model's own declared types."""
+    rounded = dict(feeds)
+    for name, spec in input_specs(graph).items():
+        if is_float(feeds.get(name)) and spec.dtype is not None and kind_of(spec.dtype) == "float":
+            with np.errstate(all="ignore"):
+                rounded[name] = feeds[name].astype(spec.dtype, copy=False)
+    return check_inputs(graph, rounded)

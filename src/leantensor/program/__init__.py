@@ -1,0 +1,1 @@
+"""Programs of plain nodes, and what a right operator may get wrong. It knows no format."""

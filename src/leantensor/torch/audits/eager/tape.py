@@ -1,0 +1,298 @@
+"""Record the operations of an eager run as a graph in which no value ever changes.
+
+An operation in place gets a new result. Other views of that memory are then read from it afresh,
+by helper nodes that no report shows.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from operator import getitem
+from typing import Any
+
+import torch
+from onnx import helper
+from torch import Tensor, fx
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from leantensor.graph.structure import node_of
+from leantensor.program import error_models
+from leantensor.program.error_models import ErrorModel
+from leantensor.program.nodes import Node, Place
+from leantensor.torch.audits.eager.error_models import error_model_of
+from leantensor.torch.audits.eager.operations import (
+    Access,
+    AtenCall,
+    Function,
+    Layout,
+    Memory,
+    TorchOperator,
+    aten,
+    results_of,
+)
+from leantensor.torch.audits.state import State, restore
+from leantensor.torch.audits.values import is_plain
+
+# Their results depend on strides, so they are read from memory like any unknown view.
+_STRIDED = (aten.as_strided.default, aten._reshape_alias.default)
+_LEAVING = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+
+
+@dataclass(eq=False)
+class Operation:
+    node: Node
+    operator: TorchOperator
+    place: Place = field(default_factory=Place)
+    call: AtenCall | None = None  # None for a helper
+    is_random: bool = False
+    left_training: bool = False  # a dropout or a batch norm
+
+    def as_fx(self, graph: fx.Graph, reads: list[fx.Node]) -> list[fx.Node]:
+        """Add it to a graph. Its results are new tensors, as they are here."""
+        function, call = self.operator.function, self.call
+        if call is None:
+            assert isinstance(function, Access)
+            return [function.as_fx(graph, reads)]
+        for at in call.written:
+            reads[at] = graph.call_method("clone", (reads[at],))
+        args, kwargs = call.filled(reads)
+        made = [graph.call_function(call.stride_free, tuple(args), kwargs)]
+        count, returns = len(self.node.writes) - len(call.written), call.target._schema.returns
+        if len(returns) > 1 or any("List" in str(x.type) for x in returns):
+            made = [graph.call_function(getitem, (made[0], at)) for at in range(count)]
+        return made[:count] + [reads[at] for at in call.written]
+
+
+@dataclass
+class Escape:
+    """A tensor's value that Python has read. A tracer cannot follow it there."""
+
+    reads: list[str]
+    value: object
+    place: Place
+    position: int  # how many operations came before
+
+
+@dataclass
+class _Storage:
+    memory: Memory | None = None  # None while it holds what it held before the run
+    contents: str = ""
+    views: dict[Layout, str] = field(default_factory=dict)
+
+
+class Tape(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, state: State) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._state, self._undo = state, ExitStack()
+        self.operations: list[Operation] = []
+        self.given: dict[str, Tensor] = {}
+        self.escapes: list[Escape] = []
+        self._storages: dict[StorageWeakRef, _Storage] = {}
+        self._unusual: dict[int, tuple[Tensor, str]] = {}
+        self._counts: Counter[str] = Counter()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Afterwards, every tensor that existed before has its old values again."""
+        with self._undo, torch.compiler.set_stance("force_eager"), self:
+            yield
+
+    def name_of(self, tensor: Tensor) -> str:
+        """The name of the value that it holds now."""
+        if not is_plain(tensor):
+            return self._unusual.setdefault(id(tensor), (tensor, self._give(tensor)))[1]
+        storage, layout = self._storage(tensor), Layout.of(tensor)
+        if layout not in storage.views:
+            if (memory := storage.memory) is None:
+                storage.views[layout] = self._give(tensor)
+            else:
+                reads = {storage.contents: memory.layout}
+                storage.views[layout] = self._help("read", Access(memory, layout), reads, layout)
+        return storage.views[layout]
+
+    def mark(self, label: str, tensor: Tensor) -> None:
+        """Make its present value an output of this name."""
+        with _disable_current_modes():
+            layout, name = Layout.of(tensor), self.name_of(tensor)
+        operator = TorchOperator("output", error_models.MOVES, _same, [layout], [layout])
+        node = _node(self._fresh("output"), "output", [name], [label])
+        self.operations.append(Operation(node, operator))
+
+    def note_escape(self, tensors: Sequence[Tensor], value: object) -> None:
+        reads = [self.name_of(x) for x in tensors]
+        self.escapes.append(Escape(reads, value, self._state.locator.here(), len(self.operations)))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.higher_order.cond:
+            with self:
+                return (args[1] if args[0] else args[2])(*args[3])
+        flat, structure = pytree.tree_flatten((args, kwargs))
+        holes = tuple(at for at, x in enumerate(flat) if isinstance(x, Tensor))
+        tensors = [flat[at] for at in holes]
+        is_aten = isinstance(func, torch._ops.OpOverload)
+        if func in _STRIDED or (is_aten and torch.Tag.inplace_view in func.tags):
+            return func(*args, **kwargs)
+        named = _by_name(func, args, kwargs) if is_aten else {}
+        written = _written(func, named) if is_aten else []
+        reads, layouts = [self.name_of(x) for x in tensors], [Layout.of(x) for x in tensors]
+        for tensor in filter(is_plain, written):
+            self._save(tensor)
+        has_drawn = self._watch_draws(func, named, tensors)
+        returned = func(*args, **kwargs)
+        results = results_of(returned, written)
+        if not results:
+            if tensors and isinstance(returned, bool | int | float | complex):
+                self.note_escape(tensors, returned)
+            return returned
+        blanked = [None if isinstance(x, Tensor) else x for x in flat]
+        changed = tuple(next(at for at, x in enumerate(tensors) if x is y) for y in written)
+        call = AtenCall(func, blanked, structure, holes, changed)
+        self._add(call, named, reads, layouts, results, has_drawn())
+        return returned
+
+    def _add(
+        self,
+        call: AtenCall,
+        named: dict[str, Any],
+        reads: list[str],
+        layouts: list[Layout],
+        results: list[Tensor],
+        is_random: bool,
+    ) -> None:
+        function: Function = call
+        gives_floats = any(x.is_floating_point() or x.is_complex() for x in results)
+        model: ErrorModel = error_models.ROUNDS
+        if isinstance(call.target, torch._ops.OpOverload):
+            model = error_model_of(call.target, gives_floats)
+        if is_random:
+            draws = [x.detach().clone() for x in results]
+            function, model = (lambda *_: draws), error_models.RANDOM
+        op_type, name = str(call.target), self._fresh(call.target.__name__.partition(".")[0])
+        writes = [f"{name}:{at}" for at in range(len(results))]
+        operator = TorchOperator(op_type, model, function, layouts, list(map(Layout.of, results)))
+        drops = is_random and ("dropout" in op_type or bool(named.get("dropout_p")))
+        self.operations.append(
+            Operation(
+                _node(name, op_type, reads, writes),
+                operator,
+                self._state.locator.here(),
+                call,
+                is_random,
+                left_training=drops or (_updates_statistics(named) and "backward" not in op_type),
+            )
+        )
+        first_written = len(results) - len(call.written)
+        for at, (value, tensor) in enumerate(zip(writes, results, strict=True)):
+            self._bind(value, tensor, is_written=at >= first_written)
+
+    def _bind(self, name: str, tensor: Tensor, is_written: bool) -> None:
+        if not is_plain(tensor):
+            self._unusual[id(tensor)] = tensor, name
+            return
+        is_new = StorageWeakRef(tensor.untyped_storage()) not in self._storages
+        storage, layout = self._storage(tensor), Layout.of(tensor)
+        size = tensor.untyped_storage().nbytes()
+        if is_new or (is_written and tensor.nbytes == size):
+            storage.memory, storage.contents, storage.views = Memory(layout, size), name, {}
+        elif is_written and storage.memory:
+            memory = storage.memory._replace(size=size)
+            flat = Layout(tensor.dtype, tensor.device, (size // tensor.itemsize,), (1,))
+            reads = {storage.contents: memory.layout, name: layout}
+            storage.contents = self._help("write", Access(memory, layout), reads, flat)
+            storage.memory, storage.views = Memory(flat, size), {}
+        storage.views[layout] = name
+
+    def _save(self, tensor: Tensor) -> None:
+        """Before the first change to memory that the run did not allocate."""
+        storage, memory = self._storage(tensor), tensor.untyped_storage()
+        if storage.memory is None:
+            self._undo.callback(restore, memory, memory.clone())
+            flat = tensor.new_empty(0).set_(memory)
+            self._state.changed[memory._cdata] = flat
+            storage.memory = Memory(Layout.of(flat), memory.nbytes())
+            storage.contents = self._give(flat)
+
+    def _watch_draws(
+        self, func: Any, named: dict[str, Any], tensors: list[Tensor]
+    ) -> Callable[[], bool]:
+        """Attention and dropout are tagged as random even when they draw nothing."""
+        is_custom = getattr(func, "namespace", "aten") != "aten"
+        if not (is_custom or torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())):
+            return lambda: False
+        if (generator := named.get("generator")) is not None:
+            self._state.generators.append(generator)
+            self._undo.callback(generator.set_state, generator.get_state())
+            return lambda: True
+        device = torch.device(named.get("device") or (tensors[0].device if tensors else "cpu"))
+
+        def position() -> Tensor:
+            if device.type == "cpu":
+                return torch.get_rng_state()
+            return torch.get_device_module(device).get_rng_state(device)  # type: ignore[no-any-return]
+
+        before = position()
+        return lambda: not torch.equal(before, position())
+
+    def _storage(self, tensor: Tensor) -> _Storage:
+        return self._storages.setdefault(StorageWeakRef(tensor.untyped_storage()), _Storage())
+
+    def _give(self, tensor: Tensor) -> str:
+        self.given[name := self._fresh("given")] = tensor.detach()
+        return name
+
+    def _help(self, kind: str, function: Function, reads: dict[str, Layout], result: Layout) -> str:
+        name = self._fresh(f"memory_{kind}")
+        operator = TorchOperator(kind, error_models.MOVES, function, [*reads.values()], [result])
+        self.operations.append(Operation(_node(name, kind, [*reads], [name]), operator))
+        return name
+
+    def _fresh(self, stem: str) -> str:
+        self._counts[stem] += 1
+        return f"{stem}#{self._counts[stem]}"
+
+
+class WatchingExits(TorchFunctionMode):
+    """Notes the ways from a tensor to Python that pass no operator."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self._tape = tape
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if any(func is x for x in _LEAVING):
+            with _disable_current_modes():
+                self._tape.note_escape(args[:1], args[0].tolist())
+        return result
+
+
+def _node(name: str, op_type: str, reads: list[str], writes: list[str]) -> Node:
+    return node_of(helper.make_node(op_type, reads, writes), name)
+
+
+def _same(tensors: list[Tensor], _: object) -> list[Tensor]:
+    return tensors
+
+
+def _by_name(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | kwargs
+
+
+def _updates_statistics(named: dict[str, Any]) -> bool:
+    is_training = named.get("training") or named.get("use_input_stats")
+    return bool(is_training) and named.get("running_mean") is not None
+
+
+def _written(func: Any, named: dict[str, Any]) -> list[Tensor]:
+    names = [x.name for x in func._schema.arguments if x.alias_info and x.alias_info.is_write]
+    if _updates_statistics(named) and "backward" not in func.__name__:  # the schemas hide this
+        names += ["running_mean", "running_var"]
+    found = pytree.tree_leaves([named.get(name) for name in dict.fromkeys(names)])
+    return [x for x in found if isinstance(x, Tensor)]

@@ -1,0 +1,84 @@
+"""Call `torch.onnx.export` without leaving a mark on the module."""
+
+import inspect
+import logging
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from leantensor.auditor.findings import Fault, Remark
+from leantensor.program.errors import did_you_mean
+from leantensor.torch.audits.exported.module_run import ModuleRun
+from leantensor.torch.audits.failures import blame_failure, explain
+from leantensor.torch.audits.state import State
+from leantensor.torch.audits.values import Arguments, tensors_in
+
+
+def check_options(options: Mapping[str, Any], is_exported: bool) -> None:
+    allowed = inspect.signature(torch.onnx.export).parameters.keys() - {"model", "args", "f"}
+    for name in options:
+        if name not in allowed:
+            hint = did_you_mean(name, allowed)
+            raise TypeError(f"{name} is no option of torch.onnx.export that an audit takes{hint}")
+        if is_exported:
+            raise ValueError(f"{name} is an option for exporting; it cannot be given with onnx")
+
+
+def export(
+    run: ModuleRun, state: State, path: Path, options: Mapping[str, Any]
+) -> Fault | Remark | None:
+    """A fault if there is no file."""
+    args, kwargs = run.arguments.copied()
+    is_traced = not options.get("dynamo", True)
+    error = _attempt(run.module, Arguments(args, kwargs), state, path, options)
+    if isinstance(error, TypeError) and is_traced:
+        wrapper = _CalledAsGiven(run.module, run.arguments.copied())
+        why = explain(error)
+        if not (error := _attempt(wrapper, Arguments(wrapper.tensors, {}), state, path, options)):
+            return Remark(f"TorchScript cannot call the module ({why}), so a wrapper was exported.")
+    if error is None:
+        return None
+    return blame_failure(error, "export", "the export", run.tape, state.locator)
+
+
+class _CalledAsGiven(torch.nn.Module):
+    """TorchScript passes all arguments and defaults by position, which some modules refuse."""
+
+    def __init__(self, module: torch.nn.Module, arguments: Arguments) -> None:
+        super().__init__()
+        self.model, self.training, self._arguments = module, module.training, arguments
+        self.tensors = tuple(filter(torch.is_tensor, arguments.named(module).values()))
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        traced = {id(old): new for old, new in zip(self.tensors, tensors, strict=True)}
+        args, kwargs = pytree.tree_map(lambda x: traced.get(id(x), x), tuple(self._arguments))
+        return tuple(tensors_in(self.model(*args, **kwargs)))
+
+
+def _attempt(
+    module: torch.nn.Module,
+    arguments: Arguments,
+    state: State,
+    path: Path,
+    options: Mapping[str, Any],
+) -> Exception | None:
+    args, kwargs = arguments
+    if args and isinstance(args[-1], dict) and not options.get("dynamo", True):
+        args = (*args, {})  # or TorchScript would take the last for keyword arguments
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with state.preserved(), warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(module, args, path, kwargs=kwargs, **{"verbose": False, **options})
+    except ImportError:  # the default exporter needs onnxscript
+        raise
+    except Exception as error:
+        return error
+    finally:
+        logger.setLevel(level)
+    return None
