@@ -176,7 +176,7 @@ def test_memory_follows_the_live_tensors():
 
 
 def test_without_a_runtime_the_report_says_so(monkeypatch):
-    monkeypatch.setattr("leantensor.formats.onnx.api.is_installed", lambda name: False)
+    monkeypatch.setattr("leantensor.formats.onnx.runtimes.is_installed", lambda name: False)
     report = lt.audit(build_encoder(faulty=False))
     assert report.backend == "numpy"
     assert "No runtime was tested" in report.notes[0]

@@ -279,7 +279,7 @@ def test_the_notebook_form_keeps_to_its_frame(browser, show, report):
 
 def test_histograms():
     def of(got, expected):
-        return histogram_of(Evidence(None, {}, {"y": expected}, got and {"y": got[0]}, "numpy"))
+        return histogram_of(Evidence({"y": expected}, got and {"y": got[0]}))
 
     bars = of([np.array([1, 1.5, 1.25, np.nan, 1e30])], np.ones(5))
     assert [bar.elements for bar in bars if bar.elements] == [1, 2, 1, 1]

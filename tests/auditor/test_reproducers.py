@@ -14,10 +14,10 @@ import onnx
 import pytest
 
 import leantensor as lt
-from leantensor.auditor.report import reproducers
 from leantensor.auditor.report.data import Culprit
-from leantensor.auditor.report.evidence import Evidence
 from leantensor.auditor.report.reproducers import write_reproducers
+from leantensor.formats.onnx import reproducers
+from leantensor.formats.onnx.subject import OnnxEvidence
 from leantensor.graph.loader import load_graph
 from leantensor.graph.pieces import cut
 from tests.backends.programs import WEB, command, needs_web
@@ -48,7 +48,9 @@ def report_on(operator, x, expected, got, backend="exact", name="n", kind="op"):
     )
     feeds = {"../x:0": x}
     results = None if got is None else {"y/\n": got}
-    evidence = Evidence(cut(graph, graph.nodes, feeds), feeds, {"y/\n": expected}, results, backend)
+    evidence = OnnxEvidence(
+        {"y/\n": expected}, results, cut(graph, graph.nodes, feeds), feeds, backend
+    )
     culprit = Culprit(nodes=[name], kind=kind, op_types=["Op"], shapes="", error=1, message=name)
     return replace(clean_report(), culprits=[culprit], _evidence=[evidence])
 

@@ -8,9 +8,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from leantensor.auditor.walk import outputs_of
-from leantensor.torch.audits.compiled.running import Modes, Program
-from leantensor.torch.audits.eager.subject import EagerSubject
-from leantensor.torch.audits.eager.tape import Tape
+from leantensor.torch.audits.eager.invocation import Invocation, Modes
 from leantensor.torch.audits.values import Arguments
 
 STEPS = {
@@ -31,10 +29,8 @@ STEPS = {
 
 
 def replayed(function, args, *, is_exact=False):
-    program = Program(function, Arguments(args, {}), Modes.now(), backward=False)
-    tape = Tape(program.state)
-    eager = program.run(function, tape)
-    return eager, outputs_of(EagerSubject.of(tape, list(eager), (), is_exact=is_exact))
+    run = Invocation(function, Arguments(args, {}), Modes.now(), with_state=True).record()
+    return run.results, outputs_of(run.subject(is_exact=is_exact))
 
 
 @given(st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 9), st.integers(0, 9))))

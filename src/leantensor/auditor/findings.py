@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from leantensor.auditor.numerics.precision import Narrowing
-from leantensor.auditor.report.data import Culprit, Loss, NodeResult, OutputResult
+from leantensor.auditor.report.data import Cause, Culprit, Loss, NodeResult, OutputResult
 from leantensor.auditor.report.evidence import Evidence
 from leantensor.program.nodes import Node
+from leantensor.program.values import Values
 
 # Told what is being done, how much of it is done, and how much there is.
 Progress: TypeAlias = Callable[[str, int, int], None]
@@ -21,6 +21,33 @@ class Fault:
     narrowing: Narrowing | None = None
     advice: str | None = None  # how to switch that narrowing off
     input_set: str = ""
+    is_provisional: bool = False  # it counts only if the audit stops before its set is done
+    is_ours: bool = True  # or else its nodes are the original's
+
+
+class Diagnosis(NamedTuple):
+    cause: Cause
+    text: str = ""
+    node: Node | None = None  # where it starts, if that is known
+
+
+class Begun(NamedTuple):
+    """A further set of inputs, which the audit has made up."""
+
+    label: str
+
+
+class Listed(NamedTuple):
+    """The nodes and outputs of the model. Each is unchecked until a finding says otherwise."""
+
+    nodes: Sequence[Node]
+    outputs: Sequence[str] = ()
+
+
+class Ran(NamedTuple):
+    """The outputs of the untouched model."""
+
+    outputs: Values
 
 
 class Checked(NamedTuple):
@@ -49,8 +76,8 @@ class Remark(NamedTuple):
 class Matched(NamedTuple):
     """The nodes that lie in a region that was compared with the original."""
 
-    names: frozenset[str]
-    originals: Mapping[str, list[str]] = MappingProxyType({})  # the nodes that each stands for
+    errors: Mapping[str, float]  # of that region
+    originals: Mapping[str, list[Node]]  # the nodes that each stands for
 
 
 class Compared(NamedTuple):
@@ -76,6 +103,9 @@ class Stopped(NamedTuple):
 
 Finding: TypeAlias = (
     Fault
+    | Begun
+    | Listed
+    | Ran
     | Checked
     | OutputResult
     | Figure
@@ -88,6 +118,7 @@ Finding: TypeAlias = (
 )
 
 
-def culprit_of(nodes: Sequence[Node], kind: str, **fields: Any) -> Culprit:
+def culprit_of(nodes: Sequence[Node], kind: str, cause: Cause, **fields: Any) -> Culprit:
     names, op_types = [x.name for x in nodes], [x.op_type for x in nodes]
-    return Culprit(nodes=names, kind=kind, op_types=op_types, **fields)
+    fields = nodes[0].place._asdict() | fields
+    return Culprit(nodes=names, kind=kind, cause=cause, op_types=op_types, **fields)

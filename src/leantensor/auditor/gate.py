@@ -1,8 +1,9 @@
 """What a release asks of an audit, beyond its verdict."""
 
 import math
+import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 
 from leantensor.auditor.findings import Compared
@@ -20,6 +21,7 @@ class Gate:
     max_error: float | None = None
     strict: bool = False
     time_limit: float | None = None
+    start: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
         for name, allowed in (("max_error", "0 or more"), ("time_limit", "seconds above 0")):
@@ -66,9 +68,6 @@ class Gate:
             yield f"the error of output {output.name!r} is not known: {output.reason}"
         elif report.original is not None and output.error_to_original is None and not is_saved:
             yield f"the error of output {output.name!r} against the original is not known"
-
-
-NO_GATE = Gate()
 
 
 def compare_saved(got: Values, saved: Values) -> Iterator[Compared]:

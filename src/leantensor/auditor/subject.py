@@ -1,17 +1,20 @@
-"""All that the checks know of a model. Nothing here is particular to ONNX."""
+"""All that the checks know of a model, whatever its format."""
 
 import abc
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from leantensor.arrays.dtypes import Array
+from leantensor.auditor.numerics.deviation import cast_like
+from leantensor.auditor.report.data import Strength
 from leantensor.auditor.report.evidence import Evidence
-from leantensor.program.error_models import ROUNDS, Call, ErrorModel
-from leantensor.program.errors import BackendError
-from leantensor.program.nodes import Node
+from leantensor.program.error_models import ROUNDS, Arithmetic, Call, ErrorModel
+from leantensor.program.errors import BackendError, LimitError, one_line
+from leantensor.program.nodes import Node, Program
 from leantensor.program.operator import Operator
 from leantensor.program.values import Value, Values, describe_value
 
@@ -54,6 +57,24 @@ class Step:
         return len(self.constants) == len(self.node.reads) and not self.is_random
 
     @property
+    def is_idle(self) -> bool:
+        """Whether it only makes another view or a copy."""
+        model, arrays = self.model, [x for x in self.operands if isinstance(x, np.ndarray)]
+        if model.arithmetic is not Arithmetic.MOVES and not model.converts:
+            return model.reads_shape
+        return model.reads_shape or all(
+            any(np.may_share_memory(x, y) or np.array_equal(x, y) for y in arrays)
+            for x in self.written.values()
+            if isinstance(x, np.ndarray)
+        )
+
+    @property
+    def trains(self) -> bool:
+        """Whether it is a dropout or a batch norm in training mode."""
+        drops = self.is_random and "dropout" in self.node.op_type.lower()
+        return drops or bool(self.call.attributes.get("training_mode"))
+
+    @property
     def values(self) -> dict[str, Value]:
         return {n: x for n, x in zip(self.node.operands, self.operands, strict=False) if n}
 
@@ -79,13 +100,17 @@ Rule: TypeAlias = Callable[[Step], None]
 
 
 class Subject(abc.ABC):
-    """A graph with one set of inputs, a reference that computes it, and a backend under test.
+    """A program with one set of inputs, a reference that computes it, and a runtime under test.
 
+    The runtime must offer `run`. With "taps", the program is the record of a real run, so its
+    tensors can be held to an original's. With "pieces", it runs any part on any inputs.
     The methods that have a body are optional.
     """
 
-    nodes: Sequence[Node]  # in running order
-    outputs: Sequence[str]
+    offers: Strength = "outputs"
+    has_names = False  # whether its tensors' names may mean the same in another model
+    is_exact = True  # whether the reference computes in float64
+    program: Program
     given: Values  # the inputs and the weights
     constants: frozenset[str]  # those of `given` that the backend knows before it runs
 
@@ -114,13 +139,31 @@ class Subject(abc.ABC):
         Raises BackendError.
         """
 
-    @abc.abstractmethod
     def run_apart(self, steps: Sequence[Step], seconds: float = 0.0) -> list[list[Results]]:
         """Like `run`, but each step runs on its own operands. Each run has results for each."""
+        raise BackendError("it runs only the whole model")
 
     @abc.abstractmethod
     def evidence(self, expected: Values, got: Values | None, *, strictly: bool = False) -> Evidence:
         """What shows that this piece goes wrong: on the backend, or `strictly` as it is written."""
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        return self.program.nodes
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        return self.program.output_names
+
+    def replacing(self, name: str, value: Value) -> Rule:
+        """The reference's rule, but one tensor gets this value."""
+
+        def rule(step: Step) -> None:
+            self.compute(step)
+            if name in step.written:
+                step.outputs[step.node.outputs.index(name)] = cast_like(value, step.written[name])
+
+        return rule
 
     def model_of(self, node: Node) -> ErrorModel:
         return self.start(node, [], frozenset()).model
@@ -164,6 +207,16 @@ class Subject(abc.ABC):
     @property
     def has_hung(self) -> bool:
         return False
+
+
+@contextmanager
+def explaining_failure(step: Step) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, ChildProcessError, LimitError):
+        raise
+    except Exception as error:  # whatever NumPy makes of bad shapes or indices
+        step.results, step.doubt = None, f"the reference cannot compute it ({one_line(error)})"
 
 
 def describe_shapes(read: Values, written: Values) -> str:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 _UNWINDING_SECONDS = 1.0
+_THREAD = "leantensor audit"
 _ABANDONED = contextvars.ContextVar[threading.Event | None]("abandoned", default=None)
 
 
@@ -17,6 +18,11 @@ def end_if_abandoned() -> None:
     """Work calls this often, and unwinds from here once nobody waits for it."""
     if (abandoned := _ABANDONED.get()) and abandoned.is_set():
         raise _Abandoned
+
+
+def is_work_left_running() -> bool:
+    """Whether abandoned work is still inside one long call."""
+    return any(x.name == _THREAD for x in threading.enumerate())
 
 
 def finishes_by(
@@ -45,7 +51,8 @@ def finishes_by(
         while not ended.wait(_UNWINDING_SECONDS):  # it may have begun another call
             cancel()
 
-    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=[run], name=_THREAD, daemon=True).start()
     try:
         ended.wait(min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
     finally:

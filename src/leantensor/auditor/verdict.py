@@ -11,12 +11,13 @@ from leantensor.auditor.findings import (
     Fault,
     Figure,
     Finding,
+    Listed,
     Matched,
     Remark,
     SafeLevels,
     Stopped,
 )
-from leantensor.auditor.gate import NO_GATE, Gate
+from leantensor.auditor.gate import Gate
 from leantensor.auditor.numerics.precision import common_format
 from leantensor.auditor.report.advice import for_culprit
 from leantensor.auditor.report.audit_report import AuditReport
@@ -28,13 +29,11 @@ from leantensor.auditor.report.data import (
     OutputResult,
     Verdict,
 )
-from leantensor.formats.onnx.places import Origins
-from leantensor.program.nodes import Node
-from leantensor.program.values import count_bytes
+from leantensor.program.nodes import Node, Place
 
 Item = TypeVar("Item")
 Figures = dict[tuple[str, str], float]
-Originals = dict[str, list[str]]
+Originals = dict[str, list[Node]]
 
 _WORSE = ("ok", "matches", "rounding", "unchecked", "faulty", "differs")
 _MOST_EVIDENCE_BYTES = 512 * 2**20
@@ -42,10 +41,7 @@ _MOST_EVIDENCE_BYTES = 512 * 2**20
 
 def decide(
     findings: Sequence[Finding],
-    graph: Sequence[Node],
-    *,
-    gate: Gate = NO_GATE,
-    original_graph: Sequence[Node] = (),
+    gate: Gate,
     **settings: Any,
 ) -> AuditReport:
     """Of all that was found on any set of inputs, the worst counts."""
@@ -57,11 +53,15 @@ def decide(
     figures: Figures = {(x.field, x.name): x.value for x in sorted(measured, key=lambda x: x.value)}
     faults = _merge_faults(all_of(Fault), figures, len(settings["input_sets"]) > 1)
     originals = {name: x for each in all_of(Matched) for name, x in each.originals.items()}
+    graph = list({x.name: x for each in all_of(Listed) for x in each.nodes if x.op_type}.values())
+    checked, described = _with_the_unchecked(
+        all_of(Checked), all_of(OutputResult), graph, all_of(Listed), bool(all_of(Stopped))
+    )
     nodes = [
-        replace(x, original_nodes=originals.get(x.name, []))
-        for x in _merge_nodes(all_of(Checked), graph, faults, figures)
+        replace(x, original_nodes=_names(originals, x.name))
+        for x in _merge_nodes(checked, graph, faults, figures)
     ]
-    outputs = _merge_outputs(all_of(OutputResult), all_of(Compared), figures)
+    outputs = _merge_outputs(described, all_of(Compared), figures)
     stops = [Remark(f"The audit is partial: {x.why}.", "incomplete") for x in all_of(Stopped)]
     remarks = stops + all_of(Remark)
     if stops and not faults and any(x.status == "differs" for x in outputs):
@@ -74,15 +74,14 @@ def decide(
         x.status for x in outputs
     ]:
         verdict = "incomplete"
-    origins = Origins(original_graph), Origins(graph)
     safe = min((x.levels for x in all_of(SafeLevels)), key=len, default=())
     report = AuditReport(
         verdict=verdict,
-        culprits=[_explained(x.culprit, safe, originals, *origins) for x in faults],
+        culprits=[_explained(x.culprit, safe, originals if x.is_ours else {}) for x in faults],
         nodes=nodes,
         outputs=outputs,
         notes=list(dict.fromkeys(x.text for x in remarks if faults or x.allows != "unexplained")),
-        conversion=_conversion(all_of(Matched), all_of(Loss), originals, len(graph)),
+        conversion=_conversion(all_of(Matched), all_of(Loss), originals, graph),
         max_error=gate.max_error,
         strict=bool(gate.strict),
         partial=bool(stops),
@@ -110,10 +109,7 @@ def collect(findings: Iterable[Finding], into: list[Finding]) -> None:
 
 
 def _evidence_bytes(finding: Finding) -> int:
-    evidence = finding.evidence if isinstance(finding, Fault) else None
-    return (
-        count_bytes([*evidence.feeds.values(), *evidence.expected.values()]) * 2 if evidence else 0
-    )
+    return finding.evidence.size if isinstance(finding, Fault) and finding.evidence else 0
 
 
 def _worst(
@@ -130,6 +126,32 @@ def _badness(result: NodeResult | OutputResult) -> tuple[float, ...]:
     return _WORSE.index(result.status), getattr(result, "score", 0) or 0, result.error or 0
 
 
+def _with_the_unchecked(
+    checked: list[Checked],
+    described: list[OutputResult],
+    graph: Sequence[Node],
+    listed: list[Listed],
+    has_stopped: bool,
+) -> tuple[list[Checked], list[OutputResult]]:
+    """What no check has spoken of is never taken to be right."""
+    reason = (
+        "the audit stopped before it" if has_stopped else "it was seen only through the outputs"
+    )
+    missed: dict[str, Any] = {"status": "unchecked", "reason": reason}
+    nodes, outputs = {x.result.name for x in checked}, {x.name for x in described}
+    left = (
+        NodeResult(name=x.name, op_type=x.op_type, **missed) for x in graph if x.name not in nodes
+    )
+    unseen = (x for each in listed for x in each.outputs if x not in outputs)
+    return [*checked, *map(Checked, left)], described + [
+        OutputResult(name=x, **missed) for x in unseen
+    ]
+
+
+def _names(originals: Originals, name: str) -> list[str]:
+    return [x.name for x in originals.get(name, ())]
+
+
 def _merge_faults(faults: list[Fault], figures: Figures, names_sets: bool) -> list[Fault]:
     """Worst first, with all nodes that were computed in a narrower type as one finding."""
     merged = []
@@ -138,7 +160,7 @@ def _merge_faults(faults: list[Fault], figures: Figures, names_sets: bool) -> li
     ):
         culprit = fault.culprit
         impact = culprit.impact
-        if fault.narrowing or (impact is None and culprit.kind == "conversion"):
+        if fault.narrowing or (impact is None and culprit.kind not in ("op", "fusion", "model")):
             impact = figures.get(("impact", culprit.nodes[0]))
         message = culprit.message + f" (on {fault.input_set})" * names_sets
         merged.append(replace(fault, culprit=replace(culprit, impact=impact, message=message)))
@@ -154,6 +176,7 @@ def _merge_faults(faults: list[Fault], figures: Figures, names_sets: bool) -> li
     culprit = replace(
         narrowed[0].culprit,
         kind="precision",
+        cause="precision",
         nodes=[x.culprit.nodes[0] for x in narrowed],
         op_types=[x.culprit.op_types[0] for x in narrowed],
         message=f"{how}the worst node {narrowed[0].culprit.message}",
@@ -170,21 +193,26 @@ def _ranked(faults: list[Fault]) -> list[Fault]:
     return [x if x.culprit.impact is None else next(by_impact) for x in faults]
 
 
-def _explained(
-    culprit: Culprit, safe: Sequence[str], originals: Originals, theirs: Origins, ours: Origins
-) -> Culprit:
-    """A converter drops what the exporter recorded, so the original is asked first."""
+def _explained(culprit: Culprit, safe: Sequence[str], originals: Originals) -> Culprit:
+    """A converter drops what the exporter recorded, so the original may know the place better."""
     if safe and culprit.optimization_level:
         culprit = replace(culprit, safe_optimization_level=safe[-1])
-    names = list(dict.fromkeys(x for name in culprit.nodes for x in originals.get(name, ())))
-    first = culprit.nodes[0]
-    found = theirs.of(originals.get(first, [first])[0]), ours.of(first)
+    names = dict.fromkeys(x for name in culprit.nodes for x in _names(originals, name))
+    ours, theirs = (
+        Place(culprit.module, culprit.source),
+        Place(culprit.original_module, culprit.original_source),
+    )
+    for node in originals.get(culprit.nodes[0], [])[:1] if theirs == Place() else ():
+        theirs = node.place
+    place = ours if ours.source or theirs == Place() else theirs
     return replace(
         culprit,
-        original_nodes=names,
-        module=(found[0][0] or found[1][0]) if culprit.module is None else culprit.module,
-        source=culprit.source or found[0][1] or found[1][1],
-        advice=culprit.advice or for_culprit(culprit),
+        original_nodes=list(names),
+        module=place.module,
+        source=place.source,
+        original_module=theirs.module,
+        original_source=theirs.source,
+        advice=for_culprit(culprit),
     )
 
 
@@ -215,7 +243,7 @@ def _merge_nodes(
     positions = {node.name: position for position, node in enumerate(graph)}
     writers = {name: node.name for node in graph for name in node.writes}
     sources = {x.name: [writers[name] for name in x.reads if name in writers] for x in graph}
-    blamed = {name: x.culprit for x in reversed(faults) for name in x.culprit.nodes}
+    blamed = {name: x.culprit for x in reversed(faults) if x.is_ours for name in x.culprit.nodes}
     checked = _worst(checked, lambda x: x.result.name, lambda x: _badness(x.result))
     checked.sort(key=lambda x: (positions[x.inside or x.result.name], x.inside is not None))
     nodes = []
@@ -234,7 +262,7 @@ def _merge_nodes(
 
 
 def _conversion(
-    matched: list[Matched], losses: list[Loss], originals: Originals, total: int
+    matched: list[Matched], losses: list[Loss], originals: Originals, graph: Sequence[Node]
 ) -> ConversionResult | None:
     if not matched:
         return None
@@ -244,9 +272,9 @@ def _conversion(
         losses, lambda x: tuple(x.nodes), lambda x: (x.error, x.weight_error is not None)
     )
     worst = [
-        replace(x, impact=impacts.get(tuple(x.nodes)), original_nodes=originals.get(x.nodes[0], []))
+        replace(x, impact=impacts.get(tuple(x.nodes)), original_nodes=_names(originals, x.nodes[0]))
         for x in worst
     ]
     worst.sort(key=lambda x: (x.impact is None, -(x.impact or 0), -x.error))
-    count = len(frozenset[str]().union(*(x.names for x in matched)))
-    return ConversionResult(matched=count, total=total, losses=worst)
+    count = sum(any(x.name in each.errors for each in matched) for x in graph)
+    return ConversionResult(matched=count, total=len(graph), losses=worst)

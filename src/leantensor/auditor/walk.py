@@ -1,7 +1,7 @@
 """Run a subject's nodes in order under a rule, and fetch tensors from such runs."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from leantensor.auditor.subject import Rule, Step, Subject
 from leantensor.auditor.time_limit import end_if_abandoned
@@ -28,6 +28,12 @@ class Walk:
     def __iter__(self) -> Iterator[Step]:
         interpreter = Interpreter(self._subject.nodes, self._subject.outputs)
         return (self._made.pop() for _ in interpreter.stepping(self._live, self._take))
+
+    def vouched_outputs(self) -> dict[str, Value]:
+        """Take all steps, and give the outputs to which no doubt attaches."""
+        for _ in self:
+            pass
+        return self.known(name for name in self._subject.outputs if name not in self.doubtful)
 
     def known(self, names: Iterable[str]) -> dict[str, Value]:
         """Those of these tensors that are alive now. After the last step, the outputs are."""
@@ -73,26 +79,29 @@ class Recall:
         if any(name in self._passed and name not in found for name in names):
             self._restart()
             found = self._at_hand(names)
-        while len(found) < len(names) and (step := next(self._steps, None)):
-            for name, value in (step.values | step.written).items():
-                self._hold(name, value)
+        while len(found) < len(names) and (step := next(self.steps, None)):
             found |= {name: x for name, x in step.written.items() if name in names}
         return found
 
     def _restart(self) -> None:
-        self._walk = Walk(self._subject, self._rule)
-        self._steps = iter(self._walk)
+        self.walk = Walk(self._subject, self._rule)
+        self.steps = map(self._holding, self.walk)
         self._passed: set[str] = set()
         self._small = dict(self._subject.given)
         self._large: OrderedDict[str, Value] = OrderedDict()
         self._bytes = 0
 
     def _at_hand(self, names: Collection[str]) -> dict[str, Value]:
-        found = self._walk.known(names) | {n: self._small[n] for n in names if n in self._small}
+        found = self.walk.known(names) | {n: self._small[n] for n in names if n in self._small}
         for name in filter(self._large.__contains__, names):
             self._large.move_to_end(name)
             found[name] = self._large[name]
         return found
+
+    def _holding(self, step: Step) -> Step:
+        for name, value in (step.values | step.written).items():
+            self._hold(name, value)
+        return step
 
     def _hold(self, name: str, value: Value) -> None:
         self._passed.add(name)
@@ -105,22 +114,3 @@ class Recall:
             self._bytes += count_bytes(value)
             while self._bytes > _MOST_HELD_BYTES:
                 self._bytes -= count_bytes(self._large.popitem(last=False)[1])
-
-
-def upstream(nodes: Sequence[Node], names: Iterable[str], given: Container[str] = ()) -> list[Node]:
-    """The nodes that it takes to compute these tensors from those `given`, in running order."""
-    needed, kept = set(names), []
-    for node in reversed(nodes):
-        if not needed.isdisjoint(node.writes):
-            kept.append(node)
-            needed.update(name for name in node.reads if name not in given)
-    return kept[::-1]
-
-
-def downstream(nodes: Sequence[Node], starts: Container[str]) -> set[str]:
-    """The tensors that depend on the nodes of these names."""
-    reached: set[str] = set()
-    for node in nodes:
-        if node.name in starts or not reached.isdisjoint(node.reads):
-            reached.update(node.writes)
-    return reached

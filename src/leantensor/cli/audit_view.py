@@ -59,10 +59,12 @@ def _show_culprit(rank: int, culprit: Culprit, report: ReportData) -> None:
     places = [
         culprit.module and f"module {shorten(culprit.module, 70)}",
         culprit.source and f"at {culprit.source}",
-        _in_the_original(culprit),
+        "" if culprit.kind == "port" else _in_the_original(culprit),
     ]
     if any(places):
         say("    " + ", ".join(filter(None, places)))
+    if theirs := wording.original_place(culprit):
+        say(f"    in the original: {theirs}")
     say(("    " + shorten(culprit.shapes, 110), "dim"))
     figures = _figures(wording.error_name(culprit, report), culprit)
     say(f"    {figures}: {shorten(culprit.message, 220)}")
@@ -105,6 +107,8 @@ def _show_summary(report: ReportData) -> None:
         origin = f"{len(report.input_sets):,} sets, the first"
     listed = ", ".join(f"{name} {value}" for name, value in report.inputs.items())
     _row("inputs", f"{origin}: {shorten(listed, 120) or 'none'}")
+    if report.evidence != "pieces":
+        _row("evidence", wording.EVIDENCE[report.evidence])
     right, faulty, unchecked = statuses["ok"], statuses["faulty"], statuses["unchecked"]
     _row("nodes", f"{right:,} right, {faulty:,} faulty, {unchecked:,} unchecked")
     if report.conversion:

@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs, so that `--help` is quick."""
 
+import atexit
 import gc
 import os
 import re
@@ -7,13 +8,14 @@ import shlex
 import sys
 import tempfile
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from leantensor.cli.pipes import ignoring_closed_pipes
-from leantensor.cli.terminal import count_of, progress_bar, say
+from leantensor.cli.terminal import progress_bar, say
 
 NOTHING_FOUND, FOUND, TROUBLE, INTERRUPTED = 0, 1, 2, 130
 
@@ -56,7 +58,10 @@ def _options(
 
 @app.command()
 def audit(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX file to audit.")],
+    model: Annotated[
+        Path | None,
+        typer.Argument(metavar="MODEL", help="The ONNX file to audit. A port has none."),
+    ] = None,
     inputs: InputFiles = None,
     backend: Annotated[
         str | None, typer.Option(metavar="SPEC", help=f"{_SPEC} [default: onnxruntime]")
@@ -65,13 +70,17 @@ def audit(
         str, typer.Option(metavar="SPEC", help="The backend whose results count as right.")
     ] = "exact",
     original: Annotated[
-        Path | None, typer.Option(metavar="MODEL", help="The model that this one was made from.")
+        str | None,
+        typer.Option(
+            metavar="MODEL", help="What this one was made from: an ONNX file or FILE.py:FUNCTION."
+        ),
     ] = None,
     module: Annotated[
         str | None,
         typer.Option(
             metavar="FILE.py:FUNCTION",
-            help="Returns the PyTorch module that MODEL was exported from, and its arguments.",
+            help="Returns a PyTorch module and its arguments: the one that MODEL was exported "
+            "from, or without MODEL a port of --original.",
         ),
     ] = None,
     shape: Annotated[
@@ -100,73 +109,20 @@ def audit(
         float | None, typer.Option(metavar="S", help="Stop after S seconds, with what was found.")
     ] = None,
 ) -> int:
-    """Name the nodes that a backend or a conversion gets wrong."""
+    """Name the nodes that a backend, a conversion, an export or a port gets wrong."""
     from leantensor.backends.worker.pool import starting_early
 
-    with starting_early(backend or "onnxruntime"):
+    with starting_early(backend or "onnxruntime") if model else nullcontext():
         from leantensor.auditor.gate import Gate
-        from leantensor.auditor.report.page import render_page
-        from leantensor.cli.audit_view import show_report
-        from leantensor.cli.module_builder import Builder
-        from leantensor.files.input_paths import files_of_inputs
-        from leantensor.files.onnx_models import files_of_model
-        from leantensor.files.termination import unwinding_on_termination
-        from leantensor.files.writing import check_destinations, write_text
-        from leantensor.formats.onnx.api import run_audit
+        from leantensor.cli.audit_command import AuditJob, write_and_show
 
         shapes = dict(map(_parse_shape, shape or ()))
+        files = inputs or None, expected or None
+        job = AuditJob(model, module, original, *files, backend, reference, shapes, seed)
+        job.check_destinations({"--json": json, "--html": html}, reproducers)
         gate = Gate(max_error, strict, time_limit)
-        others: dict[str, object] = {"inputs": inputs, "original": original, "shape": shape}
-        others |= {
-            "expected": expected,
-            "time-limit": time_limit,
-            "reference": reference != "exact",
-        }
-        builder = None if module is None else Builder.parse(module, others)
-        check_destinations(
-            {"--json": json, "--html": html},
-            {
-                "MODEL": lambda: files_of_model(model),
-                "--module": lambda: [builder.file] if builder else (),
-                "--original": lambda: files_of_model(original) if original else (),
-                "--inputs": lambda: files_of_inputs(inputs or ()),
-                "--expected": lambda: files_of_inputs(expected or (), "output"),
-            },
-        )
-        if reproducers:
-            from leantensor.auditor.report.reproducers import check_folder, write_reproducers
-
-            check_folder(reproducers)
-            for file in filter(None, (json, html)):
-                if reproducers.resolve().is_relative_to(file.resolve()):
-                    raise ValueError(f"cannot write {str(file)!r}: --reproducers makes it a folder")
-    was_interrupted = False
-    with progress_bar(logs=True) as progress:
-        given, saved = inputs or None, expected or None
-        try:
-            if builder:
-                report = builder.audit(model, backend, progress, gate)
-            else:
-                report = run_audit(
-                    model, given, backend, reference, original, shapes, seed, progress, saved, gate
-                )
-        except KeyboardInterrupt as interrupt:
-            if not hasattr(interrupt, "report"):
-                raise
-            report, was_interrupted = interrupt.report, True
-    try:  # Files come first, and a failure to write them does not lose the result either.
-        if json:
-            report.to_json(json)
-        if html:
-            write_text(html, render_page(report))
-        with unwinding_on_termination():
-            written = write_reproducers(report, reproducers) if reproducers else None
-    finally:
-        show_report(report)
-    if written:
-        say(f"Wrote {count_of(len(written.folders), 'reproducer')} to {reproducers}")
-        for reason in written.skipped:
-            say((f"No reproducer for {reason}", "yellow"))
+    report, was_interrupted = job.run(gate)
+    write_and_show(report, json, html, reproducers)
     if was_interrupted or report.ok:
         return INTERRUPTED if was_interrupted else NOTHING_FOUND
     return TROUBLE if report.verdict == "incomplete" and not report.failures else FOUND
@@ -287,7 +243,7 @@ def demo() -> int:
     original, converted = folder / "original.onnx", folder / "converted.onnx"
     original.write_bytes(build_encoder(faulty=False).SerializeToString())
     converted.write_bytes(build_encoder(faulty=True).SerializeToString())
-    status = audit(converted, original=original)
+    status = audit(converted, original=str(original))
     say()
     say("That was a small transformer, and a copy in which one Softmax has the wrong axis:")
     command = ["leantensor", "audit", str(converted), "--original", str(original)]
@@ -347,5 +303,10 @@ def main() -> None:
 
         keep_freed_memory()
     status = run_command()
+    limit = sys.modules.get("leantensor.auditor.time_limit")
+    if limit and limit.is_work_left_running():  # Python would abort if it ended that thread in C++.
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(status)
     gc.freeze()  # or Python would search every module for garbage as it ends
     sys.exit(status)

@@ -7,13 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onnx import OptionalProto, SequenceProto, TensorProto
-
 from leantensor.feeds.checks import input_specs
 from leantensor.files.checkpoint import open_checkpoint
 from leantensor.files.detection import detect_format
 from leantensor.files.input_paths import expand
-from leantensor.files.onnx_values import ValueProto, parse_value, read_value
 from leantensor.files.polygraphy_format import decode_value, read_json_sets
 from leantensor.files.reading import read_entry, read_tensors
 from leantensor.files.trouble import naming
@@ -147,38 +144,13 @@ def _bare_array(
 
 
 def _onnx_value(program: Program, file: Path) -> tuple[str, Callable[[], Value]]:
-    name, kinds = _identify_onnx_value(program, file)
+    from leantensor.feeds.onnx_files import onnx_value  # only such a file needs onnx
 
-    def read() -> Value:
-        with naming(file):
-            value = parse_value(file, kinds)
-            if value is None:
-                raise ValueError(f"is not a value of the type of input {name!r}, or is truncated")
-            return read_value(value, file)
-
-    return name, read
-
-
-def _identify_onnx_value(program: Program, file: Path) -> tuple[str, tuple[type[ValueProto], ...]]:
-    """By the name inside it, else by the number in the file's name."""
     specs = {spec.name: spec for spec in program.outputs} | input_specs(program)
-    for kinds in dict.fromkeys(map(_kinds_of, specs.values())):
-        value = parse_value(file, kinds)
-        if value and value.name in specs and _kinds_of(specs[value.name]) == kinds:
-            return value.name, kinds
     by_name = specs.get(file.stem) if _position(file) is None else None
-    spec = by_name or _named_output(program, file) or _unnamed_input(program, file)
-    if spec:
-        return spec.name, _kinds_of(spec)
-    value = parse_value(file, [TensorProto, SequenceProto])
-    if value is None:
-        raise ValueError("is not an ONNX tensor, or is truncated")
-    return value.name or file.stem, (type(value),)
-
-
-def _kinds_of(spec: TensorSpec) -> tuple[type[ValueProto], ...]:
-    plain = SequenceProto if spec.is_sequence else TensorProto
-    return (OptionalProto, plain) if spec.is_optional else (plain,)
+    return onnx_value(
+        file, specs, by_name or _named_output(program, file) or _unnamed_input(program, file)
+    )
 
 
 def _position(file: Path) -> int | None:

@@ -64,6 +64,7 @@ class ErrorModel:
         multiplies: It is a product of its first two inputs, or of the first and its weights.
         quantises: The float inputs that a runtime may quantise to 8 bits on its own.
         tabulates: On dequantised input a runtime may read it from a table of 8-bit steps.
+        blur: The standard deviation that its own rounding to a few levels adds to its result.
     """
 
     arithmetic: Arithmetic = Arithmetic.ROUNDS
@@ -86,6 +87,7 @@ class ErrorModel:
     multiplies: bool = False
     quantises: tuple[int, ...] = ()
     tabulates: bool = False
+    blur: Callable[[Call], Array | float] | None = None
 
     def but(self, **changes: Any) -> "ErrorModel":
         return replace(self, **changes)

@@ -38,6 +38,10 @@ def computing(manner: Manner) -> Iterator[None]:
         _MANNER.reset(token)
 
 
+def current() -> Manner:
+    return _MANNER.get()
+
+
 def sums_plainly() -> bool:
     return _MANNER.get().plainly_in is not None
 

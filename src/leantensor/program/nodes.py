@@ -24,7 +24,8 @@ class Node:
 
     `captured` are the outer tensors that its bodies use, in order of first use. Its operator
     takes one value for each of `operands`: `inputs`, then `captured`. `reads` is the same
-    without blanks and repeats. Only the node's own format looks at `payload`.
+    without blanks and repeats. Only the node's own format looks at `payload`. A node without
+    an `op_type` is bookkeeping, which no report shows.
     """
 
     name: str

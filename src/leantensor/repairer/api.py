@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx import ModelProto, checker
 
 from leantensor.arrays.dtypes import named_dtype
+from leantensor.auditor.driver import run_audit
 from leantensor.auditor.findings import Progress
 from leantensor.auditor.gate import Gate
 from leantensor.auditor.numerics.deviation import is_half
@@ -19,8 +20,9 @@ from leantensor.feeds.sets import Inputs
 from leantensor.files.input_paths import files_of_inputs
 from leantensor.files.onnx_models import files_of_model
 from leantensor.files.writing import check_destinations
-from leantensor.formats.onnx.api import NO_RUNTIME, run_audit
+from leantensor.formats.onnx.api import OnnxAudit, label_of
 from leantensor.formats.onnx.inputs import input_sets
+from leantensor.formats.onnx.runtimes import NO_RUNTIME
 from leantensor.graph.inferred_types import computed_types
 from leantensor.graph.loader import ModelSource, load_graph
 from leantensor.graph.structure import Graph
@@ -143,9 +145,9 @@ def run_repair(job: Job, progress: Progress) -> RepairReport:
         log.notes.append("The time limit cut the search short; more may have changed than needed.")
     return RepairReport(
         ok=not remaining,
-        model=_label(job.model),
+        model=label_of(job.model),
         output=os.fspath(job.output),
-        original=None if job.original is None else _label(job.original),
+        original=None if job.original is None else label_of(job.original),
         to=job.to,
         max_error=mending.bound,
         backend=report.backend,
@@ -217,16 +219,11 @@ class _Mending:
         trials.progress("writing the model", 0, 1)
         storage.save(model, self._staged)
         left = job.time_limit and max(job.time_limit - trials.clock.elapsed, job.time_limit / 5)
+        original = job.model if job.to else job.original
         return run_audit(
-            self._staged,
-            trials.sets[0] if job.inputs is None else job.inputs,
-            self._backend,
-            "exact",
-            job.model if job.to else job.original,
-            None,
-            0,
-            lambda activity, *counts: trials.progress(f"audit: {activity}", *counts),
-            gate=Gate(self.bound, False, left),
+            OnnxAudit(self._staged, list(trials.sets), self._backend, original),
+            Gate(self.bound, False, left),
+            progress=lambda activity, *counts: trials.progress(f"audit: {activity}", *counts),
         )
 
 
@@ -300,7 +297,3 @@ def _size_of(model: ModelSource) -> int:
     if isinstance(model, ModelProto):
         return int(model.ByteSize())
     return sum(x.stat().st_size for x in _files_of(model))
-
-
-def _label(model: ModelSource) -> str:
-    return "<ModelProto>" if isinstance(model, ModelProto) else os.fspath(model)

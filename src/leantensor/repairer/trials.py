@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from leantensor.auditor.checks.conversion.pairing import pair_inputs
+from leantensor.auditor.align.ends import pair_outputs
 from leantensor.auditor.findings import Progress
 from leantensor.auditor.numerics.deviation import output_error
 from leantensor.auditor.walk import outputs_of
 from leantensor.backends.runner import Runner
-from leantensor.formats.onnx.inputs import feeds_for
+from leantensor.formats.onnx.inputs import feeds_for, paired_inputs
 from leantensor.formats.onnx.reference import Reference
 from leantensor.formats.onnx.subject import OnnxSubject
 from leantensor.graph.structure import Graph
@@ -49,6 +49,7 @@ class Trials:
     clock: Clock
     progress: Progress
     _expected: dict[int, Values] = field(default_factory=dict)
+    _outputs: dict[str, str] = field(default_factory=dict)
 
     def subject(self, graph: Graph, at: int, reference: str = "numpy") -> OnnxSubject:
         """On "numpy", each result is rounded to its declared type, as on a GPU."""
@@ -56,21 +57,25 @@ class Trials:
         return OnnxSubject(graph, self._feeds(graph, at), judge, self.backend)
 
     def only(self, at: int) -> "Trials":
-        return replace(self, sets=[self.sets[at]], _expected={0: self.expected(at)})
+        return replace(self, sets=[self.sets[at]], _expected={0: self._right_outputs(at)})
 
     def against(self, right: Graph) -> "Trials":
-        return replace(self, right=right, _expected={})
+        return replace(self, right=right, _expected={}, _outputs={})
+
+    def outputs(self) -> dict[str, str]:
+        """The name in `right` for each output of `model`."""
+
+        def values() -> tuple[Values, Values]:
+            return outputs_of(self.subject(self.model, 0)), self._right_outputs(0)
+
+        if not self._outputs:
+            self._outputs |= pair_outputs(self.model.output_names, self.right.output_names, values)
+        return self._outputs
 
     def expected(self, at: int) -> Values:
         """By the output names of `model`."""
-        if at not in self._expected:
-            found = outputs_of(self.subject(self.right, at, "exact"))
-            ours, theirs = self.model.output_names, self.right.output_names
-            pairs = {name: name for name in ours if name in theirs}
-            left, right = ([x for x in names if x not in pairs] for names in (ours, theirs))
-            pairs |= dict(zip(left, right, strict=False))
-            self._expected[at] = {a: found[b] for a, b in pairs.items() if b in found}
-        return self._expected[at]
+        found = self._right_outputs(at)
+        return {a: found[b] for a, b in self.outputs().items() if b in found}
 
     def strict_error(self, graph: Graph) -> float:
         return self.worst(lambda at: outputs_of(self.subject(graph, at)))
@@ -85,8 +90,13 @@ class Trials:
         errors = [output_error(run(at), self.expected(at)) for at in range(len(self.sets))]
         return max(math.inf if math.isnan(x) else x for x in errors)
 
+    def _right_outputs(self, at: int) -> Values:
+        if at not in self._expected:
+            self._expected[at] = outputs_of(self.subject(self.right, at, "exact"))
+        return self._expected[at]
+
     def _feeds(self, graph: Graph, at: int) -> Mapping[str, object]:
-        names = pair_inputs(self.model, graph)
+        names = paired_inputs(self.model, graph)
         return feeds_for(graph, {names[n]: x for n, x in self.sets[at].items() if n in names})
 
 

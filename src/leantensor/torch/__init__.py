@@ -4,6 +4,6 @@
 import leantensor.dispatch.torch_front_end
 import leantensor.masked._declarations
 import leantensor.segment.declarations  # noqa: F401
-from leantensor.torch.audits.api import audit_compile, audit_export
+from leantensor.torch.audits.api import audit_compile, audit_export, audit_modules
 
-__all__ = ["audit_compile", "audit_export"]
+__all__ = ["audit_compile", "audit_export", "audit_modules"]

@@ -1,40 +1,45 @@
 """Check a backend on one set of inputs: each node, the untouched model, then groups of nodes."""
 
 import math
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from leantensor.arrays.heap import give_back_freed_memory
 from leantensor.auditor.checks import outputs
-from leantensor.auditor.checks.groups import GroupSearch
+from leantensor.auditor.checks.fusions import FusionSearch
 from leantensor.auditor.checks.impact import backend_impacts
-from leantensor.auditor.checks.nodes import Survey, check_nodes
+from leantensor.auditor.checks.nodes import Survey, check_nodes, survey_nodes
 from leantensor.auditor.checks.outputs import Trial, run_whole
 from leantensor.auditor.checks.overflow import check_overflow
-from leantensor.auditor.findings import Checked, Fault, Finding, Progress, Remark
+from leantensor.auditor.findings import Checked, Fault, Finding, Progress, Ran, Remark
 from leantensor.auditor.minimise import minimise
 from leantensor.auditor.numerics.envelope import judge_outputs
 from leantensor.auditor.subject import Subject
-from leantensor.auditor.walk import downstream
-from leantensor.program.values import Values
 
 _MOST_NARROWED_SUSPECTS = 6  # each costs the backend one more compilation
 _FEW_NODES = 64
+_OUTSIDE = "The untouched model does not give what its recorded run does."
 _UNEXPLAINED = "No culprit accounts for all that is wrong with the outputs."
 
 
-def check_backend(subject: Subject, progress: Progress) -> Generator[Finding, None, Values | None]:
-    """Returns the untouched model's outputs, if it ran."""
-    survey = yield from check_nodes(subject, progress)
+def check_backend(subject: Subject, progress: Progress) -> Iterator[Finding]:
+    """With the strongest evidence that the runtime offers."""
+    has_pieces = subject.offers == "pieces"
+    survey = (yield from check_nodes(subject, progress)) if has_pieces else survey_nodes(subject)
     # Only now is it known how long the reference took, and so how long to wait.
     progress("running the untouched model", 0, 1)
     give_back_freed_memory()  # for the runtime's copy of the model
     trial = run_whole(subject, survey)
     yield from outputs.describe_outputs(subject, survey, trial)
+    yield Ran(trial.got or {})
 
     blamed = set(survey.faulty)
     if survey.has_infinite_halves:
         yield from _noting(blamed, check_overflow(subject, survey.expected, trial.got, progress))
+    if not has_pieces:
+        yield from [Remark(_OUTSIDE, "unexplained")] * trial.is_wrong
+        yield from outputs.describe_far_off(subject, trial.far_off, set())
+        return
     if trial.got is None:
         yield from _noting(blamed, survey.refusals)
     yield from _noting(blamed, outputs.blame_floors(subject, survey, trial))
@@ -43,9 +48,8 @@ def check_backend(subject: Subject, progress: Progress) -> Generator[Finding, No
         expected = {name: survey.expected[name] for name in trial.outcomes}
         yield from backend_impacts(subject, expected, narrowed[:_MOST_NARROWED_SUSPECTS])
 
-    got = trial.got
-    if got is None and any(x.culprit.kind == "model" for x in survey.refusals):
-        return None  # No runtime can run it, so there is no fused run to examine.
+    if trial.got is None and any(x.culprit.kind == "model" for x in survey.refusals):
+        return  # No runtime can run it, so there is no fused run to examine.
     if trial.is_wrong and survey.contradictions:
         undeclared = subject.undeclaring(survey.contradictions)
         if not (again := run_whole(undeclared, survey)).is_wrong:
@@ -53,7 +57,6 @@ def check_backend(subject: Subject, progress: Progress) -> Generator[Finding, No
             subject, trial = undeclared, again
     if trial.is_wrong or trial.far_off or _differs_in_doubt(subject, survey, trial):
         yield from _search(subject, survey, trial, blamed, progress)
-    return got
 
 
 def _noting(blamed: set[str], findings: Iterable[Finding]) -> Iterator[Finding]:
@@ -106,7 +109,7 @@ def _search(
     for is_declared in (False, True) if trial.is_wrong else (False,):
         if (variant := subject.as_declared() if is_declared else subject) is None:
             continue
-        search = GroupSearch(
+        search = FusionSearch(
             variant, survey, is_usable, progress, failing_counts=has_failed, seconds=seconds
         )
         is_racing = trial.varies and bool(trial.wrong) and not is_declared
@@ -118,11 +121,11 @@ def _search(
             yield from noting(search.groups(_FEW_NODES if was_explained else math.inf))
             is_rest_right &= was_explained or search.the_rest_is_right()
 
-    behind_faults = downstream(subject.nodes, blamed)
+    behind_faults = subject.program.downstream(blamed)
     is_excused = bool(blamed or survey.unrunnable) if has_failed else behind_faults >= trial.wrong
     if not (is_rest_right and is_excused):
         yield Remark(_UNEXPLAINED, "unexplained")
-    yield from outputs.describe_far_off(subject, trial, behind_faults)
+    yield from outputs.describe_far_off(subject, trial.far_off, behind_faults)
 
 
 def _look_again(
@@ -133,6 +136,8 @@ def _look_again(
         if isinstance(finding, Fault) and finding.culprit.nodes[0] not in blamed:
             when = "only with the shapes that the model declares, " * is_declared
             culprit = replace(finding.culprit, message=when + finding.culprit.message)
+            if is_declared and culprit.cause == "wrong_result":
+                culprit = replace(culprit, cause="wiring")
             yield replace(finding, culprit=culprit)
         elif isinstance(finding, Checked) and finding.result.status == "faulty":
             yield finding

@@ -18,17 +18,14 @@ _AS_WRONG = 1.01
 def check_levels(subject: Subject, faulty: set[str], progress: Progress) -> Iterator[SafeLevels]:
     """`faulty` has the levels at which groups were seen to go wrong."""
     progress("trying optimisation levels", 0, 1)
-    walk = Walk(subject)
-    for _ in walk:
-        pass
-    expected = walk.known(name for name in subject.outputs if name not in walk.doubtful)
+    expected = Walk(subject).vouched_outputs()
     errors: dict[str, float] = {}
     for level, variant in subject.levels() if expected else ():
-        try:
-            got = None if level in faulty else variant.run()[0]
-        except BackendError:
+        if level in faulty:
             break
-        if got is None:
+        try:
+            got = variant.run()[0]
+        except BackendError:
             break
         error = output_error(got, expected)
         # What is wrong at the lowest level too is another culprit's doing.

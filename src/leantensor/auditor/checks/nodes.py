@@ -1,7 +1,7 @@
 """Hold each node to the reference, on the reference's inputs."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from leantensor.auditor.numerics.precision import (
     find_narrowing,
     plain_name,
 )
-from leantensor.auditor.report.data import NodeResult
+from leantensor.auditor.report.data import Cause, NodeResult
 from leantensor.auditor.subject import Results, Step, Subject
 from leantensor.auditor.walk import Walk
 from leantensor.program.errors import BackendCrashError, BackendError, UnsupportedError
@@ -56,6 +56,22 @@ class Survey:
     def leeway(self) -> Leeway:
         return Leeway(self.has_halves, self.has_open_values, frozenset(self.loose))
 
+    def note(self, step: Step) -> None:
+        self.sources[step.node.name] = step.source
+        self.result_bytes += count_bytes(step.outputs)
+        halves = [x for x in step.outputs if is_half(x)]
+        self.has_halves |= bool(halves)
+        self.has_infinite_halves |= not all(np.isfinite(x).all() for x in halves)
+        self.has_open_values |= step.undefined is not None
+        if not self.has_open_values:
+            self.has_open_values = any(has_nan(x) for x in _varying(step))
+        if step.doubt:
+            self.unjudged.add(step.node.name)
+
+    def finished(self, walk: Walk, outputs: Sequence[str]) -> "Survey":
+        expected = walk.known(outputs)
+        return replace(self, expected=expected, doubtful=walk.doubtful, constants=walk.constants)
+
     def narrowed(self) -> tuple[str | None, list[str]]:
         """The narrowest format that the backend is proven to use, and the nodes, worst first."""
         proofs, flags = common_format(list(self.faulty.values()))
@@ -75,15 +91,20 @@ def check_nodes(
         for step, answer in replay(subject, window, set(), seconds):
             yield from check.node(subject, step, answer, None)
             for name, text in subject.contradictions(step, sizes).items():
-                check.survey.contradictions[name] = _fault(None, step, "model", text)
+                check.survey.contradictions[name] = _fault(None, step, "declaration", text)
             done += 1
             progress("replaying nodes", done, len(subject.nodes))
         yield from drift.follow(window) if with_drift else ()
         del window, step, answer  # or two windows would be alive at once
-    expected = walk.known(subject.outputs)
-    return replace(
-        check.survey, expected=expected, doubtful=walk.doubtful, constants=walk.constants
-    )
+    return check.survey.finished(walk, subject.outputs)
+
+
+def survey_nodes(subject: Subject) -> Survey:
+    """By the reference alone, for a runtime that runs no pieces."""
+    survey, walk = Survey(), Walk(subject)
+    for step in walk:
+        survey.note(step)
+    return survey.finished(walk, subject.outputs)
 
 
 class _NodeCheck:
@@ -96,7 +117,7 @@ class _NodeCheck:
     ) -> Generator[Finding, None, bool]:
         """Returns whether the node, or one inside it, is at fault."""
         name, survey, top = step.node.name, self.survey, inside or step.node.name
-        self._take_note(step)
+        survey.note(step)
         has_inside = step.has_bodies and bool(step.operands)
         iterations = _NESTED_ITERATIONS if inside else _ITERATIONS
         refused = len(survey.refusals)
@@ -127,24 +148,11 @@ class _NodeCheck:
                     is_faulty |= yield from self.node(body, inner, answer, top)
         return is_faulty
 
-    def _take_note(self, step: Step) -> None:
-        survey = self.survey
-        survey.sources[step.node.name] = step.source
-        survey.result_bytes += count_bytes(step.outputs)
-        halves = [x for x in step.outputs if is_half(x)]
-        survey.has_halves |= bool(halves)
-        survey.has_infinite_halves |= not all(np.isfinite(x).all() for x in halves)
-        survey.has_open_values |= step.undefined is not None
-        if not survey.has_open_values:
-            survey.has_open_values = any(has_nan(x) for x in _varying(step))
-        if step.doubt:
-            survey.unjudged.add(step.node.name)
-
     def _judge(
         self, subject: Subject, step: Step, answer: Answer
     ) -> tuple[NodeResult, Fault | None]:
         if isinstance(answer, BackendCrashError):
-            fault = _fault(subject, step, "op", str(answer))
+            fault = _fault(subject, step, "crash", str(answer))
             return _result(step, "faulty", error=math.inf, reason=str(answer)), fault
         if isinstance(answer, BackendError):
             self._note_refusal(subject, step, answer)
@@ -158,16 +166,18 @@ class _NodeCheck:
                 self.survey.loose.add(step.node.name)
             if judgement.plea == "floor":
                 text = "it loses small values that the model goes on to use"
-                self.survey.floored[step.node.name] = _fault(None, step, "op", text)
+                self.survey.floored[step.node.name] = _fault(None, step, "small_values", text)
             if reason := _why_vacuous(step):
                 return _result(step, "unchecked", reason=reason), None
             return _result(step, "ok", error=deviation.error, score=judgement.excess), None
         if not step.has_bodies and differs_only_through_nan(step, got):
             reason = "its inputs hold NaN, and the results differ only where that reaches"
             return _result(step, "unchecked", reason=reason), None
-        text = deviation.describe()
-        text = f"varies from run to run, and once {text}" if len(answer) > 1 else text
-        fault = _fault(subject, step, "op", text, deviation.error, got)
+        varies = len(answer) > 1
+        text = "varies from run to run, and once " * varies + deviation.describe()
+        fault = _fault(
+            subject, step, "race" if varies else "wrong_result", text, deviation.error, got
+        )
         if not (deviation.mismatch or step.has_bodies):
             narrowing = find_narrowing(step, got)
             advice = subject.advice(plain_name(narrowing.proven)) if narrowing.proven else None
@@ -193,12 +203,12 @@ class _NodeCheck:
         if step.results is None:
             cause = str(step.doubt if step.operator else error)
             text = f"it cannot run on these inputs: {cause}"
-            self.survey.refusals.append(_fault(subject, step, "model", text))
+            self.survey.refusals.append(_fault(subject, step, "cannot_run", text))
         elif objection := subject.objection(step):
-            self.survey.refusals.append(_fault(subject, step, "model", f"invalid: {objection}"))
+            self.survey.refusals.append(_fault(subject, step, "invalid", f"invalid: {objection}"))
         else:
             self.survey.refusals.append(
-                _fault(subject, step, "op", f"refused, though valid: {error}")
+                _fault(subject, step, "refusal", f"refused, though valid: {error}")
             )
 
 
@@ -250,7 +260,7 @@ def _result(step: Step, status: str, **fields: Any) -> NodeResult:
 def _fault(
     subject: Subject | None,
     step: Step,
-    kind: str,
+    cause: Cause,
     message: str,
     error: float = math.inf,
     got: Results | None = None,
@@ -259,4 +269,5 @@ def _fault(
     named = got and {n: x for n, x in zip(step.node.outputs, got, strict=True) if n}
     fields = {"error": error, "message": message, "reference_source": step.source}
     evidence = subject.alone(step).evidence(step.written, named or None) if subject else None
-    return Fault(culprit_of([step.node], kind, shapes=step.shapes, **fields), evidence)
+    kind = "model" if cause in ("declaration", "cannot_run", "invalid") else "op"
+    return Fault(culprit_of([step.node], kind, cause, shapes=step.shapes, **fields), evidence)

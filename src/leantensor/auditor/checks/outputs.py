@@ -1,7 +1,7 @@
 """Run the untouched model, as its users do, and say how its outputs came out."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from leantensor.auditor.numerics.limits import LARGE_ERROR, plain_limits
 from leantensor.auditor.numerics.noise import has_nan
 from leantensor.auditor.report.data import OutputResult
 from leantensor.auditor.subject import Rule, Subject
-from leantensor.auditor.walk import Walk, downstream, outputs_of
+from leantensor.auditor.walk import Walk, outputs_of
 from leantensor.program.errors import BackendError
 from leantensor.program.values import Value, Values
 
@@ -46,15 +46,19 @@ class Trial(NamedTuple):
 
     @property
     def far_off(self) -> dict[str, Outcome]:
-        """The outputs with a large error that rounding could explain."""
-        rounded = {name: x for name, x in self.outcomes.items() if x.status == "rounding"}
-        return {name: x for name, x in rounded.items() if x.deviation.error > LARGE_ERROR}
+        return far_off(self.outcomes)
+
+
+def far_off(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
+    """The outputs with a large error that rounding could explain."""
+    rounded = {name: x for name, x in outcomes.items() if x.status == "rounding"}
+    return {name: x for name, x in rounded.items() if x.deviation.error > LARGE_ERROR}
 
 
 def run_whole(subject: Subject, survey: Survey) -> Trial:
     """Each output's outcome is its worst over as many runs as are cheap."""
     expected = {name: x for name, x in survey.expected.items() if name not in survey.doubtful}
-    unaffected = expected.keys() - downstream(subject.nodes, survey.faulty)
+    unaffected = expected.keys() - subject.program.downstream(survey.faulty)
     try:
         runs = subject.run()
         is_cheap = (
@@ -132,13 +136,15 @@ def _is_within_floor(got: Value, expected: Value) -> bool:
     return measure(got, expected, Allowance(absolute=2 * worst * eps)).score <= 1
 
 
-def describe_far_off(subject: Subject, trial: Trial, behind_faults: set[str]) -> Iterator[Finding]:
+def describe_far_off(
+    subject: Subject, far: Mapping[str, Outcome], behind_faults: set[str]
+) -> Iterator[Finding]:
     """A large error is never just "rounding": it is a culprit's, or the model is that sensitive."""
-    for name, (_, deviation, *_) in trial.far_off.items():
+    for name, (_, deviation, *_) in far.items():
         if name in behind_faults:
             reason = deviation.describe()
             yield OutputResult(name=name, status="differs", error=deviation.error, reason=reason)
-    sensitive = [pair for pair in trial.far_off.items() if pair[0] not in behind_faults]
+    sensitive = [pair for pair in far.items() if pair[0] not in behind_faults]
     if not sensitive:
         return
     name, outcome = max(sensitive, key=lambda pair: pair[1].deviation.error)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from leantensor.arrays.dtypes import float_info
-from leantensor.auditor.findings import Fault, Finding, Progress, Remark, culprit_of
-from leantensor.auditor.numerics.deviation import is_float, output_error
+from leantensor.auditor.findings import Diagnosis, Fault, Finding, Progress, Remark, culprit_of
+from leantensor.auditor.numerics.deviation import is_float, is_half, output_error
 from leantensor.auditor.numerics.headroom import Headroom
 from leantensor.auditor.numerics.limits import LARGE_ERROR
+from leantensor.auditor.report.data import Cause
 from leantensor.auditor.subject import Step, Subject
 from leantensor.auditor.walk import Walk, outputs_of
 from leantensor.program.nodes import Node
@@ -66,18 +67,11 @@ def check_overflow(
             yield _overflow(subject, span, 1.0 if alone >= total else alone / total)
     if not harmful and not all(map(_is_finite, strict.values())):
         roomy = outputs_of(subject, Headroom(subject, always=True))
-        if all(map(_is_finite, roomy.values())) and (cause := first_not_finite(Walk(subject))):
-            step, text = cause
-            if not step.model.converts:
-                culprit = culprit_of(
-                    [step.node],
-                    "model",
-                    shapes=step.shapes,
-                    error=math.inf,
-                    message=text,
-                    impact=1.0,
-                )
-                yield Fault(culprit, None)
+        found = first_not_finite(Walk(subject)) if all(map(_is_finite, roomy.values())) else None
+        if found and found.node and not subject.model_of(found.node).converts:
+            shapes = next(x for x in Walk(subject) if x.node is found.node).shapes
+            fields = {"shapes": shapes, "error": math.inf, "message": found.text, "impact": 1.0}
+            yield Fault(culprit_of([found.node], "model", found.cause, **fields), None)
     if harmful and got and output_error(got, roomy) < total / 10:
         yield Remark(
             f"The backend hides the overflow at {harmful[0]!r} by computing in a wider type. "
@@ -96,6 +90,7 @@ def _overflow(subject: Subject, span: Span, impact: float) -> Fault:
     culprit = culprit_of(
         [step.node],
         "model",
+        "overflow",
         shapes=step.shapes,
         error=math.inf,
         message=text,
@@ -106,8 +101,8 @@ def _overflow(subject: Subject, span: Span, impact: float) -> Fault:
     return Fault(culprit, subject.alone(step).evidence(span.wide, step.written, strictly=True))
 
 
-def first_not_finite(steps: Iterable[Step]) -> tuple[Step, str] | None:
-    """The first step to make NaN, or failing that an infinity, with a description."""
+def first_not_finite(steps: Iterable[Step]) -> Diagnosis | None:
+    """The first step to make NaN, or failing that an infinity."""
     first_infinite = None
     for step in steps:
         operands = {name: x for name, x in step.values.items() if is_float(x)}
@@ -117,10 +112,18 @@ def first_not_finite(steps: Iterable[Step]) -> tuple[Step, str] | None:
         for result in filter(is_float, step.written.values() if operands else ()):
             if np.isnan(result).any() and not any(np.isnan(x).any() for x in operands.values()):
                 why = why or (": it reads an infinity" if infinite else f" in {result.dtype}")
-                return step, f"NaN starts here{why}"
+                cause: Cause = "infinite_constant" if constant else "not_finite"
+                return Diagnosis(cause, f"NaN starts here{why}", step.node)
             if np.isinf(result).any() and (constant or not infinite):
                 text = f"infinity starts here{why or f' in {result.dtype}'}"
-                first_infinite = first_infinite or (step, text)
+                cause = (
+                    "infinite_constant"
+                    if constant
+                    else "overflow"
+                    if is_half(result)
+                    else "not_finite"
+                )
+                first_infinite = first_infinite or Diagnosis(cause, text, step.node)
     return first_infinite
 
 

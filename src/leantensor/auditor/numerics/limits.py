@@ -8,6 +8,7 @@ from leantensor.auditor.subject import Step
 
 LARGE_ERROR = 0.01
 """Past this, an output's error is never passed over as rounding without a word."""
+NEGLIGIBLE_ERROR = 128 * roundoff(FLOAT32)
 
 
 class Limits(NamedTuple):

@@ -41,6 +41,7 @@ _LEAN = 0.02
 _SHARE_OF_LEVELS = 1 / 8
 # The largest of ordinary activations, in medians. An outlier past it excuses nothing.
 _ORDINARY_RANGE = 24
+_MANY_TERMS = 2**13
 _BLOCK, _LITTLE = 32, 0.02
 
 
@@ -179,6 +180,10 @@ class Noise:
             self._subject.compute(step)
         if model.arithmetic is Arithmetic.ROUNDS and step.results:
             step.results = [self._result(step, x) if is_float(x) else x for x in step.results]
+        if model.blur and step.results:
+            x = step.results[0]
+            noise = model.blur(step.call) * self._rng.standard_normal(x.shape, FLOAT32)
+            step.results[0], self.takes_steps = np.asarray(x + noise, x.dtype), True
         is_passed_on = model.arithmetic is Arithmetic.MOVES and self._reads_steps(step, 0)
         if (model.converts and model.levels) or is_passed_on:
             self._dequantised.update(step.node.writes)
@@ -188,9 +193,8 @@ class Noise:
         return None
 
     def _manner(self, step: Step) -> Manner:
-        is_plain = (
-            self._run and self._run % 2 == 0 and step.model.sums and not step.model.multiplies
-        )
+        model, is_due = step.model, self._run and self._run % 2 == 0
+        is_plain = is_due and model.sums and not (model.multiplies and _is_short(step))
         is_wide = all(x.itemsize == 4 for x in step.operands if is_float(x))
         lean = self._rng.uniform(-_LEAN, _LEAN)
         return Manner(plainly_in=FLOAT32 if is_plain and is_wide else None, lean=lean)
@@ -230,6 +234,11 @@ class Noise:
     def _type_of(self, x: Array) -> DType:
         narrower = self._narrower
         return narrower if narrower is not None and narrower.itemsize < x.itemsize else x.dtype
+
+
+def _is_short(step: Step) -> bool:
+    """A plain product is slow, and over a few terms no further off than the noise."""
+    return np.shape(step.operands[0])[-1:] < (_MANY_TERMS,)
 
 
 def _as_operand(noisy: Array, exact: Array, may_be_wide: bool) -> Array:

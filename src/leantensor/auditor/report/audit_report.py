@@ -6,6 +6,7 @@ from pathlib import Path
 
 from leantensor.auditor.report.data import ReportData
 from leantensor.auditor.report.page import render_notebook, render_page
+from leantensor.auditor.report.reproducers import write_reproducers
 from leantensor.files.writing import to_strict_json, write_text
 
 FORMAT = 1
@@ -33,9 +34,7 @@ class AuditReport(ReportData):
 
     def write_reproducers(self, path: str | os.PathLike[str]) -> list[Path]:
         """Write a new folder with a script for each culprit that has one, and return those."""
-        from leantensor.auditor.report import reproducers  # slow to import
-
-        return reproducers.write_reproducers(self, path).folders
+        return write_reproducers(self, path).folders
 
     def _repr_html_(self) -> str:
         return render_notebook(self)
@@ -51,6 +50,9 @@ class AuditReport(ReportData):
             others = f" and {len(culprit.nodes) - 1} more" if len(culprit.nodes) > 1 else ""
             where = f"{culprit.nodes[0]} ({culprit.op_types[0]}){others}"
             lines.append(f"{culprit.kind} at {where}: {culprit.message}")
+            lines += [f"  in {culprit.module or 'the model'}, at {culprit.source}"] * bool(
+                culprit.source
+            )
         if hidden := self.culprits[_MOST_RAISED:]:
             lines.append(f"and {len(hidden)} more")
         if not self.culprits:

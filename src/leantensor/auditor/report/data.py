@@ -6,6 +6,14 @@ from typing import Literal
 from leantensor.auditor.report.evidence import Evidence
 
 Verdict = Literal["clean", "faulty", "unexplained", "incomplete"]
+Strength = Literal["outputs", "taps", "pieces"]
+Cause = Literal[
+    "wrong_result", "race", "crash", "refusal", "wiring", "small_values", "fusion", "precision",
+    "overflow", "infinite_constant", "not_finite", "cannot_run", "invalid", "declaration",
+    "code", "beyond_types", "saturation", "missing_output", "training_mode", "baked_value",
+    "weight", "weight_transposed", "weight_permuted", "weight_misplaced", "weight_initial",
+    "gradient_cut", "failure",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,8 +22,8 @@ class Culprit:
 
     Attributes:
         nodes: The names of the nodes at fault, worst first.
-        kind: "op", "precision", "fusion", "conversion" or "model"; from PyTorch also "export"
-            or "compile".
+        kind: "op", "precision", "fusion", "conversion" or "model"; from PyTorch also "export",
+            "compile" or "port".
         op_types: Each node's operator.
         shapes: The first node's inputs and outputs.
         error: Its relative L2 error; infinite for a wrong shape or a stray NaN.
@@ -33,6 +41,9 @@ class Culprit:
         original_nodes: The original model's nodes that these stand for, the main one first.
         safe_optimization_level: The highest level at which no fusion spoils the whole model.
         advice: What to do about it.
+        cause: What is wrong, as a word that a program can test. `docs/audit.md` lists them.
+        original_module: As `module`, in the original.
+        original_source: As `source`, in the original.
     """
 
     nodes: list[str]
@@ -50,6 +61,9 @@ class Culprit:
     original_nodes: list[str] = field(default_factory=list)
     safe_optimization_level: str | None = None
     advice: str = ""
+    cause: Cause = "wrong_result"
+    original_module: str | None = None
+    original_source: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +165,8 @@ class ReportData:
         conversion: The comparison with the original, if one was given.
         failures: Why the audit fails `max_error`, `expected` or `strict`, whatever its verdict.
         partial: Whether the time limit or Ctrl-C cut the audit short. It is then never "clean".
+        evidence: What the runtime let the audit see: "outputs", "taps" (inner tensors of a real
+            run) or "pieces" (any part, on inputs of the audit's choice).
     """
 
     verdict: Verdict
@@ -174,6 +190,7 @@ class ReportData:
     strict: bool = field(default=False, repr=False)
     failures: list[str] = field(default_factory=list)
     partial: bool = False
+    evidence: Strength = field(default="pieces", repr=False)
     _is_vacuous: bool = field(default=False, repr=False)
 
     @property

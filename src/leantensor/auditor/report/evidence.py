@@ -1,21 +1,28 @@
 """What it takes to show a fault again."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
-from leantensor.graph.structure import Graph
-from leantensor.program.values import Value
+from leantensor.program.errors import ModelError
+from leantensor.program.values import Values, count_bytes
+
+if TYPE_CHECKING:
+    from leantensor.auditor.report.data import Culprit, ReportData
 
 
 @dataclass(frozen=True)
 class Evidence:
-    piece: Graph  # only the culprit's nodes
-    feeds: Mapping[str, Value]
-    expected: Mapping[str, Value]
-    got: Mapping[str, Value] | None  # None if the backend failed, crashed or hung
-    backend: str  # the spec on which the piece gives `got`
+    """Each format adds the culprit's nodes and their inputs."""
 
-    def own_files(self, culprit: Any) -> Iterator[tuple[str, bytes]] | None:
-        """The names and contents of a reproducer's files, if it is not an ONNX model's."""
-        return None
+    expected: Values
+    got: Values | None  # None if the runtime failed, crashed or hung
+
+    @property
+    def size(self) -> int:
+        """Roughly the bytes that it keeps alive."""
+        return 2 * count_bytes(list(self.expected.values()))
+
+    def files(self, culprit: "Culprit", report: "ReportData") -> Iterator[tuple[str, bytes]]:
+        """The names and contents of a reproducer's files."""
+        raise ModelError("it has no nodes that could be run on their own")

@@ -7,6 +7,11 @@ from leantensor.auditor.report.data import Culprit, Loss, OutputResult, ReportDa
 REFERENCE = "the reference"
 SOURCES = "the expected outputs", "the original", REFERENCE
 OUTPUT_STATUS = {"rounding": "rounding", "differs": "beyond rounding", "unchecked": "unchecked"}
+EVIDENCE = {
+    "outputs": "the outputs alone",
+    "taps": "the inner tensors of a real run",
+    "pieces": "parts of the model, run on inputs of the audit's choice",
+}
 FAR = 0.01  # an output's error from here on is in the headline
 
 
@@ -76,6 +81,14 @@ def error_name(culprit: Culprit, report: ReportData) -> str:
 def other_names(found: Culprit | Loss) -> list[str]:
     """The original's names, unless they say nothing new."""
     return [] if set(found.original_nodes) <= set(found.nodes[:1]) else found.original_nodes
+
+
+def original_place(culprit: Culprit) -> str:
+    """The original's module and line, unless they are the culprit's own."""
+    module, source = culprit.original_module, culprit.original_source
+    if (module, source) == (culprit.module, culprit.source) and culprit.kind != "port":
+        return ""
+    return ", ".join(filter(None, (module and f"module {module}", source and f"at {source}")))
 
 
 def weight_share(loss: Loss) -> float | None:

@@ -1,37 +1,23 @@
-"""`audit`: from a model and its inputs to a report."""
+"""`audit`: from an ONNX model and its inputs to a report."""
 
-import math
 import os
-import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass
 
-from leantensor.auditor.checks.backend import check_backend
-from leantensor.auditor.checks.conversion.check import check_conversion
-from leantensor.auditor.checks.conversion.pairing import pair_inputs
-from leantensor.auditor.checks.levels import check_levels
-from leantensor.auditor.findings import Checked, Compared, Fault, Finding, Progress, Remark, Stopped
-from leantensor.auditor.gate import NO_GATE, Gate, compare_saved
+from leantensor.auditor.checks.original import Counterpart
+from leantensor.auditor.driver import Audit, Checks, Heading, run_audit
+from leantensor.auditor.findings import Finding, Listed, Progress
+from leantensor.auditor.gate import Gate
 from leantensor.auditor.report.audit_report import AuditReport
-from leantensor.auditor.report.data import NodeResult, OutputResult
-from leantensor.auditor.time_limit import end_if_abandoned, finishes_by
-from leantensor.auditor.verdict import collect, decide
-from leantensor.backends.registry import is_installed
-from leantensor.backends.runner import BackendFunction, Runner
-from leantensor.feeds.expected import saved_outputs
+from leantensor.backends.runner import BackendFunction
 from leantensor.feeds.sets import Inputs
-from leantensor.formats.onnx.inputs import feeds_for, input_sets
-from leantensor.formats.onnx.reference import Reference
-from leantensor.formats.onnx.subject import OnnxSubject
+from leantensor.formats.onnx.inputs import feeds_for, input_sets, paired_inputs
+from leantensor.formats.onnx.places import with_places
+from leantensor.formats.onnx.runtimes import Runtimes
 from leantensor.graph.loader import ModelSource, load_graph
 from leantensor.graph.structure import Graph
-from leantensor.program.values import Values, copy_value, describe_value
-
-NO_RUNTIME = (
-    "No runtime was tested, only the built-in numpy backend. To test one: pip install onnxruntime"
-)
+from leantensor.program.values import copy_value, describe_value
 
 
 def audit(
@@ -74,148 +60,58 @@ def audit(
     """
     gate = Gate(max_error, strict, time_limit)
     return run_audit(
-        model, inputs, backend, reference, original, shapes, seed, lambda *_: None, expected, gate
+        OnnxAudit(model, inputs, backend, original, reference, shapes, seed), gate, expected
     )
 
 
-def run_audit(
-    model: ModelSource,
-    inputs: Inputs | None,
-    backend: str | BackendFunction | None,
-    reference: str,
-    original: ModelSource | None,
-    shapes: Mapping[str, Sequence[int]] | None,
-    seed: int,
-    progress: Progress,
-    expected: Inputs | None = None,
-    gate: Gate = NO_GATE,
-) -> AuditReport:
-    deadline = None if gate.time_limit is None else time.monotonic() + gate.time_limit
-    findings: list[Finding] = []
-    own_faults: list[Fault] = []
-    if backend is None:
-        backend = "onnxruntime" if is_installed("onnxruntime") else "numpy"
-        findings += [Remark(NO_RUNTIME)] * (backend == "numpy")
-    with ExitStack() as stack:
-        runner, oracle = (stack.enter_context(Runner(x)) for x in (backend, reference))
-        if oracle.kernels == runner.kernels and oracle.name != "exact":
-            text = f"{reference} computes each node as the backend does, so exact is the reference."
-            findings.append(Remark(text, "incomplete" if oracle.spec == runner.spec else "clean"))
-            oracle = stack.enter_context(Runner(reference := "exact"))
-        graph = load_graph(model)
-        source = None if original is None else load_graph(original)
-        sets = input_sets(graph, source, inputs, shapes, seed)
-        described = {name: describe_value(value) for name, value in sets[0][1]().items()}
-        saved = (
-            [dict] * len(sets) if expected is None else saved_outputs(graph, expected, len(sets))
-        )
-        # Outputs that a set has not yet been held to. Loading them all also checks them.
-        waiting = [list(load()) for load in saved]
-        judge, version = Reference(oracle, runner), runner.version
-        runners = stack.pop_all()
+@dataclass
+class OnnxAudit(Audit):
+    model: ModelSource
+    inputs: Inputs | None
+    backend: str | BackendFunction | None
+    original: ModelSource | None
+    reference: str = "exact"
+    shapes: Mapping[str, Sequence[int]] | None = None
+    seed: int = 0
 
-    def check_all() -> None:
-        with runners:  # on the thread that uses them, which may outlast the time limit
-            for at, (label, load) in enumerate(sets):
-                progress("replaying nodes", 0, len(graph.nodes))
-                # Copied, since the report keeps some of them as evidence.
-                feeds = {name: copy_value(x) for name, x in load().items()}
-                subject = OnnxSubject(graph, feeds_for(graph, feeds), judge, runner)
-                found = _check(subject, source, feeds, saved[at], waiting[at], own_faults, progress)
-                collect((_labelled(x, label) for x in found), findings)
-                culprits = (x.culprit for x in findings if isinstance(x, Fault))
-                if levels := {x.optimization_level for x in culprits if x.optimization_level}:
-                    findings.extend(check_levels(subject, levels, progress))
-
-    def cancel() -> None:
-        runner.cancel()
-        oracle.cancel()
-
-    def report(stop: str | None) -> AuditReport:
-        found = [*findings, *map(Remark, runner.notes())]
-        found += [Compared(name, math.nan) for names in waiting for name in names]
-        found += _unfinished(graph, found, own_faults, stop) if stop else ()
-        return decide(
-            found,
-            graph.nodes,
-            gate=gate,
-            original_graph=source.nodes if source else (),
-            model=label_of(model),
-            original=None if original is None else label_of(original),
-            backend=runner.spec,
-            backend_version=version,
-            reference=reference,
-            inputs=described,
-            generated_inputs=inputs is None,
-            seed=int(seed),
-            input_sets=[label for label, _ in sets],
+    def open(self, stack: ExitStack) -> Heading:
+        self._runtimes = runtimes = Runtimes(stack, self.backend, self.reference)
+        self._graph = with_places(load_graph(self.model))
+        self._source = None if self.original is None else with_places(load_graph(self.original))
+        self._names = paired_inputs(self._graph, self._source) if self._source else {}
+        self._sets = input_sets(self._graph, self._source, self.inputs, self.shapes, self.seed)
+        self._checks = Checks()
+        return Heading(
+            model=label_of(self.model),
+            original=None if self.original is None else label_of(self.original),
+            backend=runtimes.backend.spec,
+            backend_version=runtimes.backend.version,
+            reference=runtimes.reference,
+            inputs={name: describe_value(value) for name, value in self._sets[0][1]().items()},
+            generated_inputs=self.inputs is None,
+            seed=int(self.seed),
+            input_sets=[label for label, _ in self._sets],
         )
 
-    try:
-        has_finished = finishes_by(deadline, check_all, cancel)
-    except KeyboardInterrupt as interrupt:
-        interrupt.report = report("it was interrupted")  # type: ignore[attr-defined]
-        raise
-    return report(None if has_finished else f"its {gate.time_limit:g} s ran out")
+    def check(self, at: int, progress: Progress) -> Iterator[Finding]:
+        # Copied, since the report keeps some of them as evidence.
+        feeds = {name: copy_value(x) for name, x in self._sets[at][1]().items()}
+        subject, original = self._runtimes.subject(self._graph, feeds_for(self._graph, feeds)), None
+        if source := self._source:
+            theirs = feeds_for(
+                source, {self._names[n]: x for n, x in feeds.items() if n in self._names}
+            )
+            original = Counterpart(self._runtimes.subject(source, theirs), self._names)
+        return self._checks.of(subject, original, progress)
 
+    def program(self) -> Graph:
+        return self._graph
 
-def _check(
-    subject: OnnxSubject,
-    source: Graph | None,
-    feeds: Values,
-    saved: Callable[[], Values],
-    waiting: list[str],
-    own_faults: list[Fault],
-    progress: Progress,
-) -> Iterator[Finding]:
-    names = pair_inputs(subject.graph, source) if source else {}
-    theirs = {names[name]: x for name, x in feeds.items() if name in names}
-    original = source and replace(subject, graph=source, feeds=feeds_for(source, theirs))
-    found = check_backend(subject, progress)
-    # Only the comparison can tell whether the model's own faults came with the conversion.
-    got = yield from (_setting_aside(found, own_faults) if original else found)
-    for compared in compare_saved(got or {}, saved()):
-        yield compared
-        waiting.remove(compared.name)
-    if original:
-        yield from check_conversion(subject, original, names, got, own_faults, progress)
-        own_faults.clear()
+    def known(self) -> Iterable[Finding]:
+        return [Listed(self._graph.nodes, self._graph.output_names), *self._runtimes.remarks()]
 
-
-def _labelled(finding: Finding, input_set: str) -> Finding:
-    end_if_abandoned()  # or a worker that was cancelled could pass for one that crashed
-    return replace(finding, input_set=input_set) if isinstance(finding, Fault) else finding
-
-
-def _unfinished(
-    graph: Graph, found: Sequence[Finding], set_aside: Sequence[Fault], why: str
-) -> list[Finding]:
-    """What the checks had not reached, or not yet reported, when they were stopped."""
-    checked = {x.result.name for x in found if isinstance(x, Checked)}
-    described = {x.name for x in found if isinstance(x, OutputResult)}
-    blamed = {x.culprit.nodes[0] for x in found if isinstance(x, Fault)}
-    missed: dict[str, Any] = {"status": "unchecked", "reason": "the audit stopped before it"}
-    nodes = (x for x in graph.nodes if x.name not in checked)
-    return [
-        Stopped(why),
-        *(x for x in set_aside if x.culprit.nodes[0] not in blamed),
-        *(Checked(NodeResult(name=x.name, op_type=x.op_type, **missed)) for x in nodes),
-        *(OutputResult(name=x, **missed) for x in graph.output_names if x not in described),
-    ]
-
-
-def _setting_aside(
-    findings: Generator[Finding, None, Values | None], model_faults: list[Fault]
-) -> Generator[Finding, None, Values | None]:
-    while True:
-        try:
-            finding = next(findings)
-        except StopIteration as end:
-            return end.value  # type: ignore[no-any-return]
-        if isinstance(finding, Fault) and finding.culprit.kind == "model":
-            model_faults.append(finding)
-        else:
-            yield finding
+    def cancel(self) -> None:
+        self._runtimes.cancel()
 
 
 def label_of(model: ModelSource) -> str:

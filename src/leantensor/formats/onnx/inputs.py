@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from leantensor.arrays.dtypes import kind_of
-from leantensor.auditor.checks.conversion.pairing import pair_inputs
+from leantensor.auditor.align.ends import pair_inputs
 from leantensor.auditor.numerics.deviation import is_float
 from leantensor.feeds.checks import check_inputs, input_specs
 from leantensor.feeds.sets import Feeds, Inputs, given_sets
@@ -31,8 +31,19 @@ def input_sets(
     return given_sets(_with_wider_inputs(graph, original) if original else graph, inputs)
 
 
+def paired_inputs(copy: Graph, original: Graph) -> dict[str, str]:
+    """The original's name for each input. One that has a default goes only by its name."""
+    pairs = {name: name for name in input_specs(copy) if name in input_specs(original)}
+    pairs |= pair_inputs(
+        *([x for x in each.inputs if x.name not in pairs] for each in (copy, original))
+    )
+    for name in (x.name for x in original.inputs if x.name not in pairs.values()):
+        raise ValueError(f"the original takes the input {name!r}, which the model lacks")
+    return pairs
+
+
 def _with_wider_inputs(copy: Graph, original: Graph) -> Graph:
-    pairs, theirs = pair_inputs(copy, original), input_specs(original)
+    pairs, theirs = paired_inputs(copy, original), input_specs(original)
 
     def widen(spec: TensorSpec) -> TensorSpec:
         dtype = theirs[pairs[spec.name]].dtype if spec.name in pairs else None

@@ -1,20 +1,19 @@
 """Compute the values that a backend is held to, for the nodes of an ONNX graph."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
-from leantensor.auditor.subject import Results, Step
+from leantensor.auditor.subject import Results, Step, explaining_failure
 from leantensor.backends.registry import is_installed
 from leantensor.backends.runner import Runner
+from leantensor.formats.onnx.places import with_places
 from leantensor.graph.executor import bind_node
 from leantensor.graph.loader import load_subgraph
 from leantensor.graph.structure import Graph
 from leantensor.program.errors import (
     BackendCrashError,
     BackendError,
-    LimitError,
     MissingBackendError,
     one_line,
 )
@@ -50,7 +49,7 @@ class Reference:
         """Their nodes are named `container/attribute/node`."""
         if node not in self._bodies:
             self._bodies[node] = {
-                x.name: _scoped(load_subgraph(x.g, node, graph), f"{node.name}/{x.name}")
+                x.name: with_places(load_subgraph(x.g, node, graph), f"{node.name}/{x.name}/")
                 for x in node.payload.attribute
                 if x.HasField("g")
             }
@@ -107,17 +106,3 @@ class Reference:
             except BackendCrashError as crash:
                 self._crashes[key] = str(crash)
         raise BackendCrashError(self._crashes[key])
-
-
-@contextmanager
-def explaining_failure(step: Step) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, ChildProcessError, LimitError):
-        raise
-    except Exception as error:  # whatever NumPy makes of bad shapes or indices
-        step.results, step.doubt = None, f"the reference cannot compute it ({one_line(error)})"
-
-
-def _scoped(body: Graph, scope: str) -> Graph:
-    return replace(body, nodes=tuple(replace(x, name=f"{scope}/{x.name}") for x in body.nodes))

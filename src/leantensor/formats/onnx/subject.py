@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from leantensor.auditor.report.data import Culprit, ReportData
 from leantensor.auditor.report.evidence import Evidence
-from leantensor.auditor.subject import Results, Rule, Step, Subject
+from leantensor.auditor.subject import Results, Rule, Step, Subject, explaining_failure
 from leantensor.auditor.walk import Walk, outputs_of
 from leantensor.backends.runner import Runner
 from leantensor.formats.onnx.bodies import Body
-from leantensor.formats.onnx.reference import Reference, explaining_failure
+from leantensor.formats.onnx.reference import Reference
 from leantensor.graph import declarations
 from leantensor.graph.control_flow import bind_control_flow
 from leantensor.graph.executor import Plan
@@ -23,14 +24,32 @@ from leantensor.graph.structure import Graph
 from leantensor.graph.weights import release_pages
 from leantensor.program.errors import BackendError, LimitError
 from leantensor.program.nodes import Node
-from leantensor.program.values import TensorSpec, Value, Values
+from leantensor.program.values import TensorSpec, Value, Values, count_bytes
 
 # Where a runtime has to supply values, each iteration costs it a compilation.
 _MOST_BORROWED_ITERATIONS = 256
 
 
+@dataclass(frozen=True)
+class OnnxEvidence(Evidence):
+    piece: Graph  # only the culprit's nodes
+    feeds: Values
+    backend: str  # the spec on which the piece gives `got`
+
+    @property
+    def size(self) -> int:
+        return super().size + 2 * count_bytes(list(self.feeds.values()))
+
+    def files(self, culprit: Culprit, report: ReportData) -> Iterator[tuple[str, bytes]]:
+        from leantensor.formats.onnx.reproducers import files_of  # slow to import
+
+        return files_of(self, culprit, report)
+
+
 @dataclass(eq=False)
 class OnnxSubject(Subject):
+    offers, has_names = "pieces", True
+
     graph: Graph
     feeds: Values
     reference: Reference
@@ -39,7 +58,7 @@ class OnnxSubject(Subject):
     declared: Mapping[str, TensorSpec] = field(default_factory=dict)  # what its pieces declare
 
     def __post_init__(self) -> None:
-        self.nodes, self.outputs = self.graph.nodes, self.graph.output_names
+        self.program = self.graph
         self.given = {**self.graph.weights, **self.feeds}
         self.constants = self.captured_constants.union(self.graph.weights.keys() - self.feeds)
 
@@ -99,9 +118,11 @@ class OnnxSubject(Subject):
             for run in piece.run(piece.outputs, seconds)
         ]
 
-    def evidence(self, expected: Values, got: Values | None, *, strictly: bool = False) -> Evidence:
+    def evidence(
+        self, expected: Values, got: Values | None, *, strictly: bool = False
+    ) -> OnnxEvidence:
         backend = "exact" if strictly else self.runner.spec
-        return Evidence(self.graph, self.feeds, expected, got, backend)
+        return OnnxEvidence(expected, got, self.graph, self.feeds, backend)
 
     def bodies(self, step: Step, most: int) -> Iterator[tuple[Subject, Iterator[Step]]]:
         with limiting_iterations():

@@ -10,13 +10,11 @@ from typing import Any
 import numpy as np
 
 from leantensor.arrays.dtypes import Array, DType
-from leantensor.auditor.checks.conversion.check import settled_walk
-from leantensor.auditor.checks.conversion.original import Original
-from leantensor.auditor.checks.conversion.pairing import pair_inputs, pair_outputs
-from leantensor.auditor.checks.conversion.twin_walk import Repair, TwinWalk
+from leantensor.auditor.align.alignment import Restoration, align
+from leantensor.auditor.align.original import Original
 from leantensor.auditor.numerics.deviation import cast_like, furthest, is_float, output_error
-from leantensor.auditor.subject import Step
-from leantensor.auditor.walk import Walk, outputs_of, upstream
+from leantensor.auditor.walk import Walk, outputs_of
+from leantensor.formats.onnx.inputs import paired_inputs
 from leantensor.graph.pieces import cut
 from leantensor.graph.structure import Graph
 from leantensor.program.error_models import Arithmetic
@@ -69,20 +67,15 @@ class Surveyor:
         self._copy = trials.subject(self.graph, self.at, "exact")
         self._original = Original(trials.subject(trials.right, self.at, "exact"))
         self._quick = trials.subject(trials.right, self.at)
-        self._positions = {x: at for at, node in enumerate(self.graph.nodes) for x in node.writes}
-        walk = Walk(trials.subject(self.graph, self.at))
-        for step in walk:
+        for step in Walk(trials.subject(self.graph, self.at)):
             values = step.values | step.written
             self._dtypes |= {name: getattr(x, "dtype", None) for name, x in values.items()}
-        got, inputs = walk.known(self._copy.outputs), pair_inputs(self.graph, trials.right)
-        self._outputs = pair_outputs(self._copy.outputs, got, self._original)
-        self._walk: TwinWalk = settled_walk(
-            self._copy, self._original, inputs, self._outputs, trials.progress
-        )
+        inputs, self._outputs = paired_inputs(self.graph, trials.right), trials.outputs()
+        self._found = align(self._copy, self._original, inputs, self._outputs, trials.progress)
 
     def suspects(
         self, blamed: Collection[str], *, with_losses: bool
-    ) -> dict[str, tuple[str, Repair, float, bool]]:
+    ) -> dict[str, tuple[str, Restoration, float, bool]]:
         """By the tensor that each ends in: its main node, its edges, its error, and if it broke."""
         nodes, model_of = {x.name: x for x in self.graph.nodes}, self._copy.model_of
 
@@ -90,35 +83,35 @@ class Surveyor:
             model = model_of(nodes[name])
             return bool(model.levels) or model.arithmetic is Arithmetic.QUANTIZES
 
-        losses = [x for x in self._walk.losses if with_losses and any(map(is_quantised, x.nodes))]
+        losses = [x for x in self._found.losses if with_losses and any(map(is_quantised, x.nodes))]
         found = {
-            repair.target: (x.nodes[0], repair, x.error, x.fault is not None)
-            for x in (*losses, *self._walk.breaks.values())
-            for repair in x.repairs
+            repair.target: (x.nodes[0], repair, x.pair.deviation.error, x.broken is not None)
+            for x in (*losses, *self._found.breaks.values())
+            for repair in x.restorations
         }
         for name in blamed:
             found |= {x.target: (name, x, math.inf, True) for x in self._ends_after(name)}
-        return dict(sorted(found.items(), key=lambda pair: self._positions[pair[0]]))
+        return dict(sorted(found.items(), key=lambda pair: self.graph.position_of(pair[0])))
 
-    def _ends_after(self, name: str) -> Iterator[Repair]:
+    def _ends_after(self, name: str) -> Iterator[Restoration]:
         """The first tensors from a node on that have a partner in the original."""
-        partners = self._outputs | self._walk.matches.meanings
+        partners = self._outputs | self._found.meanings
         reached: set[str] = set()
         for node in self.graph.nodes:
             is_inside = node.name == name or not reached.isdisjoint(node.reads)
             for ours in node.writes if is_inside else ():
-                is_namesake = ours not in self._dtypes and ours in self._original.writers
+                is_namesake = ours not in self._dtypes and ours in self._original.program.writers
                 theirs = partners.get(ours, ours if is_namesake else "")
                 if self._original.has(theirs):
-                    yield Repair({}, ours, theirs)
+                    yield Restoration({}, ours, theirs)
                 else:
                     reached.add(ours)
 
-    def region(self, name: str, repair: Repair, *, is_broken: bool, ranked: bool) -> Region:
+    def region(self, name: str, repair: Restoration, *, is_broken: bool, ranked: bool) -> Region:
         """`ranked` asks for its gain, which costs a run of the model."""
         graft = self._graft(repair)
         expected = self._original.value(repair.theirs)
-        nodes = upstream(self.graph.nodes, [repair.target], self._known(repair))
+        nodes = self.graph.upstream([repair.target], self._known(repair))
         feeds = {
             ours: self._as_ours(ours, self._original.value(theirs))
             for ours, theirs in self._known(repair).items()
@@ -148,15 +141,15 @@ class Surveyor:
             region.gain = self._effect(repair.theirs, got) / options[0].error
         return region
 
-    def _known(self, repair: Repair) -> dict[str, str]:
+    def _known(self, repair: Restoration) -> dict[str, str]:
         """The tensors before the region's end that stand for one of the original's."""
-        end, meanings = self._positions[repair.target], self._walk.matches.meanings
-        return {a: b for a, b in meanings.items() if self._positions.get(a, -1) < end}
+        end, meanings = self.graph.position_of(repair.target), self._found.meanings
+        return {a: b for a, b in meanings.items() if self.graph.position_of(a) < end}
 
-    def _graft(self, repair: Repair) -> Graft:
+    def _graft(self, repair: Restoration) -> Graft:
         original, right = self._original, self.trials.right
         ours_of = {b: a for a, b in (*self._known(repair).items(), *repair.sources.items())}
-        nodes = [] if repair.theirs in ours_of else upstream(right.nodes, [repair.theirs], ours_of)
+        nodes = [] if repair.theirs in ours_of else right.upstream([repair.theirs], ours_of)
         read = {repair.theirs, *(x for node in nodes for x in node.reads)}
         values = {x: original.value(x) for x in ours_of if x in read}
         weights = {name: x for name, x in right.weights.items() if name in read - values.keys()}
@@ -195,9 +188,9 @@ class Surveyor:
         # One array for each weight, so that regions that share it share its new levels too.
         return self.made.setdefault(name, original.value(name)), is_transposed
 
-    def _names_in(self, piece: Graph, repair: Repair) -> list[str]:
+    def _names_in(self, piece: Graph, repair: Restoration) -> list[str]:
         """For a scale alone, the node whose result it rounds."""
-        writer = self._original.writers.get(repair.theirs)
+        writer = self._original.program.writers.get(repair.theirs)
         names = [x.name for x in piece.nodes if not self._original.constants.issuperset(x.writes)]
         return names or ([writer.name] if writer else [])
 
@@ -210,17 +203,11 @@ class Surveyor:
     def _effect(self, theirs: str, got: Value) -> float:
         """The outputs' error if only this tensor is off."""
         subject = self._quick
-
-        def rule(step: Step) -> None:
-            subject.compute(step)
-            if theirs in step.written:
-                step.outputs[step.node.outputs.index(theirs)] = cast_like(got, step.written[theirs])
-
         if theirs in subject.feeds:
             feeds = {**subject.feeds, theirs: cast_like(got, subject.feeds[theirs])}
             outputs = outputs_of(replace(subject, feeds=feeds))
         else:
-            outputs = outputs_of(subject, rule)
+            outputs = outputs_of(subject, subject.replacing(theirs, got))
         error = output_error(outputs, self._original.outputs)
         return error if math.isfinite(error) else 1.0
 

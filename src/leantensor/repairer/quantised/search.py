@@ -70,8 +70,7 @@ def _find_regions(
                 ranked = len(suspects) <= _MOST_RANKED and not trials.clock.has_used(0.4)
                 regions[target] = surveyor.region(name, repair, is_broken=is_broken, ranked=ranked)
                 errors[target] = error
-    order = {name: at for at, node in enumerate(graph.nodes) for name in node.writes}
-    return [regions[x] for x in sorted(regions, key=order.__getitem__)]
+    return [regions[x] for x in sorted(regions, key=graph.position_of)]
 
 
 def _lie_in_main_graph(regions: Sequence[Region], model: ir.Model) -> bool:

@@ -12,7 +12,6 @@ import onnx_ir as ir
 from leantensor.auditor.numerics.deviation import furthest, is_float, output_error, roundoff
 from leantensor.auditor.report.audit_report import AuditReport
 from leantensor.auditor.report.data import Culprit
-from leantensor.auditor.report.evidence import Evidence
 from leantensor.auditor.subject import Step
 from leantensor.auditor.walk import Walk, outputs_of
 from leantensor.backends.registry import BUILT_IN
@@ -21,7 +20,7 @@ from leantensor.backends.runner import BackendFunction, Runner
 from leantensor.backends.specs import format_spec, name_in
 from leantensor.formats.onnx.api import audit
 from leantensor.formats.onnx.reference import Reference
-from leantensor.formats.onnx.subject import OnnxSubject
+from leantensor.formats.onnx.subject import OnnxEvidence, OnnxSubject
 from leantensor.graph.inferred_types import infer_types
 from leantensor.graph.protos import to_proto, with_outputs
 from leantensor.graph.structure import Graph
@@ -77,7 +76,11 @@ def work_round_faults(
             if culprit.kind not in RUNTIME_KINDS or trials.clock.has_used(0.8):
                 continue
             fault = _blamed_again(culprit, faults)
-            if fault is None and evidence and known >= {x.name for x in evidence.piece.nodes}:
+            if (
+                not fault
+                and isinstance(evidence, OnnxEvidence)
+                and known >= {x.name for x in evidence.piece.nodes}
+            ):
                 piece = _Piece(culprit, _as_used(evidence, graph), types, backend, trials)
                 faults.append(fault := _Fault(culprit, piece.remedies(), piece.why_not))
                 if tuple(culprit.op_types) not in advised:
@@ -107,7 +110,7 @@ def work_round_faults(
     return mended, report
 
 
-def _as_used(evidence: Evidence, graph: Graph) -> Evidence:
+def _as_used(evidence: OnnxEvidence, graph: Graph) -> OnnxEvidence:
     """Without the results that nothing reads, such as a cell state, which a remedy may spoil."""
     unread = {name for node in graph.nodes for name in node.writes}
     unread.difference_update(graph.output_names, *(node.reads for node in graph.nodes))
@@ -143,7 +146,7 @@ class _Piece:
     """A culprit's nodes, with the inputs on which they go wrong."""
 
     culprit: Culprit
-    evidence: Evidence
+    evidence: OnnxEvidence
     types: Mapping[str, TensorSpec]
     backend: str | BackendFunction
     trials: Trials

@@ -1,1 +1,1 @@
-"""Audits that start from a PyTorch module: of its export, and of its compiled form."""
+"""Audits that start from a PyTorch module: of its export, its compiled form and a port."""

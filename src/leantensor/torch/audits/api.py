@@ -1,14 +1,19 @@
-"""`audit_export` and `audit_compile`. The auditor, and ONNX with it, is imported on first use."""
+"""The audits of a module. The auditor is imported on first use, and ONNX only for an export."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from leantensor.torch.audits.values import Arguments
+
 if TYPE_CHECKING:
+    from leantensor.auditor.driver import Audit
     from leantensor.auditor.report.audit_report import AuditReport
     from leantensor.backends.runner import BackendFunction
+    from leantensor.feeds.sets import Inputs
     from leantensor.graph.loader import ModelSource
+    from leantensor.torch.audits.sets import ArgumentSets
 
 
 def audit_export(
@@ -18,6 +23,11 @@ def audit_export(
     *,
     kwargs: Mapping[str, Any] | None = None,
     backend: "str | BackendFunction | None" = None,
+    inputs: "ArgumentSets | None" = None,
+    expected: "Inputs | None" = None,
+    max_error: float | None = None,
+    strict: bool = False,
+    time_limit: float | None = None,
     **export_options: Any,
 ) -> "AuditReport":
     """Name the operations, modules and source lines at which an ONNX export leaves its module.
@@ -31,13 +41,17 @@ def audit_export(
         onnx: A file or `onnx.ModelProto` from either exporter. By default the module is exported.
         kwargs: Its keyword arguments.
         backend: The runtime, as for `leantensor.audit`.
+        inputs: Sets of inputs to audit in place of `args`: tuples like it, or mappings or files
+            as for `leantensor.audit`.
+        expected, max_error, strict, time_limit: As for `leantensor.audit`.
         **export_options: Passed to `torch.onnx.export`, such as `dynamo` or `dynamic_shapes`.
     """
-    from leantensor.torch.audits.exported.audit import run_export_audit
-    from leantensor.torch.audits.values import Arguments
+    from leantensor.torch.audits.exported.audit import ExportAudit
 
-    arguments = Arguments.checked(args, kwargs)
-    return run_export_audit(module, arguments, onnx, backend, export_options, lambda *_: None)
+    audit = ExportAudit(
+        module, Arguments.checked(args, kwargs), inputs, onnx, backend, options=export_options
+    )
+    return _run(audit, expected, max_error, strict, time_limit)
 
 
 def audit_compile(
@@ -46,6 +60,11 @@ def audit_compile(
     *,
     kwargs: Mapping[str, Any] | None = None,
     backward: bool = False,
+    inputs: "ArgumentSets | None" = None,
+    expected: "Inputs | None" = None,
+    max_error: float | None = None,
+    strict: bool = False,
+    time_limit: float | None = None,
     **compile_options: Any,
 ) -> "AuditReport":
     """Name the operations, modules and source lines that `torch.compile` gets wrong.
@@ -58,12 +77,64 @@ def audit_compile(
         args: Its positional arguments.
         kwargs: Its keyword arguments.
         backward: Judge the gradients too. This turns grad mode on for the audit.
+        inputs: Sets of inputs to audit in place of `args`: tuples like it, or mappings or files
+            as for `leantensor.audit`.
+        expected, max_error, strict, time_limit: As for `leantensor.audit`.
         **compile_options: Passed to `torch.compile`, such as `mode`, `dynamic` or `backend`.
     """
-    from leantensor.torch.audits.compiled.audit import run_compile_audit
-    from leantensor.torch.audits.values import Arguments
+    from leantensor.torch.audits.compiled.audit import CompileAudit
 
     if not callable(module):
         raise TypeError(f"module is a {type(module).__name__}; it must be a module or a function")
-    arguments = Arguments.checked(args, kwargs)
-    return run_compile_audit(module, arguments, bool(backward), compile_options, lambda *_: None)
+    audit = CompileAudit(
+        module, Arguments.checked(args, kwargs), inputs, bool(backward), compile_options
+    )
+    return _run(audit, expected, max_error, strict, time_limit)
+
+
+def audit_modules(
+    module: Callable[..., Any],
+    original: Callable[..., Any],
+    args: Sequence[Any] | torch.Tensor,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    backward: bool = False,
+    inputs: "ArgumentSets | None" = None,
+    expected: "Inputs | None" = None,
+    max_error: float | None = None,
+    strict: bool = False,
+    time_limit: float | None = None,
+) -> "AuditReport":
+    """Name every place where a module stops computing what its original does.
+
+    The two need share no names or structure. A culprit has the module and the source line on both
+    sides, and says if the cause is a weight or a mode. A narrower type is a loss, and no culprit.
+
+    Args:
+        module: The port: a module or a function. It is left as it is.
+        original: What it should equal. It is left as it is too.
+        args: The positional arguments of both. One that refuses them gets the tensors on the
+            device of its own weights, and the floats in their type.
+        kwargs: Their keyword arguments.
+        backward: Hold the gradients to the original's too, and name where one is cut.
+        inputs: Sets of inputs to audit in place of `args`: tuples like it, or mappings or files
+            as for `leantensor.audit`.
+        expected, max_error, strict, time_limit: As for `leantensor.audit`.
+    """
+    from leantensor.torch.audits.ported.audit import PortAudit
+
+    audit = PortAudit(module, original, Arguments.checked(args, kwargs), inputs, bool(backward))
+    return _run(audit, expected, max_error, strict, time_limit)
+
+
+def _run(
+    audit: "Audit",
+    expected: "Inputs | None",
+    max_error: float | None,
+    strict: bool,
+    time_limit: float | None,
+) -> "AuditReport":
+    from leantensor.auditor.driver import run_audit
+    from leantensor.auditor.gate import Gate
+
+    return run_audit(audit, Gate(max_error, strict, time_limit), expected)

@@ -5,11 +5,10 @@ import re
 import traceback
 from collections.abc import Iterator, Sequence
 
-from leantensor.auditor.findings import Fault
-from leantensor.auditor.report.data import Culprit
+from leantensor.auditor.findings import Fault, culprit_of
 from leantensor.program.errors import one_line
-from leantensor.program.nodes import Place
-from leantensor.torch.audits.eager.tape import Operation, Tape
+from leantensor.program.nodes import Node, Place
+from leantensor.torch.audits.eager.tape import Tape
 from leantensor.torch.audits.places import Locator, is_users, lines_in
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -39,26 +38,18 @@ def blame_failure(
     error: BaseException, kind: str, doing: str, tape: Tape, locator: Locator
 ) -> Fault:
     """At the line that the error names, or else at the first use of the operator that it names."""
-    done = [(x.place, x.node.op_type) for x in tape.operations if x.call]
-    done = [(x.place, "a value read by Python") for x in tape.escapes] + done
-    place, op_type = next(_named(causes(error), done, tape.operations, locator), (Place(), kind))
-    culprit = Culprit(
-        nodes=[place.module or kind],
-        kind=kind,
-        op_types=[op_type],
-        shapes="",
-        error=math.inf,
-        message=f"{doing} fails: {explain(error)}",
-        module=place.module,
-        source=place.source,
-    )
-    return Fault(culprit, None)
+    done = [(x.place, "a value read by Python") for x in tape.escapes]
+    done += [(x.place, x.op_type) for x in tape.nodes if x.op_type]
+    place, op_type = next(_named(causes(error), done, tape.nodes, locator), (Place(), kind))
+    node = Node(place.module or kind, op_type, (), (), place=place)
+    text = f"{doing} fails: {explain(error)}"
+    return Fault(culprit_of([node], kind, "failure", shapes="", error=math.inf, message=text), None)
 
 
 def _named(
     chain: list[BaseException],
     done: list[tuple[Place, str]],
-    operations: Sequence[Operation],
+    nodes: Sequence[Node],
     locator: Locator,
 ) -> Iterator[tuple[Place, str]]:
     for error in chain:
@@ -70,8 +61,8 @@ def _named(
     for file, line in lines:
         yield from (x for x in done if x[0].source == f"{file}:{line}")
     for space, name in _OPERATOR.findall(" ".join(texts).replace("torch.ops.", "")):
-        matching = (x for x in operations if x.node.op_type.startswith(f"{space}.{name}."))
-        yield from ((x.place, x.node.op_type) for x in matching)
+        matching = (x for x in nodes if x.op_type.startswith(f"{space}.{name}."))
+        yield from ((x.place, x.op_type) for x in matching)
     for file, line in lines:  # A line without an operation belongs with the nearest one above it.
         above = [
             (int(number), place)

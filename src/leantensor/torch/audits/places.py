@@ -26,7 +26,7 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 def reachable(target: Callable[..., Any]) -> dict[str, Any]:
     """A module under the name "", or the objects that a function refers to."""
     if isinstance(target, torch.nn.Module):
-        return {"": target}
+        return {"": getattr(target, "_orig_mod", target)}
     if isinstance(target, partial):
         return reachable(target.func) | {f"{n}": x for n, x in enumerate(target.args)}
     if isinstance(owner := getattr(target, "__self__", None), torch.nn.Module):

@@ -2,24 +2,24 @@
 
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from importlib import resources
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.package.importer import sys_importer
 from torch.utils import _pytree as pytree
 
-from leantensor.auditor.report.data import Culprit
+from leantensor.auditor.align.breaks import Break
+from leantensor.auditor.report.data import Culprit, ReportData
 from leantensor.auditor.report.evidence import Evidence
 from leantensor.auditor.report.reproducers import tolerance_for
-from leantensor.graph.structure import Graph
+from leantensor.auditor.subject import Subject
 from leantensor.program.errors import ModelError
 from leantensor.program.values import Value
+from leantensor.torch.audits.eager.operations import as_fx
+from leantensor.torch.audits.values import to_tensor
 
-_NO_GRAPH = Graph(opsets={}, ir_version=0)
 _README = """\
 {kind} fault: {message}
 
@@ -33,57 +33,73 @@ Run `python reproduce.py`. It exits with 1 while the fault shows, and with 0 onc
 """
 
 
-@dataclass(frozen=True)
-class Script:
-    """`graph` and `inputs` are the culprit's operations, and what they read."""
+class Excerpt(NamedTuple):
+    """Some operations, and what they read."""
 
-    template: str
     graph: torch.fx.Graph
     inputs: Sequence[Any]
-    settings: Mapping[str, Any]
-    more_files: Callable[[], Mapping[str, bytes]] = dict
 
 
 @dataclass(frozen=True)
-class TorchEvidence(Evidence):
-    script: Script | None = None
+class Script(Evidence):
+    """The template gets the code of each function, whose inputs are saved under its name."""
 
-    @classmethod
-    def of(
-        cls,
-        expected: Mapping[str, Value],
-        got: Mapping[str, Value] | None,
-        script: Script | None = None,
-    ) -> Self:
-        kept = {name: np.array(x) for name, x in expected.items()}  # a view could change later
-        return cls(_NO_GRAPH, {}, kept, got, "torch", script)
+    template: str
+    functions: Callable[[], Mapping[str, Excerpt]]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    more_files: Callable[[], Mapping[str, bytes]] = dict
 
-    def own_files(self, culprit: Culprit) -> Iterator[tuple[str, bytes]]:
+    def files(self, culprit: Culprit, report: ReportData) -> Iterator[tuple[str, bytes]]:
         import jinja2  # slow to import
 
-        script = self.script
-        if script is None or any(x.op == "get_attr" for x in script.graph.nodes):
+        try:
+            functions = self.functions()
+        except LookupError as error:
+            raise ModelError(f"it cannot be written as a script: {error}") from None
+        if any(x.op == "get_attr" for each in functions.values() for x in each.graph.nodes):
             raise ModelError("its operations cannot be written as a script")
-        code = script.graph.python_code("self")
-        templates = jinja2.FunctionLoader(
-            lambda name: resources.files(__package__).joinpath(name).read_text("utf-8")
-        )
+        codes = {name: x.graph.python_code("self") for name, x in functions.items()}
+        used = {name: x for code in codes.values() for name, x in code.globals.items()}
+        loader = jinja2.PackageLoader(__package__, "")
         environment = jinja2.Environment(
-            loader=templates, trim_blocks=True, keep_trailing_newline=True
+            loader=loader, trim_blocks=True, keep_trailing_newline=True
         )
         environment.filters["literal"] = ascii
-        text = environment.get_template(script.template).render(
-            imports=torch.fx.graph_module._format_import_block(code.globals, sys_importer),
-            code=code.src.strip(),
+        text = environment.get_template(self.template).render(
+            imports=torch.fx.graph_module._format_import_block(used, sys_importer),
+            code={name: x.src.strip() for name, x in codes.items()},
             tolerance=tolerance_for(self),
-            **script.settings,
+            **self.settings,
         )
         yield "reproduce.py", text.encode()
-        yield "inputs.pt", saved(list(script.inputs))
-        yield from script.more_files().items()
+        yield from ((f"{name}.pt", saved(list(x.inputs))) for name, x in functions.items())
+        yield from self.more_files().items()
         fields = vars(culprit) | {"operations": ", ".join(culprit.op_types)}
         readme = _README.format(version=torch.__version__, **fields)
         yield "README.txt", readme.encode(errors="backslashreplace")
+
+
+def as_function(piece: Subject) -> Excerpt:
+    """Of recorded nodes, with one output."""
+    graph = torch.fx.Graph()
+    nodes = {name: graph.placeholder(f"input_{at}") for at, name in enumerate(piece.given)}
+    for node in piece.nodes:
+        made = as_fx(node, graph, [nodes[x] for x in node.inputs])
+        nodes.update(zip(node.writes, made, strict=False))
+    graph.output(nodes[piece.outputs[0]])
+    return Excerpt(graph, list(map(copied, piece.given.values())))
+
+
+def piece_of_original(found: Break) -> Subject:
+    """If it does nothing where the copy does something, it only passes a value on."""
+    original, name = found.cursor.original, found.cursor.original.base(found.pair.theirs)
+    piece = original.piece(found.skipped, name)
+    piece.given = piece.given if found.skipped else {name: original.value(name)}
+    return piece
+
+
+def copied(value: Value) -> Tensor:
+    return to_tensor(value, torch.device("cpu")).clone()
 
 
 def saved(value: object) -> bytes:

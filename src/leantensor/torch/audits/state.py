@@ -25,6 +25,8 @@ class State:
         passed = {f"args.{at}": x for at, x in enumerate(arguments.args)} | arguments.kwargs
         self.modules = modules_in(passed | self._objects)
         self.locator = Locator(self.modules)
+        own = self.buffers() | self.parameters()
+        self.names = {id(x): name for name, x in reversed(own.items())}
         tensors = [*tensors_in(tuple(arguments)), *self.parameters().values()]
         self._devices = {x.device for x in tensors if x.device.type not in ("cpu", "meta")}
         # Others that a run was seen to change, by their storage.

@@ -1,139 +1,150 @@
-"""The course of `audit_compile`: one compilation of the whole, and a search only if it is wrong."""
+"""`torch.compile` held to the eager code: the whole, groups of nodes, and each node."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from leantensor.auditor.checks.outputs import Trial, describe_far_off
-from leantensor.auditor.findings import Checked, Fault, Finding, Progress, Remark
+from leantensor.auditor.checks.outputs import describe_far_off, far_off
+from leantensor.auditor.driver import Audit, Heading
+from leantensor.auditor.findings import Fault, Finding, Listed, Progress, Ran, Remark
 from leantensor.auditor.numerics.envelope import Outcome
-from leantensor.auditor.report.audit_report import AuditReport
-from leantensor.auditor.report.data import NodeResult, OutputResult
-from leantensor.auditor.verdict import decide
-from leantensor.program.values import Values
+from leantensor.auditor.report.data import OutputResult
+from leantensor.program.nodes import Program
+from leantensor.program.values import TensorSpec, Values
 from leantensor.torch.audits.compiled import graphs
 from leantensor.torch.audits.compiled.compiler import DYNAMO, Captured, Compiler, compiling_afresh
-from leantensor.torch.audits.compiled.judging import Standard, wrong_ones
-from leantensor.torch.audits.compiled.running import Modes, Program
-from leantensor.torch.audits.compiled.search import GraphSearch
-from leantensor.torch.audits.compiled.tracing import blame_tracing
+from leantensor.torch.audits.compiled.dynamo import blame_dynamo
+from leantensor.torch.audits.compiled.search import GraphCall
+from leantensor.torch.audits.compiled.yardstick import Yardstick, wrong_ones
+from leantensor.torch.audits.eager.invocation import Invocation, Modes
 from leantensor.torch.audits.failures import blame_failure, explain
+from leantensor.torch.audits.sets import ArgumentSets, argument_sets
 from leantensor.torch.audits.values import Arguments, to_array
 
 _UNEXPLAINED = "The compiled results are wrong, but each graph is right when compiled on its own."
 
 
-def run_compile_audit(
-    target: Callable[..., Any],
-    arguments: Arguments,
-    backward: bool,
-    options: dict[str, Any],
-    progress: Progress,
-) -> AuditReport:
-    target = getattr(target, "_orig_mod", target)
-    if not isinstance(target, torch.nn.Module):
-        target = getattr(target, "_torchdynamo_orig_callable", target)
-    modes = Modes.now()._replace(grad=True, inference=False) if backward else Modes.now()
-    audit = _Audit(Program(target, arguments, modes, backward), Compiler(options), progress)
-    findings = list(audit.findings())
-    nodes = [node for graph in audit.graphs for node in graphs.as_nodes(graph)]
-    return decide(
-        findings,
-        nodes,
-        model=getattr(target, "__name__", type(target).__name__),
-        original=None,
-        backend=f"torch.compile ({audit.compiler.name})",
-        backend_version=str(torch.__version__),
-        reference="exact",
-        inputs=arguments.described(target),
-        generated_inputs=False,
-        seed=0,
-        input_sets=["given"],
-    )
+@dataclass
+class CompileAudit(Audit):
+    target: Callable[..., Any]
+    arguments: Arguments
+    inputs: ArgumentSets | None
+    backward: bool
+    options: dict[str, Any]
+
+    def open(self, stack: ExitStack) -> Heading:
+        target = getattr(self.target, "_orig_mod", self.target)
+        if not isinstance(target, torch.nn.Module):
+            target = getattr(target, "_torchdynamo_orig_callable", target)
+        modes = Modes.now()._replace(grad=True, inference=False) if self.backward else Modes.now()
+        self._example = Invocation(target, self.arguments, modes, self.backward, with_state=True)
+        self._compiler = Compiler(self.options)
+        self._sets = argument_sets(target, self.arguments, self.inputs)
+        return Heading(
+            model=getattr(target, "__name__", type(target).__name__),
+            original=None,
+            backend=f"torch.compile ({self._compiler.name})",
+            backend_version=str(torch.__version__),
+            inputs=self._sets[0][1]().described(target),
+            input_sets=[label for label, _ in self._sets],
+        )
+
+    def check(self, at: int, progress: Progress) -> Iterator[Finding]:
+        invocation = replace(self._example, arguments=self._sets[at][1]())
+        return _Compilation(invocation, self._compiler, progress).findings()
+
+    def program(self) -> Program:
+        return Program(outputs=tuple(map(TensorSpec, self._example.run())))
 
 
-class _Audit:
-    def __init__(self, program: Program, compiler: Compiler, progress: Progress) -> None:
-        self._program, self.compiler, self._progress = program, compiler, progress
-        self._locator = program.state.locator
-        self._standard = Standard(program)
-        self.graphs: list[Captured] = []
+class _Compilation:
+    def __init__(self, invocation: Invocation, compiler: Compiler, progress: Progress) -> None:
+        self._invocation, self._compiler, self._progress = invocation, compiler, progress
+        self._locator, self._yardstick = invocation.state.locator, Yardstick(invocation)
+        self._graphs: list[Captured] = []
 
     def findings(self) -> Iterator[Finding]:
+        yardstick = self._yardstick
+        yield Listed((), names := [x for x in yardstick.eager if x.startswith("output")])
         self._progress("compiling", 0, 1)
-        got = self._run(self.compiler, keeps=False)
+        got = self._run(self._compiler)
         if isinstance(got, Exception):
-            yield from self._failure(got)
+            yield from (
+                OutputResult(name=x, status="unchecked", reason=explain(got)) for x in names
+            )
+            yield from (found := list(self._search(True, has_failed=True)))
+            if not any(isinstance(x, Fault) for x in found):
+                yield blame_failure(got, "compile", "compiling", yardstick.tape, self._locator)
             return
-        outcomes = self._standard.judge(got)
+        yield Ran(got)
+        outcomes = yardstick.judge(got)
         wrong = wrong_ones(outcomes)
         if wrong and not self._is_repeatable():
             reason = "two eager runs differ, so it depends on state that the audit cannot restore"
             outcomes |= {x: outcomes[x]._replace(status="unchecked", reason=reason) for x in wrong}
             wrong = {}
         yield from self._describe(got, outcomes)
-        has_draws = any(x.is_random for x in self._standard.tape.operations)
-        found = list(self._search(bool(wrong), failure=None)) if wrong or has_draws else []
-        yield from found
-        if wrong and not any(isinstance(x, Fault) for x in found):
-            yield Remark(_UNEXPLAINED, "unexplained")
-        yield from self._nodes("ok")
+        is_explained = not wrong
+        for finding in self._search(bool(wrong), has_failed=False):
+            is_explained |= isinstance(finding, Fault)
+            yield finding
+        yield from [Remark(_UNEXPLAINED, "unexplained")] * (not is_explained)
 
-    def _run(self, compiler: Compiler, keeps: bool) -> Values | Exception:
-        self.graphs = []
+    def _run(self, compiler: Compiler) -> Values | Exception:
+        self._graphs = []
         try:
             with compiling_afresh():
-                compiled = compiler.compile(self._program.target, self.graphs, self._locator, keeps)
-                return self._program.run(compiled)
+                compiled = compiler.compile(self._invocation.target, self._graphs, self._locator)
+                return self._invocation.run(compiled)
         except Exception as error:  # the same code has just run eagerly
             return error
 
-    def _failure(self, error: Exception) -> Iterator[Finding]:
-        for name in (x for x in self._standard.eager if x.startswith("output")):
-            yield OutputResult(name=name, status="unchecked", reason=explain(error))
-        found = list(self._search(True, failure=error))
-        yield from found
-        if any(isinstance(x, Fault) for x in found):
-            yield from self._nodes("ok")
-        else:
-            yield blame_failure(error, "compile", "compiling", self._standard.tape, self._locator)
-            yield from self._nodes("unchecked", "compiling failed")
-
-    def _search(self, is_wrong: bool, failure: Exception | None) -> Iterator[Finding]:
-        stages, standard = self.compiler.stages(), self._standard
-        traced = self._run(stages.pop(DYNAMO), keeps=True)
+    def _search(self, is_wrong: bool, has_failed: bool) -> Iterator[Finding]:
+        stages, yardstick = self._compiler.stages(), self._yardstick
+        dynamo = stages.pop(DYNAMO)
+        traced = self._run(dynamo) if is_wrong else {}
         if isinstance(traced, Exception):
             yield blame_failure(
-                traced, "compile", f"tracing by {DYNAMO}", standard.tape, self._locator
+                traced, "compile", f"tracing by {DYNAMO}", yardstick.tape, self._locator
             )
             return
-        if is_wrong and (wrong := wrong_ones(standard.judge(traced))):
-            yield blame_tracing(standard, self.graphs, wrong, self._locator)
+        if is_wrong and (wrong := wrong_ones(yardstick.judge(traced))):
+            yield blame_dynamo(yardstick.run, dynamo, wrong, self._progress)
             is_wrong = False
-        is_alone = sum(len(x.calls) for x in self.graphs) == 1
-        for graph in self.graphs:
-            for call in range(len(graph.calls)):
-                search = GraphSearch(
-                    graph,
-                    call,
-                    self._locator,
-                    self._progress,
-                    backward=self._program.backward,
-                    failing_counts=failure is not None,
+        options = (
+            stages or {DYNAMO: dynamo},
+            self._progress,
+            bool(self._invocation.backward),
+            has_failed,
+        )
+        calls = [
+            GraphCall(graph, at, graphs.nodes_of(graph, at, self._locator), *options)
+            for graph in self._graphs
+            for at in range(len(graph.calls))
+        ]
+        yield from (Listed(x.nodes) for x in calls)
+        has_draws = any(x.payload.operator.random for x in yardstick.tape.nodes)
+        for call in calls:
+            yield from call.unchecked() if has_draws else ()
+            if is_wrong or has_draws:
+                yield from call.groups(
+                    call.nodes, False, is_wrong and len(calls) == 1 and not has_draws
                 )
-                yield from search.groups(stages, is_known_wrong=is_wrong and is_alone)
+        for call in calls if not has_failed else ():
+            yield from call.each_node()
 
     def _is_repeatable(self) -> bool:
         with torch.compiler.set_stance("force_eager"):
-            again = self._program.run(self._program.target)
-        return not wrong_ones(self._standard.judge(again))
+            return not wrong_ones(self._yardstick.judge(self._invocation.run()))
 
     def _describe(self, got: Values, outcomes: dict[str, Outcome]) -> Iterator[Finding]:
-        program, standard = self._program, self._standard
-        before = {f"input {n}": x for n, x in program.arguments.named(program.target).items()}
-        before |= {f"buffer {n}": x for n, x in program.state.buffers().items()}
+        invocation, yardstick = self._invocation, self._yardstick
+        before = {f"input {n}": x for n, x in invocation.named().items()}
+        before |= {f"buffer {n}": x for n, x in invocation.state.buffers().items()}
         for name, (status, deviation, reason, *_) in outcomes.items():
             if status == "matches" and name in before and _is_same(got[name], before[name]):
                 continue
@@ -141,28 +152,16 @@ class _Audit:
             error = None if status == "unchecked" else deviation.error
             yield OutputResult(name=name, status=status, error=error, reason=reason)
         accounted = {name: x for name, x in outcomes.items() if x.account}
-        yield from describe_far_off(standard.subject, Trial(got, None, accounted), set())
-        for operation, deviation in standard.inexact[:1]:
+        yield from describe_far_off(yardstick.subject, far_off(accounted), set())
+        for node, deviation in yardstick.inexact[:1]:
             yield Remark(
-                f"Eager PyTorch itself parts from float64 at {operation.node.op_type} "
-                f"({operation.place.source}), which {deviation.describe()}."
+                f"Eager PyTorch itself parts from float64 at {node.op_type} "
+                f"({node.place.source}), which {deviation.describe()}."
             )
-        if not self.graphs:
+        if not self._graphs:
             yield Remark("Dynamo captured no graph, so nothing was compiled.", "vacuous")
-        if program.backward and not any(x.startswith("gradient") for x in outcomes):
+        if invocation.backward and not any(x.startswith("gradient") for x in outcomes):
             yield Remark("No output depends on anything that has a gradient.", "incomplete")
-
-    def _nodes(self, status: str, reason: str | None = None) -> Iterator[Checked]:
-        for graph in self.graphs:
-            for node in graphs.working_nodes(graph):
-                result = NodeResult(
-                    name=graphs.name_of(graph, node),
-                    op_type=graphs.plain_type(node),
-                    status=status,
-                    shapes=graphs.shapes_of(node),
-                    reason=reason,
-                )
-                yield Checked(result)
 
 
 def _is_same(array: Any, tensor: Any) -> bool:

@@ -14,7 +14,7 @@ from torch._dynamo.backends import registry
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
-from leantensor.torch.audits.compiled.running import Modes
+from leantensor.torch.audits.eager.invocation import Modes
 from leantensor.torch.audits.places import Locator
 from leantensor.torch.audits.values import Copier
 
@@ -60,21 +60,24 @@ class Compiler:
         return stages | {f"the backend {self.name!r}": self}
 
     def compile(
-        self, target: Callable[..., Any], graphs: list[Captured], locator: Locator, keeps: bool
+        self,
+        target: Callable[..., Any],
+        graphs: list[Captured],
+        locator: Locator,
+        lower: Callable[[Captured], Any] | None = None,
     ) -> Callable[..., Any]:
-        """`graphs` grows as the result runs. With `keeps`, each gets the inputs of some calls."""
+        """`graphs` grows as the result runs. Each keeps the inputs of its first calls."""
 
         def capture(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
             graph = Captured(GraphModule(module, copy.deepcopy(module.graph)), len(graphs))
             graphs.append(graph)
-            compiled = self.lower(module, example_inputs)
+            compiled = lower(graph) if lower else self.lower(module, example_inputs)
 
             def run(*inputs: Any) -> Any:
                 if len(graph.owners) < _MOST_KEPT_CALLS:
                     graph.owners.append(locator.here().module)
-                    if keeps:
-                        copies = pytree.tree_map_only(Tensor, Copier(), list(inputs))
-                        graph.calls.append((copies, Modes.now()))
+                    copies = pytree.tree_map_only(Tensor, Copier(), list(inputs))
+                    graph.calls.append((copies, Modes.now()))
                 return compiled(*inputs)
 
             return run

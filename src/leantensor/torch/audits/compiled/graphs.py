@@ -1,20 +1,18 @@
 """Dynamo's graphs: what each node is, where it comes from, and pieces that run on their own."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from onnx import helper
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from leantensor.graph.structure import node_of
 from leantensor.program.nodes import Node, Place
 from leantensor.torch.audits.compiled.compiler import Captured
-from leantensor.torch.audits.compiled.running import Modes
+from leantensor.torch.audits.eager.invocation import Modes
 from leantensor.torch.audits.places import Locator, best_source, lines_in
 from leantensor.torch.audits.values import Copier, describe_tensor, tensors_in
 
@@ -27,10 +25,6 @@ def is_switch(node: fx.Node) -> bool:
     return bool(_SWITCH.fullmatch(getattr(node.target, "__name__", "")))
 
 
-def working_nodes(graph: Captured) -> list[fx.Node]:
-    return [x for x in graph.module.graph.nodes if x.op.startswith("call_") and not is_switch(x)]
-
-
 def name_of(graph: Captured, node: fx.Node) -> str:
     return f"graph{graph.number}/{node.name}" if graph.number else node.name
 
@@ -39,10 +33,16 @@ def plain_type(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
-def as_nodes(graph: Captured) -> Iterator[Node]:
-    for node in working_nodes(graph):
-        name, reads = name_of(graph, node), [name_of(graph, x) for x in node.all_input_nodes]
-        yield node_of(helper.make_node(plain_type(node), reads, [name]), name)
+def nodes_of(graph: Captured, call: int, locator: Locator) -> list[Node]:
+    """Those that do work. The payload is FX's node."""
+    found = []
+    for node in (
+        x for x in graph.module.graph.nodes if x.op.startswith("call_") and not is_switch(x)
+    ):
+        name, reads = name_of(graph, node), tuple(name_of(graph, x) for x in node.all_input_nodes)
+        place = place_of(node, graph.owners[call], locator)
+        found.append(Node(name, plain_type(node), reads, (name,), place=place, payload=node))
+    return found
 
 
 def shapes_of(node: fx.Node) -> str:
@@ -79,35 +79,42 @@ class Observing(fx.Interpreter):
             self.run(*pytree.tree_map_only(Tensor, Copier(), inputs))
 
 
-class Piece(NamedTuple):
-    module: fx.GraphModule
-    inputs: list[Any]
+def cut(
+    graph: Captured, call: int, nodes: Collection[fx.Node], is_apart: bool
+) -> tuple[fx.GraphModule, list[Any]]:
+    """A piece with its inputs, which hold what they held when the first of its nodes read them.
 
-
-def cut(graph: Captured, call: int, nodes: Collection[fx.Node]) -> Piece:
-    """Its inputs hold what they held when the first of its nodes read them."""
-    whole = graph.module.graph.nodes
-    kept = {*nodes, *filter(is_switch, whole)}
-    kept |= {x for node in kept for x in node.all_input_nodes if x.op == "get_attr"}
-    values: dict[fx.Node, Any] = {}
+    If `is_apart`, each node has inputs of its own, and each result is an output.
+    """
+    whole, switches = graph.module.graph.nodes, set(filter(is_switch, graph.module.graph.nodes))
+    kept = {*nodes, *switches}
+    fixed = switches | {x for node in kept for x in node.all_input_nodes if x.op == "get_attr"}
+    kept |= fixed
+    values: dict[object, Any] = {}
     copier = Copier()
 
+    def key(source: fx.Node, reader: fx.Node) -> object:
+        return source if source in fixed or not is_apart else (source, reader)
+
     def take_inputs(node: fx.Node, known: dict[fx.Node, Any], run: Any) -> Any:
+        copy = Copier() if is_apart else copier
         for source in node.all_input_nodes if node in kept else ():
-            if source not in kept and source not in values:
-                values[source] = pytree.tree_map_only(Tensor, copier, known[source])
+            if key(source, node) not in kept and key(source, node) not in values:
+                values[key(source, node)] = pytree.tree_map_only(Tensor, copy, known[source])
         return run(node)
 
     Observing(graph, take_inputs).observe(*graph.calls[call])
     piece = fx.Graph()
-    copies = {source: piece.placeholder(source.name) for source in values}
+    copies = {source: piece.placeholder(f"input_{at}") for at, source in enumerate(values)}
     for node in (x for x in whole if x in kept):
-        copies[node] = piece.node_copy(node, copies.__getitem__)
-    piece.output(tuple(copies[x] for x in whole if x in nodes and not kept >= x.users.keys()))
-    return Piece(fx.GraphModule(graph.module, piece), list(values.values()))
+        copies[node] = piece.node_copy(node, lambda x: copies[key(x, node)])  # noqa: B023
+    piece.output(
+        tuple(copies[x] for x in whole if x in nodes and (is_apart or not kept >= x.users.keys()))
+    )
+    return fx.GraphModule(graph.module, piece), list(values.values())
 
 
-class _Listing(TorchDispatchMode):
+class _Naming(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -126,7 +133,7 @@ def aten_types(graph: Captured, call: int, nodes: Sequence[fx.Node]) -> list[str
     def name(node: fx.Node, _: Any, run: Any) -> Any:
         if node not in found or isinstance(node.target, torch._ops.HigherOrderOperator):
             return run(node)
-        with torch._C._AutoDispatchBelowAutograd(), _Listing() as listing:
+        with torch._C._AutoDispatchBelowAutograd(), _Naming() as listing:
             result = run(node)
         found[node] = listing.called[-1] if listing.called else found[node]
         return result

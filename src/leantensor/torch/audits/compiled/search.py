@@ -1,190 +1,221 @@
-"""Shrink a graph that compiles wrongly to the smallest groups of its nodes that do."""
+"""Compile parts of a graph: groups of its nodes, or each node on inputs of its own."""
 
 import ast
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from leantensor.auditor.findings import Checked, Fault, Finding, Progress, Remark
-from leantensor.auditor.minimise import minimise
+from leantensor.auditor.checks.groups import GroupSearch, Nodes
+from leantensor.auditor.findings import Checked, Fault, Finding, Progress, culprit_of
 from leantensor.auditor.numerics.deviation import Deviation, worst_of
-from leantensor.auditor.report.data import Culprit, NodeResult
+from leantensor.auditor.report.data import NodeResult
+from leantensor.program.nodes import Node
 from leantensor.program.values import Values
 from leantensor.torch.audits.compiled import graphs
 from leantensor.torch.audits.compiled.compiler import Captured, Compiler, compiling_afresh
-from leantensor.torch.audits.compiled.judging import Standard, wrong_ones
-from leantensor.torch.audits.compiled.running import Program
+from leantensor.torch.audits.compiled.yardstick import Yardstick, wrong_ones
+from leantensor.torch.audits.eager.invocation import Invocation
 from leantensor.torch.audits.eager.tape import Tape
 from leantensor.torch.audits.failures import explain
-from leantensor.torch.audits.places import Locator
-from leantensor.torch.audits.reproducers import Script, TorchEvidence
+from leantensor.torch.audits.reproducers import Excerpt, Script
 from leantensor.torch.audits.state import State
 from leantensor.torch.audits.values import Arguments, describe_tensor, tensors_in
 
-Nodes = Sequence[fx.Node]
-
-_MOST_GROUPS = 8
+_WINDOW_BYTES = 256 * 2**20
 
 
 class _Wrong(NamedTuple):
     deviation: Deviation
     text: str
     expected: Values
-    got: Values | None
+    got: Values | None  # None if compiling fails
 
 
-class GraphSearch:
-    """In one call of one graph."""
+@dataclass
+class GraphCall:
+    """One call of one graph."""
 
-    def __init__(
-        self,
-        graph: Captured,
-        call: int,
-        locator: Locator,
-        progress: Progress,
-        *,
-        backward: bool,
-        failing_counts: bool,
-    ) -> None:
-        self._graph, self._call, self._locator, self._progress = graph, call, locator, progress
-        self._backward, self._failing_counts = backward, failing_counts
-        self._modes = graph.calls[call][1]
-        self._tried: dict[tuple[Compiler, frozenset[fx.Node]], _Wrong | None] = {}
-        self.random = self._random_nodes()
-        self.left = [x for x in graphs.working_nodes(graph) if x not in self.random]
+    graph: Captured
+    call: int
+    nodes: list[Node]
+    stages: dict[str, Compiler]  # the last is the compiler under test
+    progress: Progress
+    backward: bool
+    failing_counts: bool
+    left_out: set[Node] = field(default_factory=set)  # random ones, and the culprits so far
+    _tried: dict[object, _Wrong | str | None] = field(default_factory=dict)
 
-    def groups(self, stages: dict[str, Compiler], is_known_wrong: bool) -> Iterator[Finding]:
+    def unchecked(self) -> Iterator[Finding]:
+        """Random nodes are left out of all that follows."""
+        state = State(self.graph.module, Arguments(tuple(self.graph.calls[self.call][0]), {}))
+        tape, random = Tape(state), set[fx.Node]()
+
+        def note(node: fx.Node, _: Any, run: Any) -> Any:
+            start, result = len(tape.nodes), run(node)
+            random.update([node] * any(x.payload.operator.random for x in tape.nodes[start:]))
+            return result
+
+        with state.preserved(), tape.recording():
+            graphs.Observing(self.graph, note).observe(*self.graph.calls[self.call])
+        self.left_out.update(found := [x for x in self.nodes if x.payload in random])
+        return (_checked(x, "unchecked", "it is random") for x in found)
+
+    def groups(self, nodes: Nodes, is_apart: bool, is_known_wrong: bool) -> Iterator[Finding]:
         """A stage's faults are looked for with that stage, as earlier ones compile much faster."""
-        for node in self.random:
-            name, op_type = graphs.name_of(self._graph, node), graphs.plain_type(node)
-            yield Checked(
-                NodeResult(name=name, op_type=op_type, status="unchecked", reason="it is random")
+        count = len(self.left_out)
+        for at, stage in enumerate(self.stages, start=1):
+            search = _StageSearch(
+                self, [x for x in nodes if x not in self.left_out], stage, is_apart
             )
-        found, final = 0, next(reversed(stages.values()), None)
-        for stage, compiler in stages.items():
+            is_last = at == len(self.stages) and len(self.left_out) == count
+            yield from search.groups(is_known_wrong=is_known_wrong and is_last)
 
-            def fails(nodes: Nodes, compiler: Compiler = compiler) -> _Wrong | None:
-                return self._try(nodes, compiler)
+    def each_node(self) -> Iterator[Finding]:
+        """The outputs may hide a node's error, as an argmax does."""
+        window, held = list[Node](), 0
+        for node in (x for x in self.nodes if x not in self.left_out):
+            if "empty" in node.op_type:  # any values are right
+                yield _checked(node, "ok")
+                continue
+            around = (
+                x.meta.get("example_value") for x in (node.payload, *node.payload.all_input_nodes)
+            )
+            size = sum(_hint(x.numel()) * x.itemsize for x in tensors_in(list(around)))
+            if window and held + size > _WINDOW_BYTES:
+                yield from self._apart(window)
+                window, held = [], 0
+            window, held = [*window, node], held + size
+        yield from self._apart(window)
 
-            while (is_known_wrong and compiler is final and not found) or fails(self.left):
-                group = self._shrink(fails)
-                if not (wrong := fails(group)):
-                    break
-                self.left = [x for x in self.left if x not in group]
-                if self._try(
-                    group, final or compiler
-                ):  # the last stage may not use what went wrong
-                    yield self._fault(group, wrong, stage, compiler)
-                    found += 1
-                if found == _MOST_GROUPS:
-                    yield Remark(f"The search of one graph stopped at {_MOST_GROUPS} culprits.")
-                    return
-
-    def _shrink(self, fails: Any) -> Nodes:
-        """Whole modules go first, since what is fused wrongly mostly lies within one."""
-        owner = self._graph.owners[self._call]
-        parts: dict[str | None, list[fx.Node]] = {}
-        for node in self.left:
-            parts.setdefault(graphs.place_of(node, owner, self._locator).module, []).append(node)
-
-        def nodes_of(chosen: Sequence[list[fx.Node]]) -> Nodes:
-            members = {node for part in chosen for node in part}
-            return [node for node in self.left if node in members]
-
-        guilty = minimise(list(parts.values()), lambda rest: fails(nodes_of(rest)))
-        return minimise(nodes_of(guilty), fails)
-
-    def _try(self, nodes: Nodes, compiler: Compiler) -> _Wrong | None:
-        key = compiler, frozenset(nodes)
+    def tried(self, nodes: Nodes, stage: str | None, is_apart: bool) -> _Wrong | str | None:
+        """How they go wrong, or why they cannot be judged. By default on the last stage."""
+        stage = stage or list(self.stages)[-1]
+        key = stage, is_apart, frozenset(nodes)
         if nodes and key not in self._tried:
-            self._progress("compiling parts of the graph", len(self._tried), len(self._tried) + 1)
-            self._tried[key] = self._judge(graphs.cut(self._graph, self._call, key[1]), compiler)
+            self.progress("compiling parts of the graph", len(self._tried), len(self._tried) + 1)
+            self._tried[key] = self._judge(*self.cut(nodes, is_apart), self.stages[stage])
         return self._tried.get(key)
 
-    def _judge(self, piece: graphs.Piece, compiler: Compiler) -> _Wrong | None:
-        arguments = Arguments(tuple(piece.inputs), {})
-        wants_gradient = any(x.requires_grad for x in tensors_in(piece.inputs))
-        program = Program(piece.module, arguments, self._modes, self._backward and wants_gradient)
+    def cut(self, nodes: Nodes, is_apart: bool) -> tuple[fx.GraphModule, list[Any]]:
+        return graphs.cut(self.graph, self.call, {x.payload for x in nodes}, is_apart)
+
+    def _apart(self, nodes: Nodes) -> Iterator[Finding]:
+        if isinstance(self.tried(nodes, None, True), _Wrong):
+            yield from self.groups(nodes, True, is_known_wrong=True)
+            nodes = [x for x in nodes if x not in self.left_out]
+        if (found := self.tried(nodes, None, True)) is None:
+            yield from (_checked(x, "ok") for x in nodes)
+        elif isinstance(found, str) and len(nodes) == 1:
+            yield _checked(nodes[0], "unchecked", found)
+        elif isinstance(found, str):
+            for half in (nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]):
+                yield from self._apart(half)
+
+    def _judge(
+        self, module: fx.GraphModule, inputs: list[Any], compiler: Compiler
+    ) -> _Wrong | str | None:
+        backward = self.backward and any(x.requires_grad for x in tensors_in(inputs))
+        modes = self.graph.calls[self.call][1]
+        invocation = Invocation(
+            module, Arguments(tuple(inputs), {}), modes, backward, with_state=True
+        )
         try:
-            standard = Standard(program)
-        except RuntimeError:  # such as a change in place that autograd forbids on an input
-            return None
+            yardstick = Yardstick(invocation)
+        except RuntimeError as error:  # such as a change in place that autograd forbids on an input
+            return f"it does not run on its own: {explain(error)}"
         try:
             with compiling_afresh():
-                got = program.run(self._compile(piece.module, compiler))
+                got = invocation.run(_compiled(module, compiler))
         except Exception as error:
             failure = _Wrong(
                 Deviation(math.inf, mismatch="?"), f"fails: {explain(error)}", {}, None
             )
-            return failure if self._failing_counts else None
-        if not (wrong := wrong_ones(standard.judge(got))):
-            return None
+            return failure if self.failing_counts else f"on its own, compiling it {failure.text}"
+        outcomes = yardstick.judge(got)
+        if not (wrong := wrong_ones(outcomes)):
+            return next(
+                (
+                    x.reason
+                    for n, x in outcomes.items()
+                    if x.status == "unchecked" and n.startswith("output")
+                ),
+                None,
+            )
         deviation = worst_of(wrong.values())
         name = next(name for name, x in wrong.items() if x is deviation)
         what = {"output": "it", "input": "changed in place, an input", "gradient": "its gradient"}
         text = f"{what.get(name.replace('.', ' ').split()[0], name)} {deviation.describe()}"
-        return _Wrong(deviation, text, {name: standard.expected[name]}, {name: got.get(name)})
+        return _Wrong(deviation, text, {name: yardstick.expected[name]}, {name: got.get(name)})
 
-    @staticmethod
-    def _compile(module: fx.GraphModule, compiler: Compiler) -> Any:
-        if any(x.op == "get_attr" for x in module.graph.nodes):  # Dynamo cannot trace these again
-            twin = fx.GraphModule(module, module.graph.__deepcopy__())
-            return lambda *inputs: compiler.lower(twin, inputs)(*inputs)
-        options: dict[str, Any] = {**compiler.options, "fullgraph": False}
-        return torch.compile(module, **options)
 
-    def _random_nodes(self) -> list[fx.Node]:
-        found: list[fx.Node] = []
-        state = State(self._graph.module, Arguments(tuple(self._graph.calls[self._call][0]), {}))
-        tape = Tape(state)
+class _StageSearch(GroupSearch[_Wrong]):
+    first_window, most_groups = 2**31, 8
 
-        def note(node: fx.Node, _: Any, run: Any) -> Any:
-            start, result = len(tape.operations), run(node)
-            found.extend([node] * any(x.is_random for x in tape.operations[start:]))
-            return result
+    def __init__(self, owner: GraphCall, nodes: Nodes, stage: str, is_apart: bool) -> None:
+        super().__init__(nodes, lambda _: True)
+        self._owner, self._stage, self._is_apart = owner, stage, is_apart
 
-        with state.preserved(), tape.recording():
-            graphs.Observing(self._graph, note).observe(*self._graph.calls[self._call])
-        return found
+    def attempt(self, nodes: Nodes, most_runs: int) -> _Wrong | None:
+        found = self._owner.tried(nodes, self._stage, self._is_apart)
+        return found if isinstance(found, _Wrong) else None
 
-    def _fault(self, group: Nodes, wrong: _Wrong, stage: str, compiler: Compiler) -> Fault:
-        graph, piece = self._graph, graphs.cut(self._graph, self._call, group)
+    def fault(self, nodes: Nodes, shown: _Wrong) -> Fault | None:
+        owner, compiler = self._owner, self._owner.stages[self._stage]
+        if not isinstance(owner.tried(nodes, None, self._is_apart), _Wrong):
+            return None  # The last stage does not use what went wrong.
+        owner.left_out.update(nodes)
+        module, inputs = owner.cut(nodes, self._is_apart)
+        results = [nodes[-1].payload.meta.get("example_value")]
+        sides = (", ".join(map(describe_tensor, tensors_in(x))) for x in (inputs, results))
         # The node whose result goes wrong is the last. It leads, unless it only stores that.
-        place = graphs.place_of(_leading(group), graph.owners[self._call], self._locator)
-        results = [x.meta.get("example_value") for x in group[-1:]]
-        sides = (", ".join(map(describe_tensor, tensors_in(x))) for x in (piece.inputs, results))
-        culprit = Culprit(
-            nodes=[graphs.name_of(graph, x) for x in group],
-            kind="compile",
-            op_types=graphs.aten_types(graph, self._call, group),
+        modules = [x.place.module for x in nodes]
+        lead = max(reversed(nodes), key=lambda x: modules.count(x.place.module))
+        culprit = culprit_of(
+            nodes,
+            "compile",
+            "failure" if shown.got is None else "wrong_result",
             shapes=" -> ".join(filter(None, sides)),
-            error=wrong.deviation.error,
-            message=f"the fault enters in {stage}: {wrong.text}",
+            error=shown.deviation.error,
+            message=f"the fault enters in {self._stage}: {shown.text}",
             reference_source="torch",
-            module=place.module,
-            source=place.source,
+            **lead.place._asdict(),
         )
+        types = graphs.aten_types(owner.graph, owner.call, [x.payload for x in nodes])
         options = {k: x for k, x in compiler.options.items() if _is_literal(x)}
-        settings = self._modes._asdict() | {
+        settings = owner.graph.calls[owner.call][1]._asdict() | {
             "options": options,
             "left_out": sorted(compiler.options.keys() - options.keys()),
-            "backward": self._backward,
+            "backward": owner.backward,
         }
-        script = Script("compile.py.jinja", piece.module.graph, piece.inputs, settings)
-        return Fault(culprit, TorchEvidence.of(wrong.expected, wrong.got, script))
+        functions = {"inputs": Excerpt(module.graph, inputs)}
+        script = Script(shown.expected, shown.got, "compile.py.jinja", functions.copy, settings)
+        return Fault(replace(culprit, op_types=types), script)
 
 
-def _leading(group: Nodes) -> fx.Node:
-    """The last node of the module that has most of them."""
+def _compiled(module: fx.GraphModule, compiler: Compiler) -> Any:
+    if any(x.op == "get_attr" for x in module.graph.nodes):  # Dynamo cannot trace these again
+        twin = fx.GraphModule(module, module.graph.__deepcopy__())
+        return lambda *inputs: compiler.lower(twin, inputs)(*inputs)
+    options: dict[str, Any] = {**compiler.options, "fullgraph": False}
+    return torch.compile(module, **options)
 
-    def module(node: fx.Node) -> object:
-        return list(node.meta.get("nn_module_stack") or ())[-1:]
 
-    modules = [module(x) for x in group]
-    return max(reversed(group), key=lambda x: modules.count(module(x)))
+def _checked(node: Node, status: str, reason: str | None = None) -> Checked:
+    shapes = graphs.shapes_of(node.payload)
+    return Checked(
+        NodeResult(
+            name=node.name, op_type=node.op_type, status=status, shapes=shapes, reason=reason
+        )
+    )
+
+
+def _hint(size: Any) -> int:
+    """Asking a symbolic size for its value would add a guard, or fail."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
 def _is_literal(value: object) -> bool:

@@ -16,7 +16,13 @@ def _convolved_terms(call: Call) -> float:
     return float(call.inputs[1].size / max(len(call.inputs[1]), 1))
 
 
-_PRODUCT = models.summing(models.longest_axis, multiplies=True)
+def _inner_terms(call: Call) -> float:
+    factor = call.inputs[1 if len(call.inputs) == 3 and call.inputs[2].ndim > 1 else 0]
+    return float(factor.shape[-1])
+
+
+_PRODUCT = models.summing(_inner_terms, multiplies=True)
+_UNKNOWN = models.ROUNDS.but(sums=True)
 _MODELS = {
     **_table(
         models.MOVES,
@@ -29,18 +35,20 @@ _MODELS = {
         max_pool3d_with_indices threshold_backward reflection_pad1d reflection_pad2d
         replication_pad1d replication_pad2d pixel_shuffle pixel_unshuffle im2col
         upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
-        _upsample_nearest_exact2d _upsample_nearest_exact3d""",
+        _upsample_nearest_exact2d _upsample_nearest_exact3d max_pool1d max_pool2d max_pool3d
+        repeat_interleave pad concat tile relu6 lift_fresh""",
     ),
     **_table(models.DISCRETE, "floor ceil round trunc sign histc nextafter"),
-    **_table(models.DISCRETE.but(converts=True), "_to_copy"),
+    **_table(models.DISCRETE.but(converts=True), "_to_copy to type_as"),
     **_table(models.ARITHMETIC, "add sub rsub mul div reciprocal sqrt addcmul addcdiv arange"),
-    **_table(_PRODUCT, "mm bmm addmm baddbmm mv addmv dot"),
-    **_table(models.summing(_convolved_terms, multiplies=True), "convolution"),
+    **_table(_PRODUCT, "mm bmm addmm baddbmm mv dot matmul linear"),
+    **_table(models.ROUNDS.but(multiplies=True), "einsum addmv"),
+    **_table(models.summing(_convolved_terms, multiplies=True), "convolution conv1d conv2d conv3d"),
     **_table(models.summing(models.reduced_terms), "sum mean var std var_mean linalg_vector_norm"),
     **_table(
         models.normalising(models.longest_axis),
         """_softmax _log_softmax _safe_softmax native_layer_norm native_batch_norm
-        native_group_norm""",
+        native_group_norm softmax log_softmax layer_norm rms_norm batch_norm group_norm""",
     ),
 }
 
@@ -52,5 +60,5 @@ def error_model_of(function: Any, gives_floats: bool) -> ErrorModel:
     elif function.is_view:
         model = models.MOVES
     else:
-        model = models.NEAR_ONE if torch.Tag.pointwise in function.tags else models.ROUNDS
+        model = models.NEAR_ONE if torch.Tag.pointwise in function.tags else _UNKNOWN
     return model if gives_floats or model is models.MOVES else models.DISCRETE

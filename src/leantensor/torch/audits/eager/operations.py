@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from operator import getitem
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -14,6 +16,8 @@ from leantensor.auditor.numerics.deviation import is_half
 from leantensor.program.dtypes import dtype_of, widen
 from leantensor.program.error_models import Arithmetic, ErrorModel
 from leantensor.program.errors import one_line
+from leantensor.program.manner import sums_plainly
+from leantensor.program.nodes import Node
 from leantensor.program.operator import Operator, round_results
 from leantensor.torch.audits.values import is_plain, to_array, to_tensor
 
@@ -22,7 +26,7 @@ aten = torch.ops.aten
 Function = Callable[[list[Tensor], torch.dtype | None], list[Tensor]]
 
 
-class Layout(NamedTuple):
+class Placement(NamedTuple):
     """Where a tensor's elements lie in its storage. An unusual tensor has no strides."""
 
     dtype: torch.dtype
@@ -82,10 +86,10 @@ def results_of(returned: object, written: list[Tensor]) -> list[Tensor]:
     return [x for x in made if not any(x is y for y in written)] + written
 
 
-class Memory(NamedTuple):
+class Contents(NamedTuple):
     """A storage, whose contents are those of one tensor in it."""
 
-    layout: Layout
+    layout: Placement
     size: int  # in bytes
 
 
@@ -93,8 +97,8 @@ class Memory(NamedTuple):
 class Access:
     """From a memory's contents, a view of it; or with new values for that view, all of it."""
 
-    memory: Memory
-    view: Layout
+    memory: Contents
+    view: Placement
 
     def __call__(self, tensors: list[Any], _: torch.dtype | None = None) -> list[Any]:
         layout, size = self.memory
@@ -121,12 +125,12 @@ class TorchOperator(Operator):
         op_type: str,
         error_model: ErrorModel,
         function: Function,
-        operands: Sequence[Layout],
-        results: Sequence[Layout],
+        operands: Sequence[Placement],
+        results: Sequence[Placement],
     ) -> None:
         super().__init__(op_type, error_model)
         self.function, self._operands = function, operands
-        self._dtypes = [_numpy_type(x) for x in results]
+        self.dtypes = [_numpy_type(x) for x in results]
         self._grad_mode = torch.is_grad_enabled()  # with it, some kernels give more results
         self.keeps_its_types = False  # where float64 would be another operation
 
@@ -136,14 +140,14 @@ class TorchOperator(Operator):
 
     def _run(self, inputs: Sequence[Any]) -> list[Any]:
         if self.arithmetic is Arithmetic.ROUNDS and any(map(is_half, inputs)):
-            return round_results(self._widely(inputs, inputs, torch.float32), self._dtypes)
+            return round_results(self._widely(inputs, inputs, torch.float32), self.dtypes)
         return self.run_eagerly(inputs)
 
     def _run_wide(
         self, inputs: Sequence[Any], like: Sequence[Any]
     ) -> tuple[list[Any], list[DType | None]]:
         results = self._widely(inputs, like, torch.float64)
-        return [widen(x, FLOAT64) if hasattr(x, "flat") else x for x in results], self._dtypes
+        return [widen(x, FLOAT64) if hasattr(x, "flat") else x for x in results], self.dtypes
 
     def _widely(self, inputs: Sequence[Any], like: Sequence[Any], wide: torch.dtype) -> list[Any]:
         if not self.keeps_its_types:
@@ -156,15 +160,53 @@ class TorchOperator(Operator):
             # Autocast did its work when the run was recorded.
             with torch.set_grad_enabled(self._grad_mode), torch._C._DisableAutocast():
                 pairs = zip(inputs, self._operands, strict=True)
-                results = self.function([_operand(*pair, wide) for pair in pairs], wide)
+                run = partial(self.function, [_operand(*pair, wide) for pair in pairs], wide)
+                results = _plainly(run) if sums_plainly() and self.error_model.sums else run()
         except Exception as error:  # a custom operator may raise anything
             raise ValueError(one_line(error)) from None
-        if len(results) != len(self._dtypes):
-            raise ValueError(f"it gives {len(results)} results, not {len(self._dtypes)}")
+        if len(results) != len(self.dtypes):
+            raise ValueError(f"it gives {len(results)} results, not {len(self.dtypes)}")
         return [to_array(x) for x in results]
 
 
-def _operand(value: Any, layout: Layout, wide: torch.dtype | None) -> Tensor:
+@dataclass(eq=False)
+class Recorded:
+    """The payload of a node on a tape."""
+
+    operator: TorchOperator
+    call: AtenCall | None = None  # None for bookkeeping, and for code that no operator shows
+    is_tracked: tuple[bool, ...] = ()  # whether a gradient flows back to each operand
+    is_grad_off: bool = False
+    forward: Node | None = None  # in the backward pass, the node whose gradient it computes
+    seen: list[Any] | None = None  # the only operands for which its results are known
+
+
+def as_fx(node: Node, graph: fx.Graph, reads: list[fx.Node]) -> list[fx.Node]:
+    """Add a recorded node to a graph. Its results are new tensors, as they are on the tape."""
+    function, call = node.payload.operator.function, node.payload.call
+    if isinstance(function, Access):
+        return [function.as_fx(graph, reads)]
+    if call is None:
+        if node.op_type:
+            raise LookupError(f"{node.op_type} is no operator")
+        return reads
+    for at in call.written:
+        reads[at] = graph.call_method("clone", (reads[at],))
+    args, kwargs = call.filled(reads)
+    made = [graph.call_function(call.stride_free, tuple(args), kwargs)]
+    count, returns = len(node.writes) - len(call.written), call.target._schema.returns
+    if len(returns) > 1 or any("List" in str(x.type) for x in returns):
+        made = [graph.call_function(getitem, (made[0], at)) for at in range(count)]
+    return made[:count] + [reads[at] for at in call.written]
+
+
+def _plainly(run: Callable[[], list[Tensor]]) -> list[Tensor]:
+    from leantensor.torch.audits.eager.sums import summed_plainly  # slow to import
+
+    return summed_plainly(run)
+
+
+def _operand(value: Any, layout: Placement, wide: torch.dtype | None) -> Tensor:
     tensor = to_tensor(value, layout.device, layout.dtype.is_complex)
     if wide and (tensor.is_floating_point() or tensor.is_complex()):
         return tensor.to(torch.promote_types(tensor.dtype, wide))
@@ -175,7 +217,7 @@ def _array_type(value: Any) -> DType | None:
     return None if isinstance(value, Tensor) else dtype_of(value)
 
 
-def _numpy_type(layout: Layout) -> DType | None:
+def _numpy_type(layout: Placement) -> DType | None:
     if layout.strides is None:
         return None
     dtype = layout.dtype.to_real() if layout.dtype.is_complex else layout.dtype

@@ -1,49 +1,45 @@
-"""A recorded run as the subject of an audit. Its backend is eager PyTorch."""
+"""A recorded run as the subject of an audit."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from leantensor.auditor.numerics.deviation import furthest, is_float, roundoff
 from leantensor.auditor.report.evidence import Evidence
-from leantensor.auditor.subject import Results, Rule, Step, Subject
+from leantensor.auditor.subject import Results, Rule, Step, Subject, explaining_failure
 from leantensor.auditor.walk import outputs_of
-from leantensor.formats.onnx.reference import explaining_failure
 from leantensor.program.errors import BackendError
-from leantensor.program.nodes import Node
-from leantensor.program.values import Value, Values
-from leantensor.torch.audits.eager.tape import Operation, Tape
-from leantensor.torch.audits.reproducers import TorchEvidence
-from leantensor.torch.audits.values import to_array
+from leantensor.program.nodes import Node, Program
+from leantensor.program.values import TensorSpec, Value, Values
 
 
 @dataclass(eq=False)
 class EagerSubject(Subject):
-    operations: Mapping[Node, Operation]
-    nodes: Sequence[Node]
-    outputs: Sequence[str]
+    offers = "taps"
+
+    program: Program
     given: Values
     constants: frozenset[str]
-    is_exact: bool  # whether its reference is float64, or else the eager run itself
-
-    @classmethod
-    def of(
-        cls, tape: Tape, outputs: Sequence[str], inputs: Collection[str], *, is_exact: bool
-    ) -> Self:
-        operations = {x.node: x for x in tape.operations}
-        given = {name: to_array(x) for name, x in tape.given.items()}
-        constants = frozenset(given.keys() - inputs)
-        return cls(operations, list(operations), outputs, given, constants, is_exact)
+    is_exact: bool  # or else its reference is the eager run itself
+    untouched: Callable[[], dict[str, Value]] | None = None  # a run that nothing watches
 
     def start(self, node: Node, operands: list[Value], constants: frozenset[str]) -> Step:
-        return Step(node, self.operations[node].operator, operands, constants)
+        return Step(
+            node,
+            None if node.payload.seen is not None else node.payload.operator,
+            operands,
+            constants,
+        )
 
     def compute(self, step: Step, inside: Rule | None = None) -> None:
-        operator = self.operations[step.node].operator
+        operator, seen = step.node.payload.operator, step.node.payload.seen
         step.doubt = "it is random" if step.is_random else None
+        if seen and not all(map(_is_about, step.operands, seen)):
+            step.doubt = "it is code outside PyTorch, which cannot be run on other values"
+            return
         with explaining_failure(step):
-            step.settle(
-                (operator.run_exact if self.is_exact else operator.run_eagerly)(step.operands)
-            )
+            run = operator.run_exact if self.is_exact else operator.run_eagerly
+            step.settle(run(step.operands))
             step.source = operator.source
 
     def piece(
@@ -55,22 +51,36 @@ class EagerSubject(Subject):
     ) -> Self:
         written = [name for node in nodes for name in node.writes]
         reads = {name for node in nodes for name in node.reads}.difference(written)
+        specs = tuple(map(TensorSpec, written if outputs is None else outputs))
+        given, kept = (
+            {name: values[name] for name in reads},
+            frozenset(reads.intersection(constants)),
+        )
         return replace(
             self,
-            nodes=nodes,
-            outputs=written if outputs is None else outputs,
-            given={name: values[name] for name in reads},
-            constants=frozenset(reads.intersection(constants)),
+            program=Program(tuple(nodes), (), specs),
+            given=given,
+            constants=kept,
+            untouched=None,
         )
 
     def run(self, watched: Collection[str] = (), seconds: float = 0.0) -> list[dict[str, Value]]:
-        return [outputs_of(replace(self, is_exact=False))]
+        return [self.untouched() if self.untouched else outputs_of(replace(self, is_exact=False))]
 
     def run_apart(self, steps: Sequence[Step], seconds: float = 0.0) -> list[list[Results]]:
         try:
-            return [[self.operations[x.node].operator.run_eagerly(x.operands) for x in steps]]
+            return [[x.node.payload.operator.run_eagerly(x.operands) for x in steps]]
         except ValueError as error:
             raise BackendError(str(error)) from None
 
     def evidence(self, expected: Values, got: Values | None, *, strictly: bool = False) -> Evidence:
-        return TorchEvidence.of(expected, got)
+        return Evidence(expected, got)
+
+    @property
+    def is_costly(self) -> bool:
+        return True
+
+
+def _is_about(value: Value, seen: Value) -> bool:
+    roundings = (4 if seen.itemsize < 4 else 64) * roundoff(seen.dtype) if is_float(seen) else 0
+    return furthest(value, seen).error <= roundings

@@ -8,18 +8,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from operator import getitem
 from typing import Any
 
 import torch
-from onnx import helper
-from torch import Tensor, fx
+from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from leantensor.graph.structure import node_of
+from leantensor.auditor.time_limit import end_if_abandoned
 from leantensor.program import error_models
 from leantensor.program.error_models import ErrorModel
 from leantensor.program.nodes import Node, Place
@@ -27,9 +25,10 @@ from leantensor.torch.audits.eager.error_models import error_model_of
 from leantensor.torch.audits.eager.operations import (
     Access,
     AtenCall,
+    Contents,
     Function,
-    Layout,
-    Memory,
+    Placement,
+    Recorded,
     TorchOperator,
     aten,
     results_of,
@@ -39,32 +38,7 @@ from leantensor.torch.audits.values import is_plain
 
 # Their results depend on strides, so they are read from memory like any unknown view.
 _STRIDED = (aten.as_strided.default, aten._reshape_alias.default)
-_LEAVING = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
-
-
-@dataclass(eq=False)
-class Operation:
-    node: Node
-    operator: TorchOperator
-    place: Place = field(default_factory=Place)
-    call: AtenCall | None = None  # None for a helper
-    is_random: bool = False
-    left_training: bool = False  # a dropout or a batch norm
-
-    def as_fx(self, graph: fx.Graph, reads: list[fx.Node]) -> list[fx.Node]:
-        """Add it to a graph. Its results are new tensors, as they are here."""
-        function, call = self.operator.function, self.call
-        if call is None:
-            assert isinstance(function, Access)
-            return [function.as_fx(graph, reads)]
-        for at in call.written:
-            reads[at] = graph.call_method("clone", (reads[at],))
-        args, kwargs = call.filled(reads)
-        made = [graph.call_function(call.stride_free, tuple(args), kwargs)]
-        count, returns = len(self.node.writes) - len(call.written), call.target._schema.returns
-        if len(returns) > 1 or any("List" in str(x.type) for x in returns):
-            made = [graph.call_function(getitem, (made[0], at)) for at in range(count)]
-        return made[:count] + [reads[at] for at in call.written]
+_LEAVING = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr)
 
 
 @dataclass
@@ -79,9 +53,9 @@ class Escape:
 
 @dataclass
 class _Storage:
-    memory: Memory | None = None  # None while it holds what it held before the run
+    memory: Contents | None = None  # None while it holds what it held before the run
     contents: str = ""
-    views: dict[Layout, str] = field(default_factory=dict)
+    views: dict[Placement, str] = field(default_factory=dict)
 
 
 class Tape(TorchDispatchMode):
@@ -90,12 +64,15 @@ class Tape(TorchDispatchMode):
     def __init__(self, state: State) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._state, self._undo = state, ExitStack()
-        self.operations: list[Operation] = []
+        self.nodes: list[Node] = []
         self.given: dict[str, Tensor] = {}
+        self.inputs: dict[str, str] = {}  # by the path in the arguments
         self.escapes: list[Escape] = []
         self._storages: dict[StorageWeakRef, _Storage] = {}
         self._unusual: dict[int, tuple[Tensor, str]] = {}
         self._counts: Counter[str] = Counter()
+        self._forward: dict[int, Node] = {}  # by the number of its node in autograd
+        self.locate: Callable[[], Place] = state.locator.here
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -107,7 +84,7 @@ class Tape(TorchDispatchMode):
         """The name of the value that it holds now."""
         if not is_plain(tensor):
             return self._unusual.setdefault(id(tensor), (tensor, self._give(tensor)))[1]
-        storage, layout = self._storage(tensor), Layout.of(tensor)
+        storage, layout = self._storage(tensor), Placement.of(tensor)
         if layout not in storage.views:
             if (memory := storage.memory) is None:
                 storage.views[layout] = self._give(tensor)
@@ -119,16 +96,21 @@ class Tape(TorchDispatchMode):
     def mark(self, label: str, tensor: Tensor) -> None:
         """Make its present value an output of this name."""
         with _disable_current_modes():
-            layout, name = Layout.of(tensor), self.name_of(tensor)
+            layout, name = Placement.of(tensor), self.name_of(tensor)
         operator = TorchOperator("output", error_models.MOVES, _same, [layout], [layout])
-        node = _node(self._fresh("output"), "output", [name], [label])
-        self.operations.append(Operation(node, operator))
+        payload = Recorded(operator, is_tracked=(tensor.requires_grad,))
+        self.nodes.append(Node(self._fresh("output"), "", (name,), (label,), payload=payload))
 
     def note_escape(self, tensors: Sequence[Tensor], value: object) -> None:
         reads = [self.name_of(x) for x in tensors]
-        self.escapes.append(Escape(reads, value, self._state.locator.here(), len(self.operations)))
+        self.escapes.append(Escape(reads, value, self.locate(), len(self.nodes)))
+
+    def note_exit(self, tensor: Tensor, way: Any) -> None:
+        if way is not Tensor.data_ptr:
+            self.note_escape([tensor], tensor.tolist())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        end_if_abandoned()
         kwargs = kwargs or {}
         if func is torch.ops.higher_order.cond:
             with self:
@@ -141,7 +123,7 @@ class Tape(TorchDispatchMode):
             return func(*args, **kwargs)
         named = _by_name(func, args, kwargs) if is_aten else {}
         written = _written(func, named) if is_aten else []
-        reads, layouts = [self.name_of(x) for x in tensors], [Layout.of(x) for x in tensors]
+        reads, layouts = [self.name_of(x) for x in tensors], [Placement.of(x) for x in tensors]
         for tensor in filter(is_plain, written):
             self._save(tensor)
         has_drawn = self._watch_draws(func, named, tensors)
@@ -154,15 +136,16 @@ class Tape(TorchDispatchMode):
         blanked = [None if isinstance(x, Tensor) else x for x in flat]
         changed = tuple(next(at for at, x in enumerate(tensors) if x is y) for y in written)
         call = AtenCall(func, blanked, structure, holes, changed)
-        self._add(call, named, reads, layouts, results, has_drawn())
+        self._add(call, named, tensors, reads, layouts, results, has_drawn())
         return returned
 
     def _add(
         self,
         call: AtenCall,
         named: dict[str, Any],
+        tensors: list[Tensor],
         reads: list[str],
-        layouts: list[Layout],
+        layouts: list[Placement],
         results: list[Tensor],
         is_random: bool,
     ) -> None:
@@ -170,43 +153,63 @@ class Tape(TorchDispatchMode):
         gives_floats = any(x.is_floating_point() or x.is_complex() for x in results)
         model: ErrorModel = error_models.ROUNDS
         if isinstance(call.target, torch._ops.OpOverload):
-            model = error_model_of(call.target, gives_floats)
+            model = self._error_model(call.target, gives_floats, reads)
         if is_random:
             draws = [x.detach().clone() for x in results]
             function, model = (lambda *_: draws), error_models.RANDOM
-        op_type, name = str(call.target), self._fresh(call.target.__name__.partition(".")[0])
-        writes = [f"{name}:{at}" for at in range(len(results))]
-        operator = TorchOperator(op_type, model, function, layouts, list(map(Layout.of, results)))
-        drops = is_random and ("dropout" in op_type or bool(named.get("dropout_p")))
-        self.operations.append(
-            Operation(
-                _node(name, op_type, reads, writes),
-                operator,
-                self._state.locator.here(),
-                call,
-                is_random,
-                left_training=drops or (_updates_statistics(named) and "backward" not in op_type),
-            )
+        op_type = str(call.target)
+        operator = TorchOperator(
+            op_type, model, function, layouts, list(map(Placement.of, results))
         )
+        drops = is_random and (
+            "dropout" in op_type or "bernoulli_" in op_type or bool(named.get("dropout_p"))
+        )
+        if drops or (_updates_statistics(named) and "backward" not in op_type):
+            operator.attributes = {"training_mode": True}
+        # Inside an autograd function, what flows back is up to its own `backward`.
+        is_inside = not torch._C._is_fwd_grad_enabled()
+        is_tracked = tuple(is_inside or x.requires_grad for x in tensors)
+        payload = Recorded(operator, call, is_tracked, not (is_inside or torch.is_grad_enabled()))
+        stem = call.target.__name__.partition(".")[0]
+        writes = self._append(stem, op_type, reads, len(results), payload).outputs
         first_written = len(results) - len(call.written)
         for at, (value, tensor) in enumerate(zip(writes, results, strict=True)):
             self._bind(value, tensor, is_written=at >= first_written)
+
+    def _error_model(self, target: Any, gives_floats: bool, reads: list[str]) -> ErrorModel:
+        return error_model_of(target, gives_floats)
+
+    def _append(
+        self, stem: str, op_type: str, reads: Sequence[str], count: int, payload: Recorded
+    ) -> Node:
+        name, place = self._fresh(stem), self.locate()
+        if step := torch._C._current_autograd_node():
+            payload.forward = origin = self._forward.get(step._sequence_nr())
+            if origin:  # An autograd function has lines of its own.
+                place = Place(origin.place.module, place.source or origin.place.source)
+        writes = tuple(f"{name}:{at}" for at in range(count))
+        self.nodes.append(
+            node := Node(name, op_type, tuple(reads), writes, place=place, payload=payload)
+        )
+        if not step:
+            self._forward.setdefault(torch._C._autograd._get_sequence_nr() - 1, node)
+        return node
 
     def _bind(self, name: str, tensor: Tensor, is_written: bool) -> None:
         if not is_plain(tensor):
             self._unusual[id(tensor)] = tensor, name
             return
         is_new = StorageWeakRef(tensor.untyped_storage()) not in self._storages
-        storage, layout = self._storage(tensor), Layout.of(tensor)
+        storage, layout = self._storage(tensor), Placement.of(tensor)
         size = tensor.untyped_storage().nbytes()
         if is_new or (is_written and tensor.nbytes == size):
-            storage.memory, storage.contents, storage.views = Memory(layout, size), name, {}
+            storage.memory, storage.contents, storage.views = Contents(layout, size), name, {}
         elif is_written and storage.memory:
             memory = storage.memory._replace(size=size)
-            flat = Layout(tensor.dtype, tensor.device, (size // tensor.itemsize,), (1,))
+            flat = Placement(tensor.dtype, tensor.device, (size // tensor.itemsize,), (1,))
             reads = {storage.contents: memory.layout, name: layout}
             storage.contents = self._help("write", Access(memory, layout), reads, flat)
-            storage.memory, storage.views = Memory(flat, size), {}
+            storage.memory, storage.views = Contents(flat, size), {}
         storage.views[layout] = name
 
     def _save(self, tensor: Tensor) -> None:
@@ -216,7 +219,7 @@ class Tape(TorchDispatchMode):
             self._undo.callback(restore, memory, memory.clone())
             flat = tensor.new_empty(0).set_(memory)
             self._state.changed[memory._cdata] = flat
-            storage.memory = Memory(Layout.of(flat), memory.nbytes())
+            storage.memory = Contents(Placement.of(flat), memory.nbytes())
             storage.contents = self._give(flat)
 
     def _watch_draws(
@@ -244,13 +247,20 @@ class Tape(TorchDispatchMode):
         return self._storages.setdefault(StorageWeakRef(tensor.untyped_storage()), _Storage())
 
     def _give(self, tensor: Tensor) -> str:
-        self.given[name := self._fresh("given")] = tensor.detach()
+        name = self._state.names.get(id(tensor), "")
+        # A module called `output` has weights whose paths look like those in a result.
+        name = f"self.{name}" if name.split(".")[0] == "output" else name
+        is_free = name and name not in self.given
+        name = name if is_free else self._fresh("given")
+        self.given[name] = tensor.detach()
         return name
 
-    def _help(self, kind: str, function: Function, reads: dict[str, Layout], result: Layout) -> str:
+    def _help(
+        self, kind: str, function: Function, reads: dict[str, Placement], result: Placement
+    ) -> str:
         name = self._fresh(f"memory_{kind}")
         operator = TorchOperator(kind, error_models.MOVES, function, [*reads.values()], [result])
-        self.operations.append(Operation(_node(name, kind, [*reads], [name]), operator))
+        self.nodes.append(Node(name, "", tuple(reads), (name,), payload=Recorded(operator)))
         return name
 
     def _fresh(self, stem: str) -> str:
@@ -269,12 +279,8 @@ class WatchingExits(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if any(func is x for x in _LEAVING):
             with _disable_current_modes():
-                self._tape.note_escape(args[:1], args[0].tolist())
+                self._tape.note_exit(args[0], func)
         return result
-
-
-def _node(name: str, op_type: str, reads: list[str], writes: list[str]) -> Node:
-    return node_of(helper.make_node(op_type, reads, writes), name)
 
 
 def _same(tensors: list[Tensor], _: object) -> list[Tensor]:

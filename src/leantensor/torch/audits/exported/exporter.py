@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from leantensor.auditor.findings import Fault, Remark
 from leantensor.program.errors import did_you_mean
-from leantensor.torch.audits.exported.module_run import ModuleRun
+from leantensor.torch.audits.eager.invocation import Recording
 from leantensor.torch.audits.failures import blame_failure, explain
 from leantensor.torch.audits.state import State
 from leantensor.torch.audits.values import Arguments, tensors_in
@@ -28,15 +28,14 @@ def check_options(options: Mapping[str, Any], is_exported: bool) -> None:
             raise ValueError(f"{name} is an option for exporting; it cannot be given with onnx")
 
 
-def export(
-    run: ModuleRun, state: State, path: Path, options: Mapping[str, Any]
-) -> Fault | Remark | None:
+def export(run: Recording, path: Path, options: Mapping[str, Any]) -> Fault | Remark | None:
     """A fault if there is no file."""
-    args, kwargs = run.arguments.copied()
+    module, state = run.invocation.target, run.invocation.state
+    given = run.invocation.arguments
     is_traced = not options.get("dynamo", True)
-    error = _attempt(run.module, Arguments(args, kwargs), state, path, options)
+    error = _attempt(module, given.copied(), state, path, options)
     if isinstance(error, TypeError) and is_traced:
-        wrapper = _CalledAsGiven(run.module, run.arguments.copied())
+        wrapper = _CalledAsGiven(module, given.copied())
         why = explain(error)
         if not (error := _attempt(wrapper, Arguments(wrapper.tensors, {}), state, path, options)):
             return Remark(f"TorchScript cannot call the module ({why}), so a wrapper was exported.")
@@ -48,7 +47,7 @@ def export(
 class _CalledAsGiven(torch.nn.Module):
     """TorchScript passes all arguments and defaults by position, which some modules refuse."""
 
-    def __init__(self, module: torch.nn.Module, arguments: Arguments) -> None:
+    def __init__(self, module: Any, arguments: Arguments) -> None:
         super().__init__()
         self.model, self.training, self._arguments = module, module.training, arguments
         self.tensors = tuple(filter(torch.is_tensor, arguments.named(module).values()))
@@ -60,7 +59,7 @@ class _CalledAsGiven(torch.nn.Module):
 
 
 def _attempt(
-    module: torch.nn.Module,
+    module: Any,
     arguments: Arguments,
     state: State,
     path: Path,

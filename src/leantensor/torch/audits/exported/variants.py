@@ -1,6 +1,7 @@
 """Other inputs, on which what a tracer has baked in would show."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,10 +11,10 @@ from leantensor.auditor.findings import Remark
 from leantensor.auditor.numerics.noise import has_nan
 from leantensor.graph.structure import Graph
 from leantensor.program.errors import one_line
-from leantensor.torch.audits.exported.module_run import ModuleRun
-from leantensor.torch.audits.state import State
+from leantensor.torch.audits.eager.invocation import Recording
+from leantensor.torch.audits.exported.blame import escapes_of
 
-Variant = tuple[str, ModuleRun]
+Variant = tuple[str, Recording]
 
 _FEW_VALUES = 3  # then it is a mask or a flag, which other values would make meaningless
 _MOST_OTHER_VALUES = 3
@@ -33,12 +34,12 @@ _OTHER_INTEGERS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def other_sizes(
-    graph: Graph, pairs: Mapping[str, str], run: ModuleRun, state: State
+    graph: Graph, pairs: Mapping[str, str], run: Recording
 ) -> Iterator[Variant | Remark]:
     """The open axes, once longer and once shorter; one at a time if the module insists."""
-    named = run.arguments.named(run.module)
+    named = run.invocation.named()
     axes: dict[Any, list[tuple[str, int]]] = {}
-    for spec in (x for x in graph.inputs if pairs[x.name] in run.inputs):
+    for spec in (x for x in graph.inputs if pairs[x.name] in run.tape.inputs):
         for axis, dim in enumerate(spec.shape or ()):
             if not isinstance(dim, int) and (size := named[pairs[spec.name]].shape[axis]):
                 axes.setdefault(dim or size, []).append((pairs[spec.name], axis))
@@ -49,7 +50,7 @@ def other_sizes(
         for path, axis in (x for dim in dims for x in axes[dim]):
             if (size := resize(named[path].shape[axis])) != named[path].shape[axis]:
                 changed[path] = _resized(changed.get(path, named[path]), axis, size)
-        other = _rerun(run, changed, state, refusals) if changed else None
+        other = _rerun(run, changed, refusals) if changed else None
         label = ", ".join(f"{path} as {list(x.shape)}" for path, x in changed.items())
         return (label, other) if other else None
 
@@ -82,20 +83,21 @@ def _resized(tensor: Tensor, axis: int, size: int) -> Tensor:
     return longer
 
 
-def other_values(run: ModuleRun, state: State) -> Iterator[Variant | Remark]:
+def other_values(run: Recording) -> Iterator[Variant | Remark]:
     """Inputs on which Python reads other values from the tensors, if it reads any."""
-    known = {(x.place, repr(x.value)) for x in run.escapes}
-    unmoved, found = dict.fromkeys(x.place for x in run.escapes), 0
-    named = run.arguments.named(run.module)
-    for path, name in run.inputs.items():
-        behind = (x for y in run.escapes for z in y.reads for x in run.behind(z, ()))
-        sources = {z for y in run.escapes for z in y.reads}.union(*(x.node.reads for x in behind))
+    escapes = escapes_of(run)
+    reads = {name for x in escapes for name in x.reads}
+    sources = reads.union(*(x.reads for x in run.subject().program.upstream(reads)))
+    known = {(x.place, repr(x.value)) for x in escapes}
+    unmoved, found = dict.fromkeys(x.place for x in escapes), 0
+    named = run.invocation.named()
+    for path, name in run.tape.inputs.items():
         if name not in sources or named[path].is_complex() or not _is_data(named[path]):
             continue
         changes = _OTHER_FLOATS if named[path].is_floating_point() else _OTHER_INTEGERS
         for how, change in changes.items():
-            other = _rerun(run, {path: change(named[path].detach())}, state, [])
-            seen = {(x.place, repr(x.value)) for x in other.escapes} - known if other else set()
+            other = _rerun(run, {path: change(named[path].detach())}, [])
+            seen = {(x.place, repr(x.value)) for x in escapes_of(other)} - known if other else set()
             is_news = found < _MOST_OTHER_VALUES or any(place in unmoved for place, _ in seen)
             if other and seen and is_news:
                 known, found = known | seen, found + 1
@@ -115,17 +117,15 @@ def _is_data(tensor: Tensor) -> bool:
     )
 
 
-def _rerun(
-    run: ModuleRun, changed: Mapping[str, Tensor], state: State, refusals: list[str]
-) -> ModuleRun | None:
-    named = run.arguments.named(run.module)
-    arguments = run.arguments.copied({id(named[path]): x for path, x in changed.items()})
+def _rerun(run: Recording, changed: Mapping[str, Tensor], refusals: list[str]) -> Recording | None:
+    named = run.invocation.named()
+    arguments = run.invocation.arguments.copied({id(named[path]): x for path, x in changed.items()})
     try:
-        other = ModuleRun(run.module, arguments, state)
+        other = replace(run.invocation, arguments=arguments).record()
     except Exception as error:  # the module need not accept what was made up for it
         refusals.append(one_line(error))
         return None
-    if other.outputs.keys() != run.outputs.keys():
+    if other.results.keys() != run.results.keys():
         refusals.append("it gives other outputs")
     elif any(has_nan(x) and not has_nan(run.results[n]) for n, x in other.results.items()):
         refusals.append("it gives NaN")

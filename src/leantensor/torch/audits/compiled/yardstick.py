@@ -11,22 +11,21 @@ from leantensor.auditor.numerics.judgement import judge
 from leantensor.auditor.numerics.noise import has_nan
 from leantensor.auditor.walk import Walk
 from leantensor.program.errors import BackendError
+from leantensor.program.nodes import Node
 from leantensor.program.values import Values
-from leantensor.torch.audits.compiled.running import Program
-from leantensor.torch.audits.eager.subject import EagerSubject
-from leantensor.torch.audits.eager.tape import Operation, Tape
+from leantensor.torch.audits.eager.invocation import Invocation
 
 _FAR_WORSE = 4  # times the compiled error; then it is eager that users will see to be off
 
 
-class Standard:
-    """What a program should give."""
+class Yardstick:
+    """What some code should give."""
 
-    def __init__(self, program: Program) -> None:
-        self.tape = Tape(program.state)
-        self.eager = program.run(program.target, self.tape)
-        self.subject = EagerSubject.of(self.tape, list(self.eager), (), is_exact=True)
-        self.inexact: list[tuple[Operation, Deviation]] = []  # eager's own, against float64
+    def __init__(self, invocation: Invocation) -> None:
+        self.run = invocation.record()
+        self.tape, self.eager = self.run.tape, self.run.results
+        self.subject = self.run.subject(is_exact=True)
+        self.inexact: list[tuple[Node, Deviation]] = []  # eager's own, against float64
         self._has_checked_eager = False
         self._compute()
 
@@ -37,8 +36,8 @@ class Standard:
             self.inexact = list(self._inexact_operations())
             if self.inexact and wrong_ones(outcomes):
                 # Rounding an index or choosing an epsilon, float64 is another operation.
-                for operation, _ in self.inexact:
-                    operation.operator.keeps_its_types = True
+                for node, _ in self.inexact:
+                    node.payload.operator.keeps_its_types = True
                 self._compute()
                 outcomes = self._judge(got)
         return outcomes
@@ -84,16 +83,19 @@ class Standard:
         expected = {name: self.expected[name]}
         return bool(wrong_ones(judge_outputs(self.subject, self.eager, expected, Leeway(), 0)))
 
-    def _inexact_operations(self) -> Iterator[tuple[Operation, Deviation]]:
+    def _inexact_operations(self) -> Iterator[tuple[Node, Deviation]]:
         for step in Walk(self.subject):
-            operation = self.subject.operations[step.node]
-            if operation.call and not step.doubt and all(hasattr(x, "flat") for x in step.outputs):
+            if (
+                step.node.op_type
+                and not step.doubt
+                and all(hasattr(x, "flat") for x in step.outputs)
+            ):
                 try:
                     ((got,),) = self.subject.run_apart([step])
                 except BackendError:
                     continue
                 if not (judgement := judge(replace(step), got)).is_right:
-                    yield operation, judgement.deviation
+                    yield step.node, judgement.deviation
 
 
 def wrong_ones(outcomes: Mapping[str, Outcome]) -> dict[str, Deviation]:

@@ -1,1 +1,0 @@
-"""Compare a converted model with its original, region by region."""

@@ -1,0 +1,127 @@
+"""`leantensor audit`: choose the kind of audit, run it, and write what it found."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from leantensor.auditor.driver import Audit, run_audit
+from leantensor.auditor.gate import Gate
+from leantensor.auditor.report.audit_report import AuditReport
+from leantensor.auditor.report.reproducers import check_folder, write_reproducers
+from leantensor.cli.audit_view import show_report
+from leantensor.cli.module_builder import Builder, names_function
+from leantensor.cli.terminal import count_of, progress_bar, say
+from leantensor.files.input_paths import files_of_inputs
+from leantensor.files.termination import unwinding_on_termination
+from leantensor.files.writing import check_destinations
+
+
+@dataclass
+class AuditJob:
+    model: Path | None
+    module: str | None
+    original: str | None
+    inputs: list[Path] | None
+    expected: list[Path] | None
+    backend: str | None
+    reference: str
+    shapes: Mapping[str, Sequence[int]]
+    seed: int
+
+    def __post_init__(self) -> None:
+        given = {"--module": self.module, "--original": self.original}
+        is_port = self.model is None
+        self.builders = {
+            option: Builder.parse(option, text)
+            for option, text in given.items()
+            if text is not None and (is_port or option == "--module" or names_function(text))
+        }
+        if is_port and len(self.builders) < 2:
+            raise ValueError("give MODEL, or both --module FILE.py:F and --original FILE.py:G")
+        refused: dict[str, object] = {"--shape": self.shapes} if self.builders else {}
+        if is_port:
+            refused |= {"--backend": self.backend, "--reference": self.reference != "exact"}
+        elif self.module:
+            refused["--original"] = self.original
+        for option in (x for x, value in refused.items() if value):
+            beside = "a port" if is_port else next(iter(self.builders))
+            raise ValueError(f"{option} cannot be given with {beside}")
+
+    def check_destinations(
+        self, files: Mapping[str, Path | None], reproducers: Path | None
+    ) -> None:
+        original = (
+            Path(self.original) if self.original and "--original" not in self.builders else None
+        )
+        sources = {
+            "MODEL": lambda: _files_of(self.model),
+            "--original": lambda: _files_of(original),
+            "--inputs": lambda: files_of_inputs(self.inputs or ()),
+            "--expected": lambda: files_of_inputs(self.expected or (), "output"),
+        }
+        scripts = {option: [x.file].copy for option, x in self.builders.items()}
+        check_destinations(files, {**sources, **scripts})
+        if reproducers:
+            check_folder(reproducers)
+            for file in filter(None, files.values()):
+                if reproducers.resolve().is_relative_to(file.resolve()):
+                    raise ValueError(f"cannot write {str(file)!r}: --reproducers makes it a folder")
+
+    def run(self, gate: Gate) -> tuple[AuditReport, bool]:
+        """With whether Ctrl-C cut it short."""
+        with progress_bar(logs=True) as progress, ExitStack() as scripts:
+            for builder in self.builders.values():
+                scripts.enter_context(builder.running())
+            try:
+                return run_audit(self._audit(), gate, self.expected, progress), False
+            except KeyboardInterrupt as interrupt:
+                if not hasattr(interrupt, "report"):
+                    raise
+                return interrupt.report, True
+
+    def _audit(self) -> Audit:
+        if self.model and not self.builders:
+            from leantensor.formats.onnx.api import OnnxAudit
+
+            settings = self.reference, self.shapes, self.seed
+            return OnnxAudit(self.model, self.inputs, self.backend, self.original, *settings)
+        modules, given = zip(*(x.build() for x in self.builders.values()), strict=True)
+        if (arguments := next(filter(None, given), None)) is None:
+            function = next(iter(self.builders.values())).function
+            raise TypeError(f"{function}() returned only a module; it must return (module, args)")
+        if self.model:
+            from leantensor.torch.audits.exported.audit import ExportAudit
+
+            return ExportAudit(
+                modules[0], arguments, self.inputs, self.model, self.backend, self.reference
+            )
+        from leantensor.torch.audits.ported.audit import PortAudit
+
+        return PortAudit(modules[0], modules[1], arguments, self.inputs)
+
+
+def write_and_show(
+    report: AuditReport, json: Path | None, html: Path | None, reproducers: Path | None
+) -> None:
+    try:  # Files come first, and a failure to write them does not lose the result either.
+        if json:
+            report.to_json(json)
+        if html:
+            report.to_html(html)
+        with unwinding_on_termination():
+            written = write_reproducers(report, reproducers) if reproducers else None
+    finally:
+        show_report(report)
+    if written:
+        say(f"Wrote {count_of(len(written.folders), 'reproducer')} to {reproducers}")
+        for reason in written.skipped:
+            say((f"No reproducer for {reason}", "yellow"))
+
+
+def _files_of(model: Path | None) -> Iterable[Path]:
+    if model is None:
+        return ()
+    from leantensor.files.onnx_models import files_of_model  # a port needs no onnx
+
+    return files_of_model(model)

@@ -1,0 +1,44 @@
+"""The backend and the reference of an audit of an ONNX graph."""
+
+from contextlib import ExitStack
+
+from leantensor.auditor.findings import Remark
+from leantensor.backends.registry import is_installed
+from leantensor.backends.runner import BackendFunction, Runner
+from leantensor.formats.onnx.reference import Reference
+from leantensor.formats.onnx.subject import OnnxSubject
+from leantensor.graph.structure import Graph
+from leantensor.program.values import Values
+
+NO_RUNTIME = (
+    "No runtime was tested, only the built-in numpy backend. To test one: pip install onnxruntime"
+)
+
+
+class Runtimes:
+    def __init__(
+        self, stack: ExitStack, backend: str | BackendFunction | None, reference: str
+    ) -> None:
+        self._remarks: list[Remark] = []
+        if backend is None:
+            backend = "onnxruntime" if is_installed("onnxruntime") else "numpy"
+            self._remarks += [Remark(NO_RUNTIME)] * (backend == "numpy")
+        runner, oracle = (stack.enter_context(Runner(x)) for x in (backend, reference))
+        if oracle.kernels == runner.kernels and oracle.name != "exact":
+            text = f"{reference} computes each node as the backend does, so exact is the reference."
+            self._remarks.append(
+                Remark(text, "incomplete" if oracle.spec == runner.spec else "clean")
+            )
+            oracle = stack.enter_context(Runner(reference := "exact"))
+        self.backend, self.reference, self._oracle = runner, reference, oracle
+        self._judge = Reference(oracle, runner)
+
+    def subject(self, graph: Graph, feeds: Values) -> OnnxSubject:
+        return OnnxSubject(graph, feeds, self._judge, self.backend)
+
+    def remarks(self) -> list[Remark]:
+        return [*self._remarks, *map(Remark, self.backend.notes())]
+
+    def cancel(self) -> None:
+        self.backend.cancel()
+        self._oracle.cancel()

@@ -1,0 +1,1 @@
+"""Hold a module to another that it should equal."""
