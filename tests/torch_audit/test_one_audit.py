@@ -80,7 +80,7 @@ def test_a_fault_that_the_outputs_hide(audit, hide, tmp_path):
     def build(function):
         return nn.Sequential(Doing(function), Doing(hide))
 
-    report = audit(lambda x: x.exp() * 1.0005, build, rows(), tmp_path)
+    report = audit(lambda x: (x * 1.0002).exp(), build, rows(), tmp_path)
     assert [x.module for x in report.culprits] == ["0"]
     # A port may leave out a scale that no choice depends on. Then it is unchecked, and never right.
     report = audit(lambda x: (x + 1).exp(), build, rows(), tmp_path)

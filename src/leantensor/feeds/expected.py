@@ -72,8 +72,9 @@ def _checked(program: Program, load: Callable[[], Mapping[str, Any]]) -> Feeds:
     """They keep their own types and shapes: a wrong shape is for the audit to report."""
     found, specs = load(), {spec.name: spec for spec in program.outputs}
     if missing := [name for name in specs if name not in found]:
-        known = {spec.name for spec in program.inputs}.union(program.weights)
-        known.update(name for node in program.nodes for name in node.writes)
+        known = {spec.name for spec in program.inputs}.union(
+            specs, program.weights, program.writers
+        )
         for name in (x for x in found if x not in known):
             raise ValueError(
                 f"expected holds {name!r}, but the model's outputs are "

@@ -75,7 +75,7 @@ class Cursor:
         self._kept: dict[str, Value] = {}
         self._local: dict[str, Value] = {}
         self._local_meanings: dict[tuple[Node, str], str] = {}
-        self._headroom = Headroom(subject)
+        self._headroom, self._is_trial = Headroom(subject), False
 
     def fork(self) -> Self:
         twin = copy.copy(self)
@@ -105,6 +105,7 @@ class Cursor:
 
     def apply(self, swap: Swap, *, judged: bool = True) -> None:
         """A swap that is not `judged` is only a trial."""
+        self._is_trial = not judged
         pair = self._pair(swap.name, swap.theirs, self.region(swap.name))
         pair.replaces = self.meanings.get(swap.name)
         pair.reader = self.subject.nodes[swap.position] if swap.is_local else None
@@ -186,9 +187,8 @@ class Cursor:
             bound = self._namesake(step, region, name)
         candidates = list(dict.fromkeys(filter(None, [bound, partner, *found[:_MOST_CANDIDATES]])))
         for at, theirs in enumerate(candidates):
-            is_known = theirs in (bound, *named) or (
-                theirs == partner and len(region.varying) < _FEW_NODES
-            )
+            is_short = theirs == partner and len(region.varying) < _FEW_NODES
+            is_known = theirs in (bound, *named) or (is_short and not self._is_trial)
             runs = THOROUGH if is_known else QUICK * (theirs in near and (is_narrow or at < 2))
             runs *= misses < _MOST_MISSES or theirs == bound
             is_clipped = is_known and bool(runs) and Trait.QUANTISED in traits

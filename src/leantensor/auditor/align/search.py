@@ -220,7 +220,9 @@ class Search:
             node = cursor.advance()
             if reached.isdisjoint(node.reads) or self._reads_shape(node):
                 continue
-            if node in cursor.failures and node not in self._ahead.failures:
+            has_failed = node in cursor.failures and node not in self._ahead.failures
+            # After another break, it is that one's partner which makes the later ones pair.
+            if has_failed or any(x.diagnosis for x in cursor.pairs[paired:]):
                 break
             reached.update(node.writes)
             left -= self._computes(node)

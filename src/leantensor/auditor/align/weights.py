@@ -116,6 +116,8 @@ def _replacements(ours: Weights, theirs: Weights) -> Iterator[dict[str, Array]]:
         left = [x.T if is_turned and x.ndim == 2 else x for x in theirs.values()]
         yield changed({name: x for name in ours for x in _take(left, ours[name].shape)})
         parts = [x.T if is_turned and x.ndim == 2 else x for x in theirs.values()]
+        for is_last in (False, True):  # the first few or the last few of those that it has fused
+            yield changed({n: x for n in ours for x in _with_run(parts, ours[n], is_last)})
         for at in range(_MOST_PARTS):  # one layer of several that a copy has fused, or has split
             left = list(parts)
             yield changed({n: x for n in ours for x in _with_part(left, ours[n], at)})
@@ -145,6 +147,16 @@ def _take(left: list[Array], shape: tuple[int, ...]) -> Iterator[Array]:
                     return
 
 
+def _with_run(parts: list[Array], weight: Array, is_last: bool) -> Iterator[Array]:
+    for axis in range(min(weight.ndim, 2)):
+        run = [x.swapaxes(0, axis) for x in parts if _axis(x.shape, weight.shape) == axis]
+        if len(run) > 1 and (count := sum(map(len, run))) < weight.shape[axis]:
+            whole = weight.astype(run[0].dtype)
+            place = slice(-count, None) if is_last else slice(count)
+            whole.swapaxes(0, axis)[place] = np.concatenate(run)
+            yield whole
+
+
 def _with_part(left: list[Array], weight: Array, at: int) -> Iterator[Array]:
     """Use up the first of `left` that is a part of the weight, or has it as one, here."""
     for n, other in enumerate(left):
@@ -172,9 +184,9 @@ def _explain(ours: Array, right: Array, theirs: Weights, original: Subject) -> t
         for n, size in enumerate(ours.shape)
     )
     part = tuple(slice(x[0], x[-1] + 1) if x.size else slice(None) for x in rows)
-    if ours[part].size >= _ENOUGH_ELEMENTS and differs[part].mean() > 0.5:
-        sizes = {x.size for x in theirs.values()}
-        ours, right = (ours[part], right[part]) if ours[part].size in sizes else (ours, right)
+    is_layer = any(x.ndim == ours.ndim and x.size <= ours[part].size for x in theirs.values())
+    if is_layer and ours[part].size >= _ENOUGH_ELEMENTS and differs[part].mean() > 0.5:
+        ours, right = ours[part], right[part]
     if ours.ndim > 1 and ours.size == right.size:
         for turned in (right.swapaxes(0, 1), right.swapaxes(-1, -2)):
             if _is_same(ours, turned.reshape(ours.shape)):

@@ -195,12 +195,18 @@ def _by_outputs(
 class _OriginalModule(Counterpart):
     ours: Cuts = field(kw_only=True)
     theirs: Cuts = field(kw_only=True)
+    _broken: set[Node] = field(default_factory=set)  # in the forward pass, on either side
 
-    def fault(self, found: Break) -> Fault:
+    def fault(self, found: Break) -> Fault | None:
+        nodes = [*found.pair.region.varying, *found.theirs]
+        if not (forward := {x.payload.forward for x in (*nodes, *found.nodes)} - {None}):
+            self._broken.update(nodes)
+        elif not self._broken.isdisjoint([*nodes, *forward]):
+            return None  # What computes something else has another gradient too.
         if node := self.ours.explaining(found, self.theirs):
             return cut_at(node, "it cuts the gradient here, and the original does not")
         culprit, seen = found.culprit(self.kind), found.evidence()
-        if any(x.payload.forward for x in (*found.nodes, *found.skipped)):
+        if forward:
             culprit = replace(culprit, message=f"in the backward pass, {culprit.message}")
         if not found.pair.region.nodes:
             return Fault(culprit, seen)

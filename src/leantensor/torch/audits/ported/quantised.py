@@ -19,6 +19,7 @@ Quantise = Callable[[Tensor, "Levels"], Tensor]
 
 _OF_A_STEP = 12**-0.5  # the standard deviation of a rounding
 _FEWEST_LEVELS, _MOST_STEPS = 7, 255
+_ENOUGH_VALUES = 2
 _BLOCK, _ROWS = 32, 4  # how much of a weight is looked at
 
 
@@ -138,14 +139,16 @@ def blur_of_round(call: Call) -> float:
 
 def blurs_of(weight: Tensor) -> Iterator[tuple[str, Blur]]:
     """Each way in which a weight looks coarser than its type."""
-    rows = weight.flatten(1)
+    rows = weight.flatten(1) if weight.ndim > 1 else weight[None]
     sample = rows[:: max(len(rows) // _ROWS, 1), :_BLOCK][:_ROWS].cpu().double().numpy()
     columns = rows[:_BLOCK, :: max(rows.shape[1] // _ROWS, 1)][:, :_ROWS].T.cpu().double().numpy()
     for axis, blocks in ((1, sample), (0, columns)):
         if steps := _steps_of(blocks):
             yield "grid", partial(_blur_of_grid, steps, axis)
             break
-    for dtype in (torch.bfloat16, torch.float16) if weight.itemsize > 2 else ():
+    # Ones, halves and the like are exact in any type, and show nothing.
+    is_telling = np.count_nonzero(np.frexp(np.unique(sample))[0] * 32 % 1) >= _ENOUGH_VALUES
+    for dtype in (torch.bfloat16, torch.float16) if weight.itemsize > 2 and is_telling else ():
         if np.array_equal(torch.as_tensor(sample).to(dtype).double().numpy(), sample):
             share = torch.finfo(dtype).eps * _OF_A_STEP
             yield str(dtype), lambda call, share=share: share * np.abs(call.results[0])  # type: ignore[misc]

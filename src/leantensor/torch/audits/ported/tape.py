@@ -1,5 +1,6 @@
 """A tape that also follows code outside PyTorch, and knows what quantising may cost."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from leantensor.program import error_models
 from leantensor.program.error_models import ErrorModel
+from leantensor.program.nodes import Place
 from leantensor.torch.audits.eager.error_models import error_model_of
 from leantensor.torch.audits.eager.operations import Function, Placement, Recorded, TorchOperator
 from leantensor.torch.audits.eager.tape import Tape
@@ -30,13 +32,14 @@ class PortTape(Tape):
         self._theirs, self.coarse = theirs, set[str]()
         self._varying, self._scanned = set[str](), 0
         self._exits: dict[str, Tensor] = {}  # what outside code was last handed
-        self._are_exits_used = False
+        self._are_exits_used, self._exit_place = False, Place()
         self._watched: dict[StorageWeakRef, Tensor] = {}  # memory that it may write, as it was
 
     def note_exit(self, tensor: Tensor, way: Any) -> None:
         if is_plain(tensor):
             self._exits, self._are_exits_used = {} if self._are_exits_used else self._exits, False
             self._exits[self.name_of(tensor)] = tensor.detach().clone()
+            self._exit_place = self.locate()
             self._watched[StorageWeakRef(tensor.untyped_storage())] = _bytes_of(tensor).clone()
 
     def name_of(self, tensor: Tensor) -> str:
@@ -48,8 +51,10 @@ class PortTape(Tape):
         is_changed = before is not None and not torch.equal(before, _bytes_of(tensor))
         if is_changed or (is_new and self._exits):
             whole = tensor.new_empty(0).set_(tensor.untyped_storage())
-            result, seen = whole.clone(), list(map(to_array, self._exits.values()))
+            with torch._C.DisableTorchFunction():  # or reading them would count as another exit
+                result, seen = whole.clone(), list(map(to_array, self._exits.values()))
             self._apply(_OUTSIDE, _OPAQUE, lambda *_: [result], self._exits, whole, seen)
+            self.nodes[-1] = replace(self.nodes[-1], place=self._exit_place)
             self._are_exits_used = True
         return super().name_of(tensor)
 
@@ -61,9 +66,11 @@ class PortTape(Tape):
             with self:
                 return emulation(self._fake_quantise, *args, **kwargs or {})
         name = getattr(getattr(func, "overloadpacket", None), "__name__", "")
-        if name and (name in _LOOKUPS or error_model_of(func, True).multiplies):
-            for weight in (x for x in args if isinstance(x, Tensor) and x.ndim > 1 and is_plain(x)):
-                self._note_levels(weight)
+        if name and not func.is_view:
+            takes_matrices = name in _LOOKUPS or error_model_of(func, True).multiplies
+            for x in (x for x in args if isinstance(x, Tensor) and x.ndim and is_plain(x)):
+                if (takes_matrices and x.ndim > 1) or id(x) in self._state.names:
+                    self._note_levels(x)
         result = super().__torch_dispatch__(func, types, args, kwargs)
         if "empty" in name and isinstance(result, Tensor) and is_plain(result):
             self._watched[StorageWeakRef(result.untyped_storage())] = (
