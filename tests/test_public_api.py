@@ -6,8 +6,10 @@ After adding a name or an optional argument, rewrite it with `python -m tests.te
 import dataclasses
 import importlib
 import inspect
+import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import typer
@@ -79,6 +81,15 @@ def test_every_public_name_is_documented():
         for x in own_members(value)
     ]
     assert [name for name, member in members if not inspect.getdoc(member)] == []
+
+
+def test_a_private_class_name_has_one_meaning():
+    sources = Path(inspect.getfile(importlib.import_module("leantensor"))).parent.rglob("*.py")
+    found = (re.findall(r"^class _?(\w+)", x.read_text("utf-8"), re.MULTILINE) for x in sources)
+    counts = Counter(name for names in found for name in names)
+    # The front ends mirror each other's public names on purpose.
+    public = {name.rpartition(".")[2] for name, _ in public_objects()} | {"Optimizer"}
+    assert [name for name, count in counts.items() if count > 1 and name not in public] == []
 
 
 def test_the_import_is_light():

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from leantensor import masked, ops, optim
     from leantensor.auditor.report.audit_report import AuditReport
-    from leantensor.comparison.asserting.allclose import assert_allclose
-    from leantensor.comparison.asserting.api import assert_close
+    from leantensor.comparison.assertions.allclose import assert_allclose
+    from leantensor.comparison.assertions.api import assert_close
     from leantensor.comparison.statistics import Comparison, compare
     from leantensor.formats.onnx.api import audit
     from leantensor.graph.dumps import TensorDump, keep_tensors
@@ -74,8 +74,8 @@ __all__ = [
 _HOMES = {
     "formats.onnx.api": "audit",
     "auditor.report.audit_report": "AuditReport",
-    "comparison.asserting.allclose": "assert_allclose",
-    "comparison.asserting.api": "assert_close",
+    "comparison.assertions.allclose": "assert_allclose",
+    "comparison.assertions.api": "assert_close",
     "comparison.statistics": "Comparison compare",
     "graph.dumps": "TensorDump keep_tensors",
     "inference.model": "GraphModel",

@@ -14,7 +14,7 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
 import leantensor as lt
-from leantensor.auditor.report import wording
+from leantensor.auditor.report import phrases
 from leantensor.auditor.report.data import Loss, NodeResult
 from leantensor.auditor.report.evidence import Evidence
 from leantensor.auditor.report.page import render_notebook, render_page
@@ -194,7 +194,7 @@ def test_each_dot_opens_its_own_node_and_is_read_out(browser, show, int8):
     opened = browser.execute_script(CLICK_EACH_DOT, ".loss")
     assert [int(row) - 1 for row, _ in opened] == list(range(1, 900, 5))
     for (_, readout), loss in zip(opened, int8.conversion.losses, strict=True):
-        assert readout.endswith(f"conversion loss {wording.number(loss.error)}")
+        assert readout.endswith(f"conversion loss {phrases.number(loss.error)}")
     opened = browser.execute_script(CLICK_EACH_DOT, ".unchecked")
     assert [(row, text.split()[0]) for row, text in opened] == [
         (row, "unchecked") for row in ("1", "401", "801")
@@ -213,7 +213,7 @@ def test_one_figure_has_one_name_and_one_form(browser, show, int8):
     assert find("#conversion th")[1].text == "Conversion loss"
     values = [0, 1e-40, 2.34e-7, 9.96e-4, 0.002, 0.35, 1, 120.4, 996, 3.1e4]
     written = browser.execute_script("return arguments[0].map(formatNumber)", values)
-    assert written == list(map(wording.number, values))
+    assert written == list(map(phrases.number, values))
 
 
 def test_next_starts_at_the_top_and_back_applies_the_filter(browser, show, int8, tmp_path):

@@ -23,7 +23,7 @@ def command(capsys, tmp_path, monkeypatch):
 @pytest.fixture
 def diff(command, monkeypatch):
     """Gives the exit status, the output, and the JSON's tensors by name."""
-    monkeypatch.setattr("leantensor.files.streaming.BLOCK_BYTES", 256)
+    monkeypatch.setattr("leantensor.files.blocks.BLOCK_BYTES", 256)
 
     def run(*options, paths=("a", "b")):
         status, out, err = command("diff", *paths, "--json", "out.json", *options)

@@ -178,7 +178,7 @@ def test_a_file_that_changes_while_it_is_read(trouble, monkeypatch, kind, change
         else:
             victim.write_bytes(content if change == "rewritten" else b"")
 
-    monkeypatch.setattr("leantensor.files.streaming.BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr("leantensor.files.blocks.BLOCK_BYTES", 1 << 16)
     monkeypatch.setattr("leantensor.cli.main.progress_bar", lambda: nullcontext(interfere))
     assert f"{victim.name}: changed while it was being read" in trouble("a", "b")
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from leantensor.files.writing import write_text
+from leantensor.files.destinations import write_text
 from tests.graph.building import dense_layer, save, save_with_external_data
 
 
@@ -108,7 +108,7 @@ def test_files_are_written_before_anything_is_printed(command, files, monkeypatc
 def test_a_signal_leaves_the_old_file_and_nothing_else(tmp_path, ending, is_nameless):
     script = f"""
 import os, signal
-from leantensor.files.writing import replacing
+from leantensor.files.destinations import replacing
 if not {is_nameless}:
     del os.O_TMPFILE
 signal.signal(signal.SIGHUP, signal.SIG_DFL)

@@ -93,7 +93,7 @@ def test_safetensors_of_every_dtype(path):
     [("F4", "float4_e2m1fn"), ("F6_E2M3", "float6_e2m3fn"), ("F6_E3M2", "float6_e3m2fn")],
 )
 def test_packed_safetensors(path, monkeypatch, code, name):
-    monkeypatch.setattr("leantensor.files.packing.PIECE_ELEMENTS", 24)
+    monkeypatch.setattr("leantensor.files.packed_types.PIECE_ELEMENTS", 24)
     bits = int(code[1])
     codes = np.arange(64, dtype=np.uint8) % 2**bits
     data = sum(int(x) << bits * i for i, x in enumerate(codes)).to_bytes(8 * bits, "little")

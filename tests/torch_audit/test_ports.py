@@ -158,7 +158,8 @@ def test_a_row_that_the_inputs_do_not_reach():
 
 def test_folded_batch_norm():
     original, args = convolutions()
-    assert audit_modules(port := folded(original), original, args).verdict == "clean"
+    port = folded(original)
+    assert audit_modules(port, original, args).verdict == "clean"
     port[3].reset_parameters()
     assert causes(audit_modules(port, original, args)) == [("3", "weight_initial")]
     original[4].eps, wrong = 1e-2, folded(original)

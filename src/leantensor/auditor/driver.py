@@ -113,7 +113,7 @@ def run_audit(
     progress: Progress = lambda *_: None,
 ) -> AuditReport:
     with ExitStack() as stack:
-        run = _Run(audit, audit.open(stack), expected)
+        run = _Course(audit, audit.open(stack), expected)
         resources = stack.pop_all()
 
     def work() -> None:
@@ -129,7 +129,7 @@ def run_audit(
     return run.report(gate, None if has_finished else f"its {gate.time_limit:g} s ran out")
 
 
-class _Run:
+class _Course:
     def __init__(self, audit: Audit, heading: Heading, expected: Inputs | None) -> None:
         self._audit, self._heading, self._labels = audit, heading, list(heading.input_sets)
         self.findings: list[Finding] = []

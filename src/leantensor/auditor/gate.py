@@ -9,7 +9,7 @@ from numbers import Real
 from leantensor.auditor.findings import Compared
 from leantensor.auditor.numerics.deviation import furthest, is_float, roundoff, tensor_pairs
 from leantensor.auditor.report.data import OutputResult, ReportData
-from leantensor.auditor.report.wording import REFERENCE, distances, number
+from leantensor.auditor.report.phrases import REFERENCE, distances, number
 from leantensor.program.values import Values
 
 # Without `max_error`, how far an output may be from a saved one: in float32, or else in roundings.

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from leantensor.backends.engine import Engine, Program
+from leantensor.backends.engine import Engine, Executable
 from leantensor.backends.model import Purpose
 from leantensor.graph.executor import Plan
 from leantensor.graph.protos import with_outputs
@@ -32,7 +32,7 @@ class BuiltinEngine(Engine):
     def narrow(self, graph: Graph, outputs: Sequence[str]) -> Graph:
         return with_outputs(graph, outputs)
 
-    def compile(self, graph: Graph, purpose: Purpose) -> Program:
+    def compile(self, graph: Graph, purpose: Purpose) -> Executable:
         try:
             return _BuiltinProgram(graph, exact=self.name == "exact")
         except (BackendError, LimitError):
@@ -42,7 +42,7 @@ class BuiltinEngine(Engine):
             raise kind(f"{self.name} cannot load the graph: {one_line(error)}") from error
 
 
-class _BuiltinProgram(Program):
+class _BuiltinProgram(Executable):
     def __init__(self, graph: Graph, *, exact: bool) -> None:
         self._plan = Plan(graph, fusing=not exact)
         self._exact = exact

@@ -14,7 +14,7 @@ from leantensor.program.errors import list_names
 from leantensor.program.values import TensorSpec, Value
 
 
-class Program(ABC):
+class Executable(ABC):
     """A graph as one engine has compiled it."""
 
     @abstractmethod
@@ -45,7 +45,7 @@ class Engine(ABC):
         """Equal for two engines that run a single node with the very same code."""
 
     @abstractmethod
-    def compile(self, graph: Graph, purpose: Purpose) -> Program: ...
+    def compile(self, graph: Graph, purpose: Purpose) -> Executable: ...
 
     def prepare(
         self, graph: Graph, outputs: Sequence[str] | None = None, *, purpose: Purpose = "serving"
@@ -74,7 +74,7 @@ class Session:
         self._purpose = purpose
         self._required = [spec.name for spec in self._graph.inputs]
         self._optional = frozenset(spec.name for spec in self._graph.optional_inputs)
-        self._programs_by_overrides: dict[frozenset[str], Program] = {}
+        self._programs_by_overrides: dict[frozenset[str], Executable] = {}
         self._lock = threading.Lock()
 
     def run(self, feeds: Mapping[str, Value]) -> dict[str, Value]:
@@ -92,7 +92,7 @@ class Session:
     def _select(self, results: Mapping[str, Value]) -> dict[str, Value]:
         return {name: results[name] for name in self._outputs}
 
-    def _program_for(self, feeds: Mapping[str, Value]) -> tuple[Program, dict[str, Value]]:
+    def _program_for(self, feeds: Mapping[str, Value]) -> tuple[Executable, dict[str, Value]]:
         if missing := [name for name in self._required if name not in feeds]:
             raise ValueError(f"missing input {list_names(missing)}")
         overrides = self._optional.intersection(feeds)

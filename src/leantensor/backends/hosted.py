@@ -3,13 +3,13 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from leantensor.backends.engine import Engine, Program
+from leantensor.backends.engine import Engine, Executable
 from leantensor.backends.host import Loaded, start
 from leantensor.backends.model import Purpose
 from leantensor.backends.protocol import Backend
 from leantensor.backends.specs import format_spec
 from leantensor.backends.stage import stage
-from leantensor.graph.encoding import is_numpy_number
+from leantensor.graph.element_types import is_numpy_number
 from leantensor.graph.structure import Graph
 from leantensor.program.values import TensorSpec, Value
 
@@ -67,13 +67,13 @@ class LocalEngine(HostedEngine):
     def kernels(self) -> Hashable:
         return self.choice.backend, self._backend.kernels()
 
-    def compile(self, graph: Graph, purpose: Purpose) -> Program:
+    def compile(self, graph: Graph, purpose: Purpose) -> Executable:
         # A function may edit the file that it is given.
         model = stage(graph, self.choice.backend, purpose, as_copy=self.choice.target is None)
         return _LocalProgram(Loaded(self._backend, self.spec, model))
 
 
-class _LocalProgram(Program):
+class _LocalProgram(Executable):
     def __init__(self, loaded: Loaded) -> None:
         self._loaded = loaded
 

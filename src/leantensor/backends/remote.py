@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 from leantensor.backends.deadline import Deadline
-from leantensor.backends.engine import Program
+from leantensor.backends.engine import Executable
 from leantensor.backends.hosted import Choice, HostedEngine
 from leantensor.backends.model import Purpose
 from leantensor.backends.stage import stage
@@ -50,7 +50,7 @@ class RemoteEngine(HostedEngine):
         """Whether the worker has run no graph, which might have damaged it."""
         return self.start().models == 0
 
-    def compile(self, graph: Graph, purpose: Purpose) -> Program:
+    def compile(self, graph: Graph, purpose: Purpose) -> Executable:
         return _RemoteProgram(self, graph, purpose)
 
     def start(self) -> Worker:
@@ -106,7 +106,7 @@ class RemoteEngine(HostedEngine):
         return self._about
 
 
-class _RemoteProgram(Program):
+class _RemoteProgram(Executable):
     def __init__(self, engine: RemoteEngine, graph: Graph, purpose: Purpose) -> None:
         self._engine = engine
         self._graph = graph

@@ -8,7 +8,7 @@ from onnx import ModelProto, helper, shape_inference
 
 from leantensor.backends.model import Model, Purpose
 from leantensor.backends.protocol import Backend
-from leantensor.graph.encoding import onnx_type_of
+from leantensor.graph.element_types import onnx_type_of
 from leantensor.graph.loader import read_spec
 from leantensor.graph.protos import to_bytes, weight_header
 from leantensor.graph.structure import Graph

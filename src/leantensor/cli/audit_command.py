@@ -10,11 +10,11 @@ from leantensor.auditor.gate import Gate
 from leantensor.auditor.report.audit_report import AuditReport
 from leantensor.auditor.report.reproducers import check_folder, write_reproducers
 from leantensor.cli.audit_view import show_report
-from leantensor.cli.module_builder import Builder, names_function
+from leantensor.cli.module_builder import ModuleSource, names_function
 from leantensor.cli.terminal import count_of, progress_bar, say
+from leantensor.files.destinations import check_destinations
 from leantensor.files.input_paths import files_of_inputs
 from leantensor.files.termination import unwinding_on_termination
-from leantensor.files.writing import check_destinations
 
 
 @dataclass
@@ -33,7 +33,7 @@ class AuditJob:
         given = {"--module": self.module, "--original": self.original}
         is_port = self.model is None
         self.builders = {
-            option: Builder.parse(option, text)
+            option: ModuleSource.parse(option, text)
             for option, text in given.items()
             if text is not None and (is_port or option == "--module" or names_function(text))
         }

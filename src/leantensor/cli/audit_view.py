@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from leantensor.auditor.report import wording
+from leantensor.auditor.report import phrases
 from leantensor.auditor.report.data import ConversionResult, Culprit, Loss, OutputResult, ReportData
 from leantensor.cli.terminal import count_of, say, shorten
 
@@ -14,9 +14,9 @@ _MOST_LOSSES = 5
 
 
 def show_report(report: ReportData) -> None:
-    status = wording.status(report).upper(), f"bold {wording.tone(report)}"
-    say(status, f": {wording.headline(report)}")
-    outputs = wording.worst_first(report.outputs)
+    status = phrases.status(report).upper(), f"bold {phrases.tone(report)}"
+    say(status, f": {phrases.headline(report)}")
+    outputs = phrases.worst_first(report.outputs)
     for output in outputs[:_MOST_OUTPUTS]:
         _row("output", _describe_output(output))
     if rest := outputs[_MOST_OUTPUTS:]:
@@ -40,10 +40,10 @@ def show_report(report: ReportData) -> None:
 
 
 def _describe_output(output: OutputResult) -> str:
-    errors = wording.distances(output)
-    text = ", ".join(f"{wording.number(x)} against {source}" for source, x in errors.items())
-    words = wording.OUTPUT_STATUS.get(output.status)
-    if wording.REFERENCE in errors:
+    errors = phrases.distances(output)
+    text = ", ".join(f"{phrases.number(x)} against {source}" for source, x in errors.items())
+    words = phrases.OUTPUT_STATUS.get(output.status)
+    if phrases.REFERENCE in errors:
         text = f"error {text}" + f" ({words})" * bool(words)
     else:
         text = f"error {text}; " * bool(errors) + "unchecked"
@@ -63,10 +63,10 @@ def _show_culprit(rank: int, culprit: Culprit, report: ReportData) -> None:
     ]
     if any(places):
         say("    " + ", ".join(filter(None, places)))
-    if theirs := wording.original_place(culprit):
+    if theirs := phrases.original_place(culprit):
         say(f"    in the original: {theirs}")
     say(("    " + shorten(culprit.shapes, 110), "dim"))
-    figures = _figures(wording.error_name(culprit, report), culprit)
+    figures = _figures(phrases.error_name(culprit, report), culprit)
     say(f"    {figures}: {shorten(culprit.message, 220)}")
     if culprit.reference_source == "onnx.reference":
         say(("    the expected value is onnx.reference's, which can be the one in error", "yellow"))
@@ -77,13 +77,13 @@ def _first_of(names: Sequence[str]) -> str:
 
 
 def _in_the_original(found: Culprit | Loss) -> str:
-    names = wording.other_names(found)
+    names = phrases.other_names(found)
     return f"in the original: {_first_of(names)}" if names else ""
 
 
 def _figures(name: str, found: Culprit | Loss) -> str:
-    impact = "" if found.impact is None else f", impact {wording.share(found.impact)}"
-    return f"{name} {wording.number(found.error)}{impact}"
+    impact = "" if found.impact is None else f", impact {phrases.share(found.impact)}"
+    return f"{name} {phrases.number(found.error)}{impact}"
 
 
 def _show_conversion(conversion: ConversionResult, most_losses: int) -> None:
@@ -91,9 +91,9 @@ def _show_conversion(conversion: ConversionResult, most_losses: int) -> None:
     for loss in conversion.losses[:most_losses]:
         _row("region", ", ".join(filter(None, (_first_of(loss.nodes[:1]), _in_the_original(loss)))))
         text = _figures("conversion loss", loss)
-        if (share := wording.weight_share(loss)) is not None:
-            text += f"; {wording.share(share)} of the loss from weights"
-            text += f", {wording.share(1 - share)} from activations"
+        if (share := phrases.weight_share(loss)) is not None:
+            text += f"; {phrases.share(share)} of the loss from weights"
+            text += f", {phrases.share(1 - share)} from activations"
         _row("", f"  {text}")
 
 
@@ -108,7 +108,7 @@ def _show_summary(report: ReportData) -> None:
     listed = ", ".join(f"{name} {value}" for name, value in report.inputs.items())
     _row("inputs", f"{origin}: {shorten(listed, 120) or 'none'}")
     if report.evidence != "pieces":
-        _row("evidence", wording.EVIDENCE[report.evidence])
+        _row("evidence", phrases.EVIDENCE[report.evidence])
     right, faulty, unchecked = statuses["ok"], statuses["faulty"], statuses["unchecked"]
     _row("nodes", f"{right:,} right, {faulty:,} faulty, {unchecked:,} unchecked")
     if report.conversion:

@@ -215,9 +215,9 @@ def diff(
 ) -> int:
     """Compare two checkpoints or dumps, tensor by tensor."""
     from leantensor.cli.diff_view import show_diff
-    from leantensor.comparison.checkpoints.diffing import diff_checkpoints
     from leantensor.comparison.checkpoints.names import Selection
-    from leantensor.files.writing import check_destinations, to_strict_json, write_text
+    from leantensor.comparison.checkpoints.pairs import diff_checkpoints
+    from leantensor.files.destinations import check_destinations, to_strict_json, write_text
 
     def check_sources(of_a: Iterable[Path], of_b: Iterable[Path]) -> None:
         check_destinations({"--json": json}, {"A": lambda: of_a, "B": lambda: of_b})

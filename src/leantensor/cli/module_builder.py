@@ -19,7 +19,7 @@ def names_function(text: str) -> bool:
     return file.endswith(".py") and function.isidentifier()
 
 
-class Builder(NamedTuple):
+class ModuleSource(NamedTuple):
     file: Path
     function: str
 

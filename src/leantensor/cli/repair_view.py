@@ -1,7 +1,7 @@
 """A repair's report on one screen."""
 
 from leantensor.cli.terminal import count_of, number, say, shorten
-from leantensor.repairer.report import wording
+from leantensor.repairer.report import phrases
 from leantensor.repairer.report.data import RepairData, Trade
 
 _MOST_TRADES = 8
@@ -11,7 +11,7 @@ def show_repair(report: RepairData) -> None:
     for note in report.notes:
         say((note, "yellow"))
     style = "bold green" if report.ok else "bold red"
-    say((wording.verdict(report).upper(), style), f": {wording.headline(report)}")
+    say((phrases.verdict(report).upper(), style), f": {phrases.headline(report)}")
     for text in report.remaining:
         _row("remains", shorten(text, 300))
     for change in report.changes:
@@ -23,9 +23,9 @@ def show_repair(report: RepairData) -> None:
     say()
     if len(report.trade) > 1:
         for at, trade in enumerate(_worth_showing(report.trade)):
-            figures = f"{wording.size(trade.size):>11}  error {number(trade.error):<8}"
+            figures = f"{phrases.size(trade.size):>11}  error {number(trade.error):<8}"
             _row("" if at else "trade", f"{figures} {trade.label}{'  <- chosen' * trade.is_chosen}")
-    for name, before, after in wording.costs(report):
+    for name, before, after in phrases.costs(report):
         bound = f" (at most {report.max_error:g})" if name == "error" and report.max_error else ""
         _row(name, f"{before} -> {after}{bound}")
     audit = report.audit

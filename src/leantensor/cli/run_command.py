@@ -6,17 +6,17 @@ from pathlib import Path
 from leantensor.backends.resolution import resolve_backend
 from leantensor.cli.terminal import Piece, count_of, say, shorten
 from leantensor.feeds.files import find_input_sets
+from leantensor.files.destinations import check_destinations
 from leantensor.files.dump_format import writing_dump
 from leantensor.files.input_paths import files_of_inputs
-from leantensor.files.numpy_writing import write_npz
+from leantensor.files.numpy_writer import write_npz
 from leantensor.files.onnx_models import files_of_model
-from leantensor.files.writing import check_destinations
 from leantensor.graph.dump_file import FileRecorder
 from leantensor.graph.generated_inputs import generate_inputs
 from leantensor.graph.loader import load_graph
 from leantensor.graph.recorder import matches
 from leantensor.graph.structure import Graph
-from leantensor.inference.requests import Runner
+from leantensor.inference.requests import Server
 from leantensor.program.errors import did_you_mean, list_names
 from leantensor.program.values import Value, describe_value
 
@@ -42,7 +42,7 @@ def run_model(
         {"--output": output, "--dump": dump},
         {"MODEL": lambda: files_of_model(model), "--inputs": lambda: files_of_inputs(inputs)},
     )
-    runner = Runner(backend=resolve_backend(backend), graph=load_graph(model))
+    runner = Server(backend=resolve_backend(backend), graph=load_graph(model))
     feeds, notes = _read_inputs(inputs, runner.graph)
     lines: list[Sequence[Piece]] = list(map(_note, notes))
     # Nothing is printed until the files are written, so that a failure to print loses none.
@@ -76,7 +76,7 @@ def _read_inputs(paths: Sequence[Path], graph: Graph) -> tuple[dict[str, Value],
 
 
 def _run_dumping(
-    runner: Runner,
+    runner: Server,
     feeds: Mapping[str, Value],
     path: Path,
     pattern: str,

@@ -13,7 +13,7 @@ from leantensor.sparse.base import SparseArray
 from leantensor.sparse.interop import is_scipy_sparse, is_torch_sparse, parts_of
 
 
-class Entries(NamedTuple):
+class Nonzeros(NamedTuple):
     places: Array  # (entries, leading axes); any further axes are dense, in `values`
     values: Array
     shape: tuple[int, ...]
@@ -37,7 +37,7 @@ class Entries(NamedTuple):
         dense[within] = self.values[(slice(start, stop), *block[rank:])]
         return dense[0, ...]
 
-    def with_sparse_axes(self, rank: int) -> "Entries":
+    def with_sparse_axes(self, rank: int) -> "Nonzeros":
         moved = self.shape[self.places.shape[1] : rank]
         if not moved:
             return self
@@ -45,16 +45,16 @@ class Entries(NamedTuple):
         places = np.hstack(
             [np.repeat(self.places, len(inner), 0), np.tile(inner, (len(self.places), 1))]
         )
-        return Entries(places, self.values.reshape(len(places), *self.shape[rank:]), self.shape)
+        return Nonzeros(places, self.values.reshape(len(places), *self.shape[rank:]), self.shape)
 
 
 def is_sparse(value: Any) -> bool:
     return isinstance(value, SparseArray) or is_torch_sparse(value) or is_scipy_sparse(value)
 
 
-def entries_of(array: Any) -> Entries:
+def entries_of(array: Any) -> Nonzeros:
     if isinstance(array, SparseArray):
-        return Entries(array._stored.coordinates().T, array._stored.values, array.shape)
+        return Nonzeros(array._stored.coordinates().T, array._stored.values, array.shape)
     if is_tensor(array):
         coordinates, values = parts_of(array)
         places = coordinates.T
@@ -65,10 +65,10 @@ def entries_of(array: Any) -> Entries:
     summed = np.zeros((len(distinct), *values.shape[1:]), values.dtype)
     with np.errstate(all="ignore"):
         np.add.at(summed, slots, values)
-    return Entries(distinct, summed, tuple(array.shape))
+    return Nonzeros(distinct, summed, tuple(array.shape))
 
 
-def align(a: Entries, b: Entries) -> tuple[Array, Array, Array]:
+def align(a: Nonzeros, b: Nonzeros) -> tuple[Array, Array, Array]:
     """The places that either stores, and each one's values there."""
     rank = max(a.places.shape[1], b.places.shape[1])
     a, b = a.with_sparse_axes(rank), b.with_sparse_axes(rank)

@@ -12,7 +12,7 @@ from leantensor.arrays.tensors import check_not_freed
 from leantensor.arrays.views import as_numpy, as_tensor_like, dtype_name, is_tensor
 from leantensor.comparison.chunked import check_chunks, is_dask, summarise_chunked
 from leantensor.comparison.dense import summarise_dense
-from leantensor.comparison.entries import Entries, align, entries_of, is_sparse
+from leantensor.comparison.entries import Nonzeros, align, entries_of, is_sparse
 from leantensor.comparison.forms import SUMMARISE
 from leantensor.comparison.summary import Peak, Summary, merge
 from leantensor.dispatch.devices import on_host, route_of
@@ -63,7 +63,7 @@ def summarise(actual: Any, expected: Any, rule: Rule, *, mismatches_only: bool) 
             "has as many sparse axes; pass its .to_dense() or its .cpu()"
         )
     first, second = (entries_of(x) if is_sparse(x) else x for x in sides)
-    if isinstance(first, Entries) and isinstance(second, Entries):
+    if isinstance(first, Nonzeros) and isinstance(second, Nonzeros):
         return _summarise_entries(first, second, rule, mismatches_only)
     total = Summary()
     for block in blocks(actual.shape, _BLOCK_ELEMENTS):
@@ -111,7 +111,7 @@ def _moved_to(leader: Any, block: Any) -> Any:
 
 
 def _read_block(operand: Any, block: Block) -> Any:
-    if isinstance(operand, Entries):
+    if isinstance(operand, Nonzeros):
         return operand.dense_block(block)
     if not is_tensor(operand):
         return np.asarray(operand[block])
@@ -138,7 +138,7 @@ def _dequantize(tensor: Any, block: Block) -> Any:
     return ((codes[block] - zeros) * scales).float()
 
 
-def _summarise_entries(a: Entries, b: Entries, rule: Rule, mismatches_only: bool) -> Summary:
+def _summarise_entries(a: Nonzeros, b: Nonzeros, rule: Rule, mismatches_only: bool) -> Summary:
     places, x, y = align(a, b)
     stored = summarise_dense(x, y, rule, mismatches_only=mismatches_only)
     return _placed(stored, places, a.shape, mismatches_only)

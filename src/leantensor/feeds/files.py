@@ -12,20 +12,20 @@ from leantensor.files.checkpoint import open_checkpoint
 from leantensor.files.detection import detect_format
 from leantensor.files.input_paths import expand
 from leantensor.files.polygraphy_format import decode_value, read_json_sets
-from leantensor.files.reading import read_entry, read_tensors
 from leantensor.files.trouble import naming
+from leantensor.files.whole_tensors import read_entry, read_tensors
 from leantensor.program.nodes import Program
 from leantensor.program.values import TensorSpec, Value
 
 
-class Loaded(NamedTuple):
+class LoadedSet(NamedTuple):
     feeds: dict[str, Value]  # not yet checked against the model
     left_out: list[str]  # what the file recorded of a run, such as the expected outputs
 
 
 class InputSet(NamedTuple):
     label: str
-    load: Callable[[], Loaded]
+    load: Callable[[], LoadedSet]
 
 
 @dataclass
@@ -62,10 +62,10 @@ def find_input_sets(program: Program, paths: Iterable[Path]) -> list[InputSet]:
 
 
 def _as_set(program: Program, group: _Group) -> InputSet:
-    def load() -> Loaded:
+    def load() -> LoadedSet:
         kept = _select(program, group.files)
         feeds = {name: group.readers[name]() for name in kept}
-        return Loaded(feeds, [name for name in group.files if name not in feeds])
+        return LoadedSet(feeds, [name for name in group.files if name not in feeds])
 
     return InputSet(" + ".join(map(str, group.files.values())), load)
 
@@ -81,17 +81,17 @@ def _select(program: Program, names: Iterable[str], is_dump: bool = False) -> li
 
 
 def _json_sets(program: Program, file: Path) -> Iterator[InputSet]:
-    def load(encoded: dict[str, Any]) -> Loaded:
+    def load(encoded: dict[str, Any]) -> LoadedSet:
         with naming(file):
             feeds = {name: decode_value(name, encoded[name]) for name in _select(program, encoded)}
-        return Loaded(feeds, [name for name in encoded if name not in feeds])
+        return LoadedSet(feeds, [name for name in encoded if name not in feeds])
 
     sets = read_json_sets(file)
     for n, encoded in enumerate(sets):
         yield InputSet(f"{file}[{n}]" if len(sets) > 1 else str(file), partial(load, encoded))
 
 
-def _load_file(program: Program, file: Path) -> Loaded:
+def _load_file(program: Program, file: Path) -> LoadedSet:
     with open_checkpoint(file) as checkpoint, naming(file):
         kinds = checkpoint.kinds or {}
         # A dump's weights would replace those of a model that lets them be overridden.
@@ -105,7 +105,7 @@ def _load_file(program: Program, file: Path) -> Loaded:
             else read_entry(x)
             for name in _select(program, entries, is_dump=bool(kinds))
         }
-    return Loaded(feeds, [name for name in entries if name not in feeds])
+    return LoadedSet(feeds, [name for name in entries if name not in feeds])
 
 
 def _name_positions(program: Program, entries: dict[str, Any]) -> dict[str, Any]:

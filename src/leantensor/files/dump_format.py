@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from leantensor.arrays.dtypes import Array
-from leantensor.files.safetensors_writing import DTYPE_CODES, SafetensorsWriter, writing_safetensors
+from leantensor.files.safetensors_writer import DTYPE_CODES, SafetensorsWriter, writing_safetensors
 
 Kind: TypeAlias = Literal["input", "weight", "intermediate", "output"]
 

@@ -22,7 +22,7 @@ from leantensor.files.entries import ArrayEntry, Listing, LoadedEntry, brief, op
 from leantensor.files.onnx_models import external_files, parse_model
 from leantensor.files.onnx_tensors import decode, densify, describe, external_extent, external_file
 from leantensor.files.onnx_values import parse_value
-from leantensor.files.packing import packed_entry
+from leantensor.files.packed_types import packed_entry
 
 _LITERAL_DTYPES: dict[int, str] = {
     AttributeProto.FLOAT: "float32",

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from leantensor.arrays.dtypes import Array, DType
 from leantensor.files.detection import LFS_POINTER, is_lfs_pointer, peek
 from leantensor.files.locations import locate_beside
-from leantensor.files.packing import packed_size, unpack
+from leantensor.files.packed_types import packed_size, unpack
 
 _LONGEST_POINTER = 1024
 

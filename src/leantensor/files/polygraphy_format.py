@@ -12,7 +12,7 @@ import numpy as np
 from leantensor.files.detection import decode_text, peek
 from leantensor.files.json_documents import read_json
 from leantensor.files.pytorch.leaves import index_torch
-from leantensor.files.reading import read_entry
+from leantensor.files.whole_tensors import read_entry
 
 
 def starts_polygraphy(path: Path) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from leantensor.arrays.dtypes import named_dtype
 from leantensor.files.entries import Listing, TensorEntry, check_room, open_at, unread_bytes
 from leantensor.files.json_documents import parse_json
-from leantensor.files.packing import bits_of, packed_entry
+from leantensor.files.packed_types import bits_of, packed_entry
 
 LENGTH_BYTES = 8
 LARGEST_HEADER = 100_000_000  # The format's own limit.

@@ -19,7 +19,7 @@ from leantensor.program.operator import Composite, Operator, UnsupportedOperator
 from leantensor.program.values import TensorSpec, Value
 
 # Runs the body in the named attribute on the values of its inputs.
-_Call: TypeAlias = Callable[[str, Sequence[Value]], list[Value]]
+_RunBody: TypeAlias = Callable[[str, Sequence[Value]], list[Value]]
 
 _LOOSEST_FIRST = (Arithmetic.ROUNDS, Arithmetic.QUANTIZES, Arithmetic.DISCRETE)
 
@@ -54,7 +54,7 @@ class _ControlFlow(Composite):
         }
 
     @abc.abstractmethod
-    def _drive(self, inputs: Sequence[Value], call: _Call) -> list[Value]: ...
+    def _drive(self, inputs: Sequence[Value], call: _RunBody) -> list[Value]: ...
 
     def _execute(self, operands: Sequence[Value], exact: bool) -> list[Value]:
         input_count = len(self._node.inputs)
@@ -90,12 +90,12 @@ class _If(_ControlFlow):
     body_names = ("then_branch", "else_branch")
     iterates = False
 
-    def _drive(self, inputs: Sequence[Value], call: _Call) -> list[Value]:
+    def _drive(self, inputs: Sequence[Value], call: _RunBody) -> list[Value]:
         return call("then_branch" if inputs[0].item() else "else_branch", [])
 
 
-class _Loop(_ControlFlow):
-    def _drive(self, inputs: Sequence[Value], call: _Call) -> list[Value]:
+class _LoopNode(_ControlFlow):
+    def _drive(self, inputs: Sequence[Value], call: _RunBody) -> list[Value]:
         trip_count, condition, *state = inputs
         limit = float("inf") if trip_count is None else trip_count.item()
         condition = np.array(True) if condition is None else condition
@@ -125,7 +125,7 @@ class _Loop(_ControlFlow):
 
 
 class _Scan(_ControlFlow):
-    def _drive(self, inputs: Sequence[Value], call: _Call) -> list[Value]:
+    def _drive(self, inputs: Sequence[Value], call: _RunBody) -> list[Value]:
         state_count = len(inputs) - self._attributes["num_scan_inputs"]
         state, sources = list(inputs[:state_count]), inputs[state_count:]
         scanned = self._bodies["body"].graph.outputs[state_count:]
@@ -161,7 +161,7 @@ class _Scan(_ControlFlow):
 class _BatchedScan(_Scan):
     """Scan at opset 8: axis 0 of everything is a batch, whose rows have lengths of their own."""
 
-    def _drive(self, inputs: Sequence[Value], call: _Call) -> list[Value]:
+    def _drive(self, inputs: Sequence[Value], call: _RunBody) -> list[Value]:
         lengths, *operands = inputs
         state_count = len(operands) - self._attributes["num_scan_inputs"]
         states, sources = operands[:state_count], operands[state_count:]
@@ -187,7 +187,7 @@ class _BatchedScan(_Scan):
 
 
 class _SequenceMap(_ControlFlow):
-    def _drive(self, inputs: Sequence[Value], call: _Call) -> list[Value]:
+    def _drive(self, inputs: Sequence[Value], call: _RunBody) -> list[Value]:
         columns = [each if isinstance(each, list) else [each] * len(inputs[0]) for each in inputs]
         rows = [call("body", arguments) for arguments in zip(*columns, strict=True)]
         return [[row[position] for row in rows] for position in range(len(self._node.outputs))]
@@ -195,7 +195,7 @@ class _SequenceMap(_ControlFlow):
 
 _OPERATORS: dict[str, type[_ControlFlow]] = {
     "If": _If,
-    "Loop": _Loop,
+    "Loop": _LoopNode,
     "Scan": _Scan,
     "SequenceMap": _SequenceMap,
 }

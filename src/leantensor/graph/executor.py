@@ -6,7 +6,7 @@ import numpy as np
 
 from leantensor.graph.cancellation import CANCELLATION
 from leantensor.graph.control_flow import bind_control_flow
-from leantensor.graph.fusing import fuse
+from leantensor.graph.fusions import fuse
 from leantensor.graph.loader import load_subgraph
 from leantensor.graph.operators import bind
 from leantensor.graph.recorder import SCOPE

@@ -2,7 +2,7 @@
 
 from onnx import ModelProto, helper, numpy_helper, shape_inference
 
-from leantensor.graph.encoding import onnx_type_of
+from leantensor.graph.element_types import onnx_type_of
 from leantensor.graph.loader import read_spec
 from leantensor.graph.protos import model_without_weights
 from leantensor.graph.structure import Graph

@@ -20,7 +20,7 @@ from onnx import (
 
 from leantensor.arrays.dtypes import Array
 from leantensor.files.onnx_models import ModelFile, parse_model
-from leantensor.graph.encoding import onnx_type_of
+from leantensor.graph.element_types import onnx_type_of
 from leantensor.graph.functions import inline_functions
 from leantensor.graph.order import name_nodes, sort_nodes
 from leantensor.graph.structure import Graph, canonical_domain, numpy_dtype, subgraphs

@@ -13,7 +13,7 @@ from onnx import (
 
 from leantensor.arrays.dtypes import Array
 from leantensor.graph import wire
-from leantensor.graph.encoding import onnx_type_of
+from leantensor.graph.element_types import onnx_type_of
 from leantensor.graph.structure import Graph
 from leantensor.program.errors import ModelError
 from leantensor.program.values import TensorSpec

@@ -9,7 +9,7 @@ from leantensor.backends.resolution import resolve_backend
 from leantensor.graph.cancellation import CANCELLATION, Cancellation
 from leantensor.graph.dumps import PendingDumps, start_dumps
 from leantensor.graph.loader import ModelSource, load_graph
-from leantensor.inference.requests import Runner
+from leantensor.inference.requests import Server
 from leantensor.program.errors import release_frames
 
 
@@ -36,7 +36,7 @@ class GraphModel:
 
     def __init__(self, path_or_proto: ModelSource, backend: str = "numpy") -> None:
         runtime = resolve_backend(backend)
-        self._runner = Runner(load_graph(path_or_proto), runtime)
+        self._runner = Server(load_graph(path_or_proto), runtime)
 
     def execute(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None

@@ -20,7 +20,7 @@ from leantensor.program.values import TensorSpec, Value, copy_value, read_only
 _MOST_SESSIONS = 4
 
 
-class _Request(NamedTuple):
+class _Signature(NamedTuple):
     """All that decides how a call is planned."""
 
     outputs: tuple[str, ...] | str | None
@@ -29,13 +29,13 @@ class _Request(NamedTuple):
     exposing: tuple[str, ...]  # globs for the intermediates that a runtime must return too
 
 
-class _Prepared(NamedTuple):
+class _Served(NamedTuple):
     session: Session
     graph: Graph
     outputs: tuple[str, ...]
 
 
-class Runner:
+class Server:
     """A graph on a backend. Several threads may run it at once."""
 
     def __init__(self, graph: Graph, backend: Engine) -> None:
@@ -43,7 +43,7 @@ class Runner:
         self.backend = backend
         self._input_specs = input_specs(graph)
         self._required = {spec.name for spec in graph.inputs}
-        self._prepared: OrderedDict[_Request, _Prepared] = OrderedDict()
+        self._prepared: OrderedDict[_Signature, _Served] = OrderedDict()
         self._lock = threading.Lock()
 
     def run(
@@ -61,7 +61,7 @@ class Runner:
         # A bare string is passed on whole, to be refused with a better message.
         names = outputs if outputs is None or isinstance(outputs, str) else tuple(outputs)
         exposing = recorder.patterns if recorder and not self.backend.records_itself else ()
-        prepared = self._prepare_once(_Request(names, frozenset(fed), is_partial, exposing))
+        prepared = self._prepare_once(_Signature(names, frozenset(fed), is_partial, exposing))
         if not is_complete:
             require_present(prepared.graph, feeds)
             feeds = {spec.name: None for spec in prepared.graph.inputs} | feeds
@@ -70,7 +70,7 @@ class Runner:
         return self._run_recorded(prepared, feeds, recorder)
 
     def _run_recorded(
-        self, prepared: _Prepared, feeds: dict[str, Value], recorder: Recorder
+        self, prepared: _Served, feeds: dict[str, Value], recorder: Recorder
     ) -> dict[str, Value]:
         session, graph, outputs = prepared
         if recorder.holds_arrays:
@@ -103,7 +103,7 @@ class Runner:
             raise unknown_input(name, self.graph)
         return self._computed_types[name]
 
-    def _prepare_once(self, request: _Request) -> _Prepared:
+    def _prepare_once(self, request: _Signature) -> _Served:
         with self._lock:
             prepared = self._prepared.get(request)
             if prepared is None:
@@ -113,7 +113,7 @@ class Runner:
             self._prepared.move_to_end(request)
             return prepared
 
-    def _prepare(self, request: _Request) -> _Prepared:
+    def _prepare(self, request: _Signature) -> _Served:
         graph = self.graph
         outputs = graph.select_outputs(request.outputs)
         if request.is_partial:
@@ -125,7 +125,7 @@ class Runner:
             wanted = [types[name] for name in written if matches(name, request.exposing)]
             returned = [types.get(name, TensorSpec(name)) for name in outputs]
             exposed = self.backend.exposable(wanted, [*graph.inputs, *returned])
-        return _Prepared(self.backend.prepare(graph, [*outputs, *exposed]), graph, outputs)
+        return _Served(self.backend.prepare(graph, [*outputs, *exposed]), graph, outputs)
 
 
 def _as_fed(spec: TensorSpec, value: Value) -> TensorSpec:

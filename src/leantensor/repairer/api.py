@@ -17,9 +17,9 @@ from leantensor.auditor.report.audit_report import AuditReport
 from leantensor.backends.registry import is_installed
 from leantensor.backends.runner import BackendFunction, Runner
 from leantensor.feeds.sets import Inputs
+from leantensor.files.destinations import check_destinations
 from leantensor.files.input_paths import files_of_inputs
 from leantensor.files.onnx_models import files_of_model
-from leantensor.files.writing import check_destinations
 from leantensor.formats.onnx.api import OnnxAudit, label_of
 from leantensor.formats.onnx.inputs import input_sets
 from leantensor.formats.onnx.runtimes import NO_RUNTIME

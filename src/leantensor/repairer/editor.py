@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from leantensor.arrays.dtypes import Array, DType
-from leantensor.graph.encoding import onnx_type_of
+from leantensor.graph.element_types import onnx_type_of
 from leantensor.repairer import scopes
 from leantensor.repairer.storage import copy_of, tensor_of
 

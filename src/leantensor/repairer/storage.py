@@ -16,7 +16,7 @@ from onnx.checker import MAXIMUM_PROTOBUF
 from leantensor.arrays.dtypes import Array
 from leantensor.files.onnx_models import external_files, parse_model
 from leantensor.files.termination import unwinding_on_termination
-from leantensor.graph.encoding import onnx_type_of
+from leantensor.graph.element_types import onnx_type_of
 from leantensor.graph.functions import inline_functions
 from leantensor.graph.loader import ModelSource, load_graph
 from leantensor.graph.order import name_nodes

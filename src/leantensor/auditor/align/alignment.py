@@ -9,7 +9,7 @@ from leantensor.auditor.align.cursor import Cursor
 from leantensor.auditor.align.original import Original
 from leantensor.auditor.align.pairs import Pair
 from leantensor.auditor.align.regions import Trait
-from leantensor.auditor.align.search import Search
+from leantensor.auditor.align.search import SwapSearch
 from leantensor.auditor.align.weights import changed_unseen
 from leantensor.auditor.findings import Progress
 from leantensor.auditor.subject import Subject
@@ -56,7 +56,7 @@ def align(
     """`inputs` and `outputs` have the original's name for each of the copy's."""
     doubts = [f"the original cannot compute {x!r}" for x in outputs.values() if not original.has(x)]
     outputs = {name: x for name, x in outputs.items() if original.has(x)}
-    cursor, is_finished = Search(Cursor(copy, original, inputs, outputs), progress).run()
+    cursor, is_finished = SwapSearch(Cursor(copy, original, inputs, outputs), progress).run()
     found = Alignment(cursor, dict(inputs), doubts + ["too many parts differ"] * (not is_finished))
     known, hidden = set(inputs.values()), list[Node]()
     for pair in cursor.pairs:

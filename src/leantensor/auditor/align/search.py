@@ -29,7 +29,7 @@ _MOST_FAULTS = 256
 _STRIDE = 256  # nodes between two looks at whether the pairs have stopped
 
 
-class Search:
+class SwapSearch:
     def __init__(self, start: Cursor, progress: Progress) -> None:
         self._cursor, self._progress = start, progress
         self._copy, self._original, self._nodes = start.subject, start.original, start.subject.nodes

@@ -56,7 +56,7 @@ class Judgement:
 
 def judge(step: Step, got: Results, computed_in: DType | None = None) -> Judgement:
     """Hold `got` to the step's results; `computed_in` allows a narrower type's rounding."""
-    trial = _Trial(step, got, computed_in)
+    trial = _Hearing(step, got, computed_in)
     judgement = trial.judge()
     if judgement.is_right:
         return replace(judgement, plea="freedom" if judgement.excess > 0.5 else None)
@@ -84,7 +84,7 @@ def differs_only_through_nan(step: Step, got: Results) -> bool:
     return judge(step, patched).is_right
 
 
-class _Trial:
+class _Hearing:
     def __init__(self, step: Step, got: Results, computed_in: DType | None) -> None:
         self._step, self._got, self._computed_in = step, got, computed_in
         self._expected = list(step.outputs)

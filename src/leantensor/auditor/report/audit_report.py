@@ -7,7 +7,7 @@ from pathlib import Path
 from leantensor.auditor.report.data import ReportData
 from leantensor.auditor.report.page import render_notebook, render_page
 from leantensor.auditor.report.reproducers import write_reproducers
-from leantensor.files.writing import to_strict_json, write_text
+from leantensor.files.destinations import to_strict_json, write_text
 
 FORMAT = 1
 _MOST_RAISED = 10

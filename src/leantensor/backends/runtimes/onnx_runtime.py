@@ -87,7 +87,7 @@ class OnnxRuntime(Backend):
             for name in self._providers:
                 if name not in session.get_providers():
                     raise BackendError(f"it could not start {name}; check its libraries")
-            run = _Session(self._ort, session, held).run
+            run = _OrtModel(self._ort, session, held).run
             if chosen.enable_profiling:
                 return self._noting_fallbacks(run, session, cleanup.pop_all())
         return run
@@ -160,7 +160,7 @@ class OnnxRuntime(Backend):
         return noting
 
 
-class _Session:
+class _OrtModel:
     def __init__(self, ort: Any, session: Any, held: Mapping[str, Any]) -> None:
         self._ort = ort
         self._session = session

@@ -14,8 +14,8 @@ from leantensor.arrays.dtypes import Array, DType, float_info, kind_of, native
 from leantensor.comparison.dense import summarise_dense
 from leantensor.comparison.summary import Index, Summary, merge, unravel
 from leantensor.comparison.tolerances import default_tolerances
+from leantensor.files.blocks import BlockPlan, BlockReader
 from leantensor.files.entries import ArrayEntry
-from leantensor.files.streaming import BlockPlan, BlockReader
 from leantensor.files.trouble import naming
 from leantensor.kernels.summary import Rule
 
@@ -38,7 +38,7 @@ def default_rule(a: DType, b: DType, scale: float) -> Rule:
     return Rule(rtol, atol, equal_nan=True)
 
 
-class Side:
+class Blocks:
     """One of the two checkpoints as a source of blocks. Trouble in reading names its file."""
 
     def __init__(self, path: Path) -> None:
@@ -51,7 +51,10 @@ class Side:
 
 
 def summarise_by_default(
-    sides: tuple[Side, Side], a: ArrayEntry, b: ArrayEntry, advance: Callable[[int], None]
+    sides: tuple[Blocks, Blocks],
+    a: ArrayEntry,
+    b: ArrayEntry,
+    advance: Callable[[int], None],
 ) -> tuple[Summary, Rule]:
     """B's scale is known only after a pass, so the first allows the least that any scale would."""
     strictest = default_rule(a.dtype, b.dtype, 0.0)
@@ -73,7 +76,7 @@ def _scale_of(summary: Summary) -> float:
 
 
 def summarise_stored(
-    sides: tuple[Side, Side],
+    sides: tuple[Blocks, Blocks],
     a: ArrayEntry,
     b: ArrayEntry,
     rule: Rule | None,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 from leantensor.files.archives import locate_stored, open_archive, open_member
-from leantensor.files.pytorch.pickles import PERSISTENT, Call, parse_pickle
+from leantensor.files.pytorch.pickles import PERSISTENT, Made, parse_pickle
 from leantensor.files.pytorch.storage_types import storage_dtype
 from leantensor.files.streams import Opener, read_exactly
 
@@ -108,9 +108,9 @@ def _storages(content: Any) -> Iterator[tuple[Any, str]]:
             continue
         seen.add(id(value))
         match value:
-            case Call(callee, ("storage", kind, key, *_)) if callee == PERSISTENT:
+            case Made(callee, ("storage", kind, key, *_)) if callee == PERSISTENT:
                 yield kind, key
-            case Call():
+            case Made():
                 pending += [value.args, value.state, value.items, value.elements]
             case dict():
                 pending += [*value, *value.values()]

@@ -10,9 +10,9 @@ import numpy as np
 from leantensor.arrays.blocks import Block
 from leantensor.arrays.dtypes import Array, DType, is_ml_dtype, named_dtype
 from leantensor.files.entries import ArrayEntry, LoadedEntry, TensorEntry
-from leantensor.files.packing import packed_entry
+from leantensor.files.packed_types import packed_entry
 from leantensor.files.pytorch.containers import Record, Saved, damaged
-from leantensor.files.pytorch.pickles import Call, Name
+from leantensor.files.pytorch.pickles import Made, Name
 from leantensor.files.pytorch.storage_types import storage_dtype
 
 FLOAT4_PAIRS = "float4_e2m1fn_x2"
@@ -26,7 +26,7 @@ _BYTES_OR_CODES = {
 }
 
 
-class UnsupportedError(Exception):
+class UnreadValueError(Exception):
     """A sound value that is not read. The message says what it is."""
 
 
@@ -64,7 +64,7 @@ class Dense:
         opener = partial(self.record.open, self.offset * self.dtype.itemsize)
         if self.torch_dtype == FLOAT4_PAIRS:
             if not (self.shape and self._is_compact(-1)):
-                raise UnsupportedError("a float4 tensor that is not contiguous")
+                raise UnreadValueError("a float4 tensor that is not contiguous")
             shape = (*self.shape[:-1], 2 * self.shape[-1])
             return packed_entry(name, named_dtype("float4_e2m1fn"), shape, opener)
         if not (self.is_conjugated or self.is_negated):
@@ -93,9 +93,9 @@ class Dense:
 def as_dense(value: Any, saved: Saved) -> Dense | None:
     """None for anything but a plain strided tensor."""
     match value:
-        case Call("torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2", args):
+        case Made("torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2", args):
             dense, flags = locate(args, saved), args[6:]
-        case Call("torch._utils._rebuild_tensor_v3", (_, _, _, _, _, _, Name(dtype), *flags)):
+        case Made("torch._utils._rebuild_tensor_v3", (_, _, _, _, _, _, Name(dtype), *flags)):
             dense = locate(value.args, saved, dtype.removeprefix("torch."))
         case _:
             return None
@@ -107,22 +107,27 @@ def as_dense(value: Any, saved: Saved) -> Dense | None:
 def locate(args: tuple[Any, ...], saved: Saved, torch_dtype: str | None = None) -> Dense:
     """From the arguments with which all of torch's functions for rebuilding begin."""
     match args:
-        case (Call(_, ("storage", kind, key, _, _, *view)), offset, [*shape], [*strides], *_) if (
-            len(shape) == len(strides)
-            and all(type(x) is int and x >= 0 for x in (offset, *shape, *strides))
+        case (
+            Made(_, ("storage", kind, key, _, _, *view)),
+            offset,
+            [*shape],
+            [*strides],
+            *_,
+        ) if len(shape) == len(strides) and all(
+            type(x) is int and x >= 0 for x in (offset, *shape, *strides)
         ):
             pass
         case _:
             raise damaged("a tensor's description is malformed")
     if any(view):
-        raise UnsupportedError("a view of a storage, from before PyTorch 0.4")
+        raise UnreadValueError("a view of a storage, from before PyTorch 0.4")
     if not isinstance(key, str) or key not in saved.records:
         raise damaged(f"the storage {key!r} is missing")
     torch_dtype = torch_dtype or storage_dtype(kind)[0]
     dtype = numpy_dtype(torch_dtype)
     if saved.is_big_endian and dtype.itemsize > 1:
         if is_ml_dtype(dtype):
-            raise UnsupportedError(f"a big-endian {dtype} tensor")
+            raise UnreadValueError(f"a big-endian {dtype} tensor")
         dtype = dtype.newbyteorder(">")
     return Dense(saved.records[key], torch_dtype, dtype, offset, tuple(shape), tuple(strides))
 
@@ -133,7 +138,7 @@ def numpy_dtype(torch_dtype: str) -> DType:
     except TypeError:
         dtype = None
     if dtype is None or dtype.name not in (torch_dtype, _BYTES_OR_CODES.get(torch_dtype)):
-        raise UnsupportedError(f"a tensor of the unsupported dtype {torch_dtype}")
+        raise UnreadValueError(f"a tensor of the unsupported dtype {torch_dtype}")
     if dtype.hasobject:  # Its bytes would be taken for pointers.
         raise damaged(f"it names the dtype {torch_dtype}")
     return dtype

@@ -14,7 +14,7 @@ from leantensor.arrays.dtypes import Array, DType
 from leantensor.files.entries import Entry, Listing, TensorEntry, UnreadableEntry
 from leantensor.files.locations import locate_beside
 from leantensor.files.pytorch.containers import Saved, read_saved
-from leantensor.files.pytorch.dense import Dense, UnsupportedError, as_dense, numpy_dtype
+from leantensor.files.pytorch.dense import Dense, UnreadValueError, as_dense, numpy_dtype
 from leantensor.files.pytorch.leaves import index_value
 from leantensor.files.pytorch.pickles import parse_pickle
 from leantensor.files.streams import Pieces, open_pieces, open_window
@@ -24,7 +24,7 @@ _PIECE_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Stored:
     file: Path
     offset: int
     length: int
@@ -39,14 +39,14 @@ class _Place:
 class _Chunk:
     origin: tuple[int, ...]
     shape: tuple[int, ...]
-    place: _Place
+    place: _Stored
 
     @cached_property
     def dense(self) -> Dense | None:
         saved = self.place.read()
         try:
             return as_dense(saved.content, saved)
-        except UnsupportedError:
+        except UnreadValueError:
             return None
 
 
@@ -93,7 +93,7 @@ def _read_items(index: Path) -> dict[str, _Item]:
     return items
 
 
-def _read_places(stored: Any, index: Path) -> Iterator[tuple[str, tuple[int, ...], _Place]]:
+def _read_places(stored: Any, index: Path) -> Iterator[tuple[str, tuple[int, ...], _Stored]]:
     files: dict[str, tuple[Path, int]] = {}
     for key, info in stored.items():
         location, offset, length = (info.state[x] for x in ("relative_path", "offset", "length"))
@@ -106,7 +106,7 @@ def _read_places(stored: Any, index: Path) -> Iterator[tuple[str, tuple[int, ...
                 f"shard {location!r} is truncated: it has {size} bytes, and {offset + length} "
                 "are needed"
             )
-        place = _Place(file, offset, length, info.state.get("transform_descriptors") or ())
+        place = _Stored(file, offset, length, info.state.get("transform_descriptors") or ())
         yield key.state["fqn"], key.state.get("offset") or (), place
 
 
@@ -118,7 +118,7 @@ def _index_item(name: str, item: _Item) -> list[Entry]:
         return index_value(name, item.chunks[()].place.read())
     try:
         dtype = numpy_dtype(fields["properties"].state[0].dotted.removeprefix("torch."))
-    except UnsupportedError as error:
+    except UnreadValueError as error:
         return [UnreadableEntry(name, str(error))]
     shape = tuple(map(int, fields["size"]))
     chunks = [chunk for chunk in item.chunks.values() if math.prod(chunk.shape)]

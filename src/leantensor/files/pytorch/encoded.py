@@ -11,10 +11,10 @@ from leantensor.arrays.dtypes import FLOAT32, Array, named_dtype
 from leantensor.arrays.views import as_numpy
 from leantensor.files.entries import LoadedEntry
 from leantensor.files.extras import import_extra
-from leantensor.files.packing import packed_size, unpack
+from leantensor.files.packed_types import packed_size, unpack
 from leantensor.files.pytorch.containers import Saved, damaged
-from leantensor.files.pytorch.dense import Dense, UnsupportedError, as_dense, locate
-from leantensor.files.pytorch.pickles import Call
+from leantensor.files.pytorch.dense import Dense, UnreadValueError, as_dense, locate
+from leantensor.files.pytorch.pickles import Made
 
 _MOST_DENSIFIED_BYTES = 1 << 30
 _PACKED_CODES = {"quint4x2": "uint4", "quint2x4": "uint2"}
@@ -57,17 +57,17 @@ def _read_codes(name: str, stored: Dense) -> Array:
 
 def index_sparse(name: str, args: tuple[Any, ...], saved: Saved) -> LoadedEntry:
     match args:
-        case (Call(_, ("torch.sparse_coo",)), (indices, values, [*shape], *_)):
+        case (Made(_, ("torch.sparse_coo",)), (indices, values, [*shape], *_)):
             layout, described = "sparse_coo", [indices, values]
-        case (Call(_, (str(dotted),)), (*described, [*shape])) if dotted[6:] in _COMPRESSED_LAYOUTS:
+        case (Made(_, (str(dotted),)), (*described, [*shape])) if dotted[6:] in _COMPRESSED_LAYOUTS:
             layout = dotted[6:]
         case _:
-            raise UnsupportedError("a sparse tensor of an unknown layout")
+            raise UnreadValueError("a sparse tensor of an unknown layout")
     parts = [part for x in described if (part := as_dense(x, saved))]
     if not parts or len(parts) < len(described) or any(type(x) is not int for x in shape):
         raise damaged(f"the sparse tensor {name!r} is malformed")
     if math.prod(shape) * parts[-1].dtype.itemsize > _MOST_DENSIFIED_BYTES:
-        raise UnsupportedError("a sparse tensor of more than 1 GiB when dense")
+        raise UnreadValueError("a sparse tensor of more than 1 GiB when dense")
     return LoadedEntry(
         name, parts[-1].dtype, tuple(shape), lambda: _densify(name, layout, parts, shape)
     )

@@ -16,9 +16,9 @@ from leantensor.files.entries import (
     unread_bytes,
 )
 from leantensor.files.pytorch.containers import Saved, read_saved
-from leantensor.files.pytorch.dense import UnsupportedError, as_dense
+from leantensor.files.pytorch.dense import UnreadValueError, as_dense
 from leantensor.files.pytorch.encoded import index_quantised, index_sparse
-from leantensor.files.pytorch.pickles import PERSISTENT, Call, Name
+from leantensor.files.pytorch.pickles import PERSISTENT, Made, Name
 from leantensor.files.streams import Opener
 
 _REBUILD = "torch._utils._rebuild_"
@@ -59,7 +59,7 @@ def _walk(name: str | None, value: Any, saved: Saved) -> Iterator[Entry]:
     value, attributes = _unwrap_tensor(value)
     try:
         yield _leaf(name or "", value, saved)
-    except UnsupportedError as error:
+    except UnreadValueError as error:
         yield UnreadableEntry(name or "", str(error))
     # Frameworks hang flags on parameters, which are no part of the values, but also tensors.
     for entry in _walk(name, attributes, saved) if attributes else ():
@@ -70,9 +70,9 @@ def _walk(name: str | None, value: Any, saved: Saved) -> Iterator[Entry]:
 def _unwrap_mapping(value: Any) -> Any:
     """A subclass of dict that holds nothing but its items, or what a tokenizer returns."""
     match value:
-        case Call(callee, state={"data": dict(items)}) if callee.endswith(_USER_DICTS):
+        case Made(callee, state={"data": dict(items)}) if callee.endswith(_USER_DICTS):
             return items
-        case Call(args=(), items=items) if items and not value.state:
+        case Made(args=(), items=items) if items and not value.state:
             return items
     return value
 
@@ -80,23 +80,23 @@ def _unwrap_mapping(value: Any) -> Any:
 def _unwrap_tensor(value: Any) -> tuple[Any, Any]:
     """The tensor inside a parameter or a subclass, and its attributes."""
     match value:
-        case Call(callee, (data, *_)) if callee.removeprefix(_REBUILD) in _WRAPPERS:
+        case Made(callee, (data, *_)) if callee.removeprefix(_REBUILD) in _WRAPPERS:
             return _unwrap_tensor(data)
-        case Call("torch._utils._rebuild_parameter_with_state", (data, _, _, state)):
+        case Made("torch._utils._rebuild_parameter_with_state", (data, _, _, state)):
             return _unwrap_tensor(data)[0], state
-        case Call("torch._tensor._rebuild_from_type_v2", (Name(maker), Name(kind), args, state)):
+        case Made("torch._tensor._rebuild_from_type_v2", (Name(maker), Name(kind), args, state)):
             if kind in _PLAIN_CLASSES or (not state and "wrapper" not in maker):
-                return Call(maker, args), state
-            return Call(kind, ()), None
+                return Made(maker, args), state
+            return Made(kind, ()), None
     return value, None
 
 
 def _leaf(name: str, value: Any, saved: Saved) -> Entry:
     if isinstance(value, dict | list | tuple):  # an empty one
         return PlainEntry(name, {} if isinstance(value, dict) else [])
-    if isinstance(value, set | frozenset) and any(isinstance(x, Call) for x in value):
-        raise UnsupportedError("a set of pickled Python objects, which are never loaded")
-    if not isinstance(value, Call):
+    if isinstance(value, set | frozenset) and any(isinstance(x, Made) for x in value):
+        raise UnreadValueError("a set of pickled Python objects, which are never loaded")
+    if not isinstance(value, Made):
         return PlainEntry(name, value)
     if dense := as_dense(value, saved):
         return dense.entry(name)
@@ -111,10 +111,10 @@ def _leaf(name: str, value: Any, saved: Saved) -> Entry:
             return PlainEntry(name, array.item())
         return LoadedEntry(name, array.dtype, array.shape, array.view)
     foreign = f"a pickled Python object ({value.callee}), which is never loaded"
-    raise UnsupportedError(_NEVER_READ.get(value.callee, foreign))
+    raise UnreadValueError(_NEVER_READ.get(value.callee, foreign))
 
 
-def _numpy_value(call: Call) -> Array | None:
+def _numpy_value(call: Made) -> Array | None:
     """A NumPy scalar or array of numbers or text, from its bytes."""
     match re.sub(r"^numpy\._?core\.\w+\.", "numpy.", call.callee), call.args, call.state:
         case "numpy.scalar", (described, raw), _:
@@ -132,7 +132,7 @@ def _numpy_value(call: Call) -> Array | None:
         case _:
             return None
     match described:
-        case Call("numpy.dtype", (str(code), *_), (_, "<" | ">" | "|" as byte_order, *_)) if (
+        case Made("numpy.dtype", (str(code), *_), (_, "<" | ">" | "|" as byte_order, *_)) if (
             re.fullmatch(r"[biufcSU]\d+", code)
         ):
             try:

@@ -17,7 +17,7 @@ class Name:
 
 
 @dataclass(eq=False, repr=False)
-class Call:
+class Made:
     """An object, as the name that would make it and all that it would be given."""
 
     callee: str
@@ -56,7 +56,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 
 
 def parse_pickle(stream: IO[bytes]) -> Any:
-    """Plain values and containers, with `Name` and `Call` for the rest. Reads to the end mark."""
+    """Plain values and containers, with `Name` and `Made` for the rest. Reads to the end mark."""
     machine = _Machine()
     try:
         for opcode, argument, _ in pickletools.genops(stream):
@@ -94,17 +94,17 @@ class _Machine:
                 self._marks.append(len(stack))
             case "SETITEM" | "SETITEMS":
                 flat = self._take(2 if op == "SETITEM" else None)
-                target = stack[-1].items if isinstance(stack[-1], Call) else stack[-1]
+                target = stack[-1].items if isinstance(stack[-1], Made) else stack[-1]
                 target.update(zip(flat[::2], flat[1::2], strict=True))
             case "APPEND" | "APPENDS":
                 added = self._take(1 if op == "APPEND" else None)
-                (stack[-1].elements if isinstance(stack[-1], Call) else stack[-1]).extend(added)
+                (stack[-1].elements if isinstance(stack[-1], Made) else stack[-1]).extend(added)
             case "ADDITEMS":
                 added = self._take()
                 stack[-1].update(added)
             case "BUILD":
                 state = stack.pop()
-                if isinstance(stack[-1], Call):  # A state_dict's own state is only its versions.
+                if isinstance(stack[-1], Made):  # A state_dict's own state is only its versions.
                     stack[-1].state = state
             case "POP" | "POP_MARK":
                 self._take(1 if op == "POP" else None)
@@ -127,11 +127,11 @@ class _Machine:
                 module, name = argument.split(" ", 1) if op == "GLOBAL" else self._take(2)
                 return Name(f"{'builtins' if module == '__builtin__' else module}.{name}")
             case "BINPERSID":
-                return Call(PERSISTENT, tuple(self.stack.pop()))
+                return Made(PERSISTENT, tuple(self.stack.pop()))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 callee, args, *keywords = self._take(3 if op == "NEWOBJ_EX" else 2)
                 name = callee.dotted if isinstance(callee, Name) else "object"
-                return _PLAIN[name](*args) if name in _PLAIN else Call(name, (*args, *keywords))
+                return _PLAIN[name](*args) if name in _PLAIN else Made(name, (*args, *keywords))
         raise ValueError(f"the opcode {op} is not supported")
 
     def _take(self, count: int | None = None) -> list[Any]:

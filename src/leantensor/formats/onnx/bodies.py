@@ -10,7 +10,7 @@ from leantensor.program.values import Value
 Feeds: TypeAlias = Mapping[str, Value]
 
 
-class Body:
+class SampledBody:
     """Runs each iteration through `run`, and keeps the inputs of up to `most` + 1 of them.
 
     Those are evenly spaced, with the first and the last among them.

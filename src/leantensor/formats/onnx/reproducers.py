@@ -26,7 +26,7 @@ from leantensor.backends.specs import name_in
 from leantensor.backends.stage import suit_piece
 from leantensor.backends.worker.environments import find_python
 from leantensor.formats.onnx.subject import OnnxEvidence
-from leantensor.graph.encoding import is_numpy_number, onnx_type_of
+from leantensor.graph.element_types import is_numpy_number, onnx_type_of
 from leantensor.graph.protos import to_proto
 from leantensor.program.errors import ModelError
 from leantensor.program.values import Value

@@ -13,7 +13,7 @@ from leantensor.auditor.report.evidence import Evidence
 from leantensor.auditor.subject import Results, Rule, Step, Subject, explaining_failure
 from leantensor.auditor.walk import Walk, outputs_of
 from leantensor.backends.runner import Runner
-from leantensor.formats.onnx.bodies import Body
+from leantensor.formats.onnx.bodies import SampledBody
 from leantensor.formats.onnx.reference import Reference
 from leantensor.graph import declarations
 from leantensor.graph.control_flow import bind_control_flow
@@ -166,10 +166,10 @@ class OnnxSubject(Subject):
 
     def _drive(
         self, step: Step, runner_of: Callable[[Graph], Callable[[Values], Results]], most: int = 0
-    ) -> tuple[Results, list[Body]]:
+    ) -> tuple[Results, list[SampledBody]]:
         """Run a container on other bodies. If they are sampled, a failure only ends the run."""
         graphs = self.reference.bodies(self.graph, step.node)
-        bodies = {name: Body(x, runner_of(x), most or 2) for name, x in graphs.items()}
+        bodies = {name: SampledBody(x, runner_of(x), most or 2) for name, x in graphs.items()}
         results: Results = []
         failures = (BackendError, NotImplementedError, LookupError, ValueError, TypeError)
         with suppress(*failures if most else ()):

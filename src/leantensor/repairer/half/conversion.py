@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from leantensor.arrays.dtypes import FLOAT32, Array, DType, float_info
 from leantensor.auditor.numerics.deviation import is_half
-from leantensor.graph.encoding import onnx_type_of
+from leantensor.graph.element_types import onnx_type_of
 from leantensor.repairer import scopes
 from leantensor.repairer.editor import Editor, constant_of, declare, set_constant
 from leantensor.repairer.half.planner import Slots, mask_value
@@ -31,7 +31,7 @@ class Narrower:
     _rounded: dict[int, Array] = field(default_factory=dict)
 
     def __call__(self, plan: Mapping[str, Slots]) -> ir.Model:
-        return _Narrowing(self, plan).run()
+        return _Rewrite(self, plan).run()
 
     def rounded(self, value: ir.Value, array: Array) -> Array:
         tensor = value.const_value
@@ -44,7 +44,7 @@ class Narrower:
         return rounded
 
 
-class _Narrowing:
+class _Rewrite:
     def __init__(self, narrower: Narrower, plan: Mapping[str, Slots]) -> None:
         self._narrower, self._dtype = narrower, narrower.dtype
         self._editor = Editor(narrower.source)

@@ -11,9 +11,9 @@ from onnx import TensorProto, defs
 from leantensor.arrays.dtypes import FLOAT32, DType, float_info, kind_of
 from leantensor.backends.protocol import import_runtime
 from leantensor.backends.registry import is_installed
-from leantensor.graph.encoding import onnx_type_of
+from leantensor.graph.element_types import onnx_type_of
 from leantensor.program.error_models import Arithmetic
-from leantensor.repairer.half.survey import Seen, Survey
+from leantensor.repairer.half.survey import Ranges, Seen
 
 HEADROOM = 4  # so that a square still fits when its input doubles
 
@@ -47,7 +47,7 @@ def only_moves(seen: Seen) -> bool:
 
 
 class Planner:
-    def __init__(self, survey: Survey, opsets: Mapping[str, int], dtype: DType) -> None:
+    def __init__(self, survey: Ranges, opsets: Mapping[str, int], dtype: DType) -> None:
         self._survey, self._dtype = survey, dtype
         self._info = float_info(dtype)
         self.nodes = {

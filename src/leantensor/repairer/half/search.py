@@ -12,7 +12,7 @@ from leantensor.graph.structure import Graph
 from leantensor.repairer.half.conversion import Narrower, widened, with_masks_clamped
 from leantensor.repairer.half.harms import harm_of_each
 from leantensor.repairer.half.planner import BETWEEN, Planner, mask_value
-from leantensor.repairer.half.survey import Survey, survey_of
+from leantensor.repairer.half.survey import Ranges, survey_of
 from leantensor.repairer.report.data import Log, Trade
 from leantensor.repairer.storage import as_graph, size_of
 from leantensor.repairer.trials import MARGIN, Trials, shortest_prefix
@@ -87,7 +87,7 @@ def mend_half(
     mend_wide: Callable[[ir.Model], ir.Model],
 ) -> ir.Model:
     """Widen a half-precision model, mend what is still wrong with it, and narrow it again."""
-    survey = Survey()
+    survey = Ranges()
     survey.observe(trials.subject(as_graph(model), 0), {})
     types = [x for seen in survey.nodes.values() for x in seen.outputs if _is_half(x)]
     if not types or types[0] is None:

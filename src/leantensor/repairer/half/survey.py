@@ -44,7 +44,7 @@ def _is_single(dtype: DType | None) -> bool:
 
 
 @dataclass
-class Survey:
+class Ranges:
     nodes: dict[str, Seen] = field(default_factory=dict)  # in running order, inside bodies too
     peaks: dict[str, float] = field(default_factory=dict)  # the largest finite magnitudes
     stretched: dict[str, float] = field(default_factory=dict)  # the same on larger inputs
@@ -76,15 +76,15 @@ class Survey:
         return outputs_of(subject, rule)
 
 
-def survey_of(graph: Graph, trials: Trials) -> tuple[Survey, float]:
+def survey_of(graph: Graph, trials: Trials) -> tuple[Ranges, float]:
     """With the model's error."""
-    survey = Survey()
+    survey = Ranges()
     error = trials.worst(lambda at: survey.observe(trials.subject(graph, at), survey.peaks))
     for at in range(len(trials.sets)):
         subject = trials.subject(graph, at)
         if larger := dict(_larger(subject.feeds)):
             stretched = replace(subject, feeds={**subject.feeds, **larger})
-            Survey(constants=dict(survey.constants)).observe(stretched, survey.stretched)
+            Ranges(constants=dict(survey.constants)).observe(stretched, survey.stretched)
     return survey, error
 
 

@@ -22,7 +22,7 @@ from leantensor.program.errors import BackendError, ModelError
 from leantensor.program.values import Value
 from leantensor.repairer.editor import Editor, InapplicableError, require
 from leantensor.repairer.quantised.graft import Graft
-from leantensor.repairer.quantised.remedies import FULL_SPAN, REMEDIES, Site
+from leantensor.repairer.quantised.remedies import FULL_SPAN, REMEDIES, Spot
 from leantensor.repairer.storage import as_graph, from_graph
 from leantensor.repairer.trials import Trials
 
@@ -41,7 +41,7 @@ class Option:
 
 
 @dataclass
-class Region:
+class Stretch:
     name: str  # of its main node
     target: str
     sources: list[str]
@@ -107,7 +107,7 @@ class Surveyor:
                 else:
                     reached.add(ours)
 
-    def region(self, name: str, repair: Restoration, *, is_broken: bool, ranked: bool) -> Region:
+    def region(self, name: str, repair: Restoration, *, is_broken: bool, ranked: bool) -> Stretch:
         """`ranked` asks for its gain, which costs a run of the model."""
         graft = self._graft(repair)
         expected = self._original.value(repair.theirs)
@@ -123,7 +123,7 @@ class Surveyor:
         table, _ = self._weight_of(graft.piece, ["Gather"], 0)
         weight, is_transposed = self._weight_of(graft.piece, _PRODUCTS, 1)
         names, extent = [x.name for x in nodes], self.extents.get(repair.theirs)
-        site = Site(names, repair.target, table, weight, is_transposed, extent, self.made)
+        site = Spot(names, repair.target, table, weight, is_transposed, extent, self.made)
         model = from_graph(piece)
         for remedy in REMEDIES:
             with suppress(InapplicableError, ModelError):
@@ -136,7 +136,7 @@ class Surveyor:
                 options.append(Option(remedy.text, remedy.tier, error, _size(edited), edit))
         options.append(Option(RESTORED, 2, 0.0, graft.size, lambda editor, _: graft(editor)))
         theirs = self._names_in(graft.piece, repair)
-        region = Region(name, repair.target, [*graft.sources.values()], theirs, is_broken, options)
+        region = Stretch(name, repair.target, [*graft.sources.values()], theirs, is_broken, options)
         if ranked and not is_broken and 0 < options[0].error < math.inf:
             region.gain = self._effect(repair.theirs, got) / options[0].error
         return region

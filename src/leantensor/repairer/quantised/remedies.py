@@ -30,7 +30,7 @@ _SMALL_BLOCK = 32
 
 
 @dataclass
-class Site:
+class Spot:
     """A region of the copy, and what the original has in its place."""
 
     nodes: Sequence[str]
@@ -93,7 +93,7 @@ class _Product(NamedTuple):
         return self.quantise.op_type == "DynamicQuantizeLinear"
 
 
-def _product(site: Site, editor: Editor) -> _Product:
+def _product(site: Spot, editor: Editor) -> _Product:
     multiply = site.find(editor, "MatMulInteger", "ConvInteger")
     quantise = given(given(multiply.inputs[0]).producer())
     cast = _sole_reader(multiply.outputs[0], "Cast")
@@ -104,7 +104,7 @@ def _product(site: Site, editor: Editor) -> _Product:
     return _Product(quantise, multiply, scales, slots[-1], rescale)
 
 
-def _requantise_product(site: Site, editor: Editor, most: int) -> _Product:
+def _requantise_product(site: Spot, editor: Editor, most: int) -> _Product:
     product = _product(site, editor)
     node = product.multiply
     old, is_matrix = given(constant_of(node.inputs[1])), node.op_type == "MatMulInteger"
@@ -117,7 +117,7 @@ def _requantise_product(site: Site, editor: Editor, most: int) -> _Product:
     return product
 
 
-def _requantise_stored(site: Site, editor: Editor, most: int) -> None:
+def _requantise_stored(site: Spot, editor: Editor, most: int) -> None:
     """The weight of a QDQ model."""
     node = site.find(editor, "Conv", "ConvTranspose", "Gemm", "MatMul")
     stored = given(given(node.inputs[1]).producer())
@@ -133,14 +133,14 @@ def _requantise_stored(site: Site, editor: Editor, most: int) -> None:
     node.replace_input_with(1, editor.before(node)("DequantizeLinear", *inputs, axis=axis))
 
 
-def per_channel(site: Site, editor: Editor, most: int) -> None:
+def per_channel(site: Spot, editor: Editor, most: int) -> None:
     if any(editor.nodes[x].op_type.endswith("Integer") for x in site.nodes):
         _requantise_product(site, editor, most)
     else:
         _requantise_stored(site, editor, most)
 
 
-def per_row_table(site: Site, editor: Editor, most: int) -> None:
+def per_row_table(site: Spot, editor: Editor, most: int) -> None:
     node = site.find(editor, "Gather", "GatherBlockQuantized")
     require(not setting(node, "axis", 0) and not setting(node, "gather_axis", 0))
     table = given(site.table)
@@ -160,7 +160,7 @@ def per_row_table(site: Site, editor: Editor, most: int) -> None:
     b.replace(target, b("Mul", rows, scales))
 
 
-def per_row_activations(site: Site, editor: Editor, most: int) -> None:
+def per_row_activations(site: Spot, editor: Editor, most: int) -> None:
     """One token's outliers no longer set the scale of all. The product stays in integers."""
     product = _requantise_product(site, editor, most)
     require(product.multiply.op_type == "MatMulInteger" and product.is_dynamic)
@@ -178,7 +178,7 @@ def per_row_activations(site: Site, editor: Editor, most: int) -> None:
     after.replace(result, after("Mul", result, sizes))
 
 
-def float_activations(site: Site, editor: Editor, most: int) -> None:
+def float_activations(site: Spot, editor: Editor, most: int) -> None:
     """The weights stay in 8 bits, all of which a float product can use."""
     product = _product(site, editor)
     node, is_matrix = product.multiply, product.multiply.op_type == "MatMulInteger"
@@ -199,7 +199,7 @@ def float_activations(site: Site, editor: Editor, most: int) -> None:
     b.replace(product.rescale.outputs[0], in_float.outputs[0])
 
 
-def recalibrated(site: Site, editor: Editor, most: int) -> None:
+def recalibrated(site: Spot, editor: Editor, most: int) -> None:
     """A scale that clips the original's values, or that they use little of."""
     last = given(editor.tensor(site.target).producer())
     quantise = given(given(last.inputs[0]).producer())
@@ -226,8 +226,8 @@ def recalibrated(site: Site, editor: Editor, most: int) -> None:
             _swap(editor, node, slot, array, "recalibrated")
 
 
-def _reblock(bits: int | None, most_block: int | None) -> Callable[[Site, Editor, int], None]:
-    def edit(site: Site, editor: Editor, most: int) -> None:
+def _reblock(bits: int | None, most_block: int | None) -> Callable[[Spot, Editor, int], None]:
+    def edit(site: Spot, editor: Editor, most: int) -> None:
         node = site.find(editor, "MatMulNBits")
         old = setting(node, "bits", 4), setting(node, "block_size")
         new = bits or old[0], min(old[1], most_block or old[1])
@@ -267,21 +267,21 @@ def align_biases(editor: Editor) -> None:
         node.replace_input_with(2, editor.before(node)("DequantizeLinear", *inputs, axis=0))
 
 
-class Remedy(NamedTuple):
+class Adjustment(NamedTuple):
     """Tier 0 costs next to nothing, tier 1 a little time, and tier 2 bytes or integer speed."""
 
     text: str
     tier: int
-    edit: Callable[[Site, Editor, int], None]  # The last argument is the widest span of levels.
+    edit: Callable[[Spot, Editor, int], None]  # The last argument is the widest span of levels.
 
 
 REMEDIES = (
-    Remedy("a scale for each channel", 0, per_channel),
-    Remedy("a scale for each row of the table", 0, per_row_table),
-    Remedy("a recalibrated scale", 0, recalibrated),
-    Remedy("recalibrated block scales", 0, _reblock(None, None)),
-    Remedy("scales for each channel and each row of activations", 1, per_row_activations),
-    Remedy("activations restored to float; the weights stay in 8 bits", 2, float_activations),
-    Remedy(f"blocks of {_SMALL_BLOCK} weights", 2, _reblock(None, _SMALL_BLOCK)),
-    Remedy("weights of 8 bits", 2, _reblock(8, None)),
+    Adjustment("a scale for each channel", 0, per_channel),
+    Adjustment("a scale for each row of the table", 0, per_row_table),
+    Adjustment("a recalibrated scale", 0, recalibrated),
+    Adjustment("recalibrated block scales", 0, _reblock(None, None)),
+    Adjustment("scales for each channel and each row of activations", 1, per_row_activations),
+    Adjustment("activations restored to float; the weights stay in 8 bits", 2, float_activations),
+    Adjustment(f"blocks of {_SMALL_BLOCK} weights", 2, _reblock(None, _SMALL_BLOCK)),
+    Adjustment("weights of 8 bits", 2, _reblock(8, None)),
 )

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from leantensor.graph.structure import Graph
 from leantensor.repairer.editor import Editor, InapplicableError
-from leantensor.repairer.quantised.regions import RESTORED, Option, Region, Surveyor, extents_of
+from leantensor.repairer.quantised.regions import RESTORED, Option, Stretch, Surveyor, extents_of
 from leantensor.repairer.quantised.remedies import FULL_SPAN, REDUCED_SPAN, align_biases
 from leantensor.repairer.report.data import Log, Trade
 from leantensor.repairer.storage import as_graph, size_of, without_functions
@@ -40,7 +40,7 @@ def mend_regions(
     if model.functions and not _lie_in_main_graph(regions, model):
         model = without_functions(model)
         log.notes.append("The model's local functions were inlined, to mend the nodes inside them.")
-    search = _Search(model, regions, trials)
+    search = _AdjustmentSearch(model, regions, trials)
     choice = {at: _cure(x) for at, x in enumerate(regions) if x.is_broken}
     if max_error is not None and has_excess:
         search.error({}, "as given")
@@ -52,9 +52,9 @@ def mend_regions(
 
 def _find_regions(
     graph: Graph, trials: Trials, blamed: Collection[str], *, with_losses: bool
-) -> list[Region]:
+) -> list[Stretch]:
     """Each as it is on the set of inputs that suits it worst."""
-    regions: dict[str, Region] = {}
+    regions: dict[str, Stretch] = {}
     errors: dict[str, float] = {}
     made: dict[object, Any] = {}
     extents = extents_of(trials) if any(x.op_type == "QuantizeLinear" for x in graph.nodes) else {}
@@ -73,7 +73,7 @@ def _find_regions(
     return [regions[x] for x in sorted(regions, key=graph.position_of)]
 
 
-def _lie_in_main_graph(regions: Sequence[Region], model: ir.Model) -> bool:
+def _lie_in_main_graph(regions: Sequence[Stretch], model: ir.Model) -> bool:
     editor = Editor(model)
     try:
         for region in regions:
@@ -85,20 +85,20 @@ def _lie_in_main_graph(regions: Sequence[Region], model: ir.Model) -> bool:
     return True
 
 
-def _cure(region: Region) -> Option:
+def _cure(region: Stretch) -> Option:
     """The cheapest remedy that ends the break, and else the original's nodes."""
     enough = min(_MENDED, region.options[0].error / 3)
     cures = [x for x in region.options[1:] if x.error < enough]
     return min(cures, key=lambda x: (x.tier, x.size), default=region.options[-1])
 
 
-def _tier(option: Option, region: Region) -> int:
+def _tier(option: Option, region: Stretch) -> int:
     """A remedy that is free for 8-bit weights may double those of 4 bits."""
     return option.tier if option.size <= 1.25 * region.options[0].size + 2**12 else 2
 
 
-class _Search:
-    def __init__(self, model: ir.Model, regions: Sequence[Region], trials: Trials) -> None:
+class _AdjustmentSearch:
+    def __init__(self, model: ir.Model, regions: Sequence[Stretch], trials: Trials) -> None:
         self._model, self._regions, self._trials = model, regions, trials
         self._span = FULL_SPAN
         self._measured: dict[object, Trade] = {}

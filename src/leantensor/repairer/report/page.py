@@ -9,8 +9,8 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from leantensor.auditor.report import page as audit_page
-from leantensor.auditor.report.wording import number
-from leantensor.repairer.report import wording
+from leantensor.auditor.report.phrases import number
+from leantensor.repairer.report import phrases
 from leantensor.repairer.report.data import RepairData, Trade
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 700, 16, 250
@@ -33,7 +33,7 @@ def render_page(report: RepairData) -> str:
     style = resources.files(audit_page).joinpath("page.css").read_text(encoding="utf-8")
     page = environment.from_string(source).render(
         report=report,
-        wording=wording,
+        phrases=phrases,
         number=number,
         model_name=PurePath(report.model).name,
         plot=_plot(report.trade, report.max_error),
@@ -61,7 +61,7 @@ def _plot(trade: Sequence[Trade], bound: float | None) -> _Plot | None:
     ticks = [x * 10.0**power for power in range(foot, head) for x in steps] + [10.0**head]
     return _Plot(
         points=[(across(x.size), height(x.error), x) for x in trade],
-        sizes=[(across(x), wording.size(x, 1 + (large < 1.2 * small))) for x in sizes if x > 0],
+        sizes=[(across(x), phrases.size(x, 1 + (large < 1.2 * small))) for x in sizes if x > 0],
         errors=[(height(x), number(x)) for x in ticks],
         bound=height(bound) if bound else None,
     )

@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import asdict, replace
 
-from leantensor.files.writing import to_strict_json, write_text
+from leantensor.files.destinations import to_strict_json, write_text
 from leantensor.repairer.report.data import RepairData
 from leantensor.repairer.report.page import render_page
 

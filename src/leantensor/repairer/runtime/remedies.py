@@ -15,7 +15,7 @@ from onnx import FunctionProto, defs, helper
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, kind_of
 from leantensor.auditor.numerics.deviation import is_float
 from leantensor.auditor.subject import Step
-from leantensor.graph.encoding import onnx_type_of
+from leantensor.graph.element_types import onnx_type_of
 from leantensor.graph.functions import inline_functions
 from leantensor.program.values import Dim
 from leantensor.repairer.editor import (

@@ -44,7 +44,7 @@ class Edit(NamedTuple):
 
 
 @dataclass
-class _Fault:
+class _Case:
     culprit: Culprit
     options: Iterator[Edit]  # those that mend it on its own, the cheapest first
     why_not: Callable[[], str]
@@ -66,7 +66,7 @@ def work_round_faults(
     graph = as_graph(model)
     types = {**graph.value_types, **infer_types(graph)}
     known = Editor(model).nodes.keys()
-    faults: list[_Fault] = []
+    faults: list[_Case] = []
     mended, applied, advised = model, list[Edit](), set[object]()
     for _ in range(_MOST_ROUNDS):
         for done, (culprit, evidence) in enumerate(
@@ -82,7 +82,7 @@ def work_round_faults(
                 and known >= {x.name for x in evidence.piece.nodes}
             ):
                 piece = _Piece(culprit, _as_used(evidence, graph), types, backend, trials)
-                faults.append(fault := _Fault(culprit, piece.remedies(), piece.why_not))
+                faults.append(fault := _Case(culprit, piece.remedies(), piece.why_not))
                 if tuple(culprit.op_types) not in advised:
                     advised.add(tuple(culprit.op_types))
                     log.advice += piece.advice()
@@ -129,7 +129,7 @@ def _fits(edit: Edit, model: ir.Model) -> bool:
     return True
 
 
-def _blamed_again(culprit: Culprit, faults: Sequence[_Fault]) -> _Fault | None:
+def _blamed_again(culprit: Culprit, faults: Sequence[_Case]) -> _Case | None:
     """The fault whose remedy the runtime has undone. New nodes are named after the edited one."""
     names = culprit.nodes[:1] if culprit.kind == "precision" else culprit.nodes
     for fault in faults:

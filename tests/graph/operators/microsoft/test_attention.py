@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leantensor.graph.operators.microsoft import attending
+from leantensor.graph.operators.microsoft import dot_product
 from leantensor.program.error_models import Call
 from tests.graph.operators.microsoft.checking import (
     BYTES,
@@ -94,7 +94,7 @@ def test_attention(data, batch, count, heads, causal, scale, block):
     expected = [plain_attention(q, k, v, visible, scale, added), *present]
     attributes = {"num_heads": heads, "unidirectional": causal, "scale": scale}
     attributes |= {"qkv_hidden_sizes": sizes} if sizes[0] != sizes[2] else {}
-    with mock.patch.object(attending, "BLOCK_ELEMENTS", block):
+    with mock.patch.object(dot_product, "BLOCK_ELEMENTS", block):
         check("Attention", [x, weights, bias, mask, past, added], expected, **attributes)
 
 

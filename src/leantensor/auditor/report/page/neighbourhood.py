@@ -30,7 +30,7 @@ class Drawing(NamedTuple):
     box_height: int = _BOX_HEIGHT
 
 
-class Wiring:
+class Links:
     def __init__(self, nodes: Sequence[NodeResult]) -> None:
         self._nodes = nodes
         self.positions = {node.name: position for position, node in enumerate(nodes)}

@@ -11,10 +11,10 @@ from typing import Any
 
 from markupsafe import Markup
 
-from leantensor.auditor.report import advice, wording
+from leantensor.auditor.report import advice, phrases
 from leantensor.auditor.report.data import ReportData
 from leantensor.auditor.report.page.histogram import histogram_of
-from leantensor.auditor.report.page.neighbourhood import Wiring
+from leantensor.auditor.report.page.neighbourhood import Links
 
 _MOST_DRAWN_CULPRITS = 200
 # A sandboxed frame keeps the page's styles and script away from the notebook. The line above it
@@ -28,14 +28,14 @@ _NOTEBOOK = Markup(
 
 def render_page(report: ReportData) -> str:
     style, script = _read("page.css"), _read("plot.js") + _read("table.js")
-    wiring = Wiring(report.nodes)
+    wiring = Links(report.nodes)
     drawn = zip(report.culprits[:_MOST_DRAWN_CULPRITS], report._evidence, strict=False)
-    measured = {source for output in report.outputs for source in wording.distances(output)}
+    measured = {source for output in report.outputs for source in phrases.distances(output)}
     page: str = _template().render(
         report=report,
-        wording=wording,
-        headline=wording.headline(report),
-        sources=[x for x in wording.SOURCES if x in measured or x == wording.REFERENCE],
+        phrases=phrases,
+        headline=phrases.headline(report),
+        sources=[x for x in phrases.SOURCES if x in measured or x == phrases.REFERENCE],
         advice=advice,
         model_name=PurePath(report.model).name,
         statuses=Counter(node.status for node in report.nodes),
@@ -51,8 +51,8 @@ def render_page(report: ReportData) -> str:
 
 
 def render_notebook(report: ReportData) -> str:
-    headline, page = wording.headline(report), render_page(report)
-    return str(_NOTEBOOK.format(verdict=wording.status(report), headline=headline, page=page))
+    headline, page = phrases.headline(report), render_page(report)
+    return str(_NOTEBOOK.format(verdict=phrases.status(report), headline=headline, page=page))
 
 
 def _rows(report: ReportData) -> list[list[Any]]:
@@ -97,5 +97,5 @@ def _template() -> Any:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(number=wording.number, share=wording.share, tail=wording.tail)
+    environment.filters.update(number=phrases.number, share=phrases.share, tail=phrases.tail)
     return environment.from_string(_read("page.html"))

@@ -7,8 +7,8 @@ import numpy as np
 
 from leantensor.arrays.dtypes import Array, DType
 from leantensor.graph.operators.microsoft.activations import biased
-from leantensor.graph.operators.microsoft.attending import attend
 from leantensor.graph.operators.microsoft.domain import microsoft
+from leantensor.graph.operators.microsoft.dot_product import attend
 from leantensor.graph.operators.microsoft.integer_products import matmul_integer_to_float
 from leantensor.graph.operators.microsoft.layouts import join_heads, split_heads
 from leantensor.graph.operators.standard.matrices import matmul
@@ -19,7 +19,7 @@ from leantensor.program.operator import UnsupportedOperatorError
 _MASK_FILTER = -10_000.0
 
 
-class _Settings(NamedTuple):
+class _Attention(NamedTuple):
     scale: float
     unidirectional: int
     mask_filter_value: float
@@ -49,7 +49,7 @@ def _masked_attention(
     values: Array,
     mask: Array | None,
     bias: Array | None,
-    settings: _Settings,
+    settings: _Attention,
 ) -> Array:
     batch, _, count, _ = queries.shape
     length, terms = keys.shape[2], [bias]
@@ -104,7 +104,7 @@ def _self_attention(
     mask: Array | None,
     past: Array | None,
     bias: Array | None,
-    settings: _Settings,
+    settings: _Attention,
     output_count: int,
 ) -> tuple[Array, ...]:
     queries, keys, values = (split_heads(x, heads) for x in projected)
@@ -141,7 +141,7 @@ def attention(
             f"but the weights have {weights.shape[1]} columns"
         )
     parts = np.split(projected, np.cumsum(qkv_hidden_sizes[:2]) if qkv_hidden_sizes else 3, -1)
-    settings = _Settings(scale, unidirectional, mask_filter_value)
+    settings = _Attention(scale, unidirectional, mask_filter_value)
     past, score_bias = widen(past, work), widen(score_bias, work)
     return _self_attention(parts, num_heads, mask, past, score_bias, settings, output_count)
 
@@ -173,7 +173,7 @@ def quantized_attention(
     projected = matmul_integer_to_float(
         x, weights, x_scale, weight_scale, x_zero, weight_zero, bias
     )
-    settings = _Settings(scale, unidirectional, mask_filter_value)
+    settings = _Attention(scale, unidirectional, mask_filter_value)
     parts = np.split(projected, 3, -1)
     return _self_attention(parts, num_heads, mask, past, None, settings, output_count)
 
@@ -226,5 +226,5 @@ def multi_head_attention(
             "unidirectional MultiHeadAttention across two sequences is not supported"
         )
     keys, values = _after(past_keys, keys), _after(past_values, values)
-    settings = _Settings(scale, unidirectional, mask_filter_value)
+    settings = _Attention(scale, unidirectional, mask_filter_value)
     return _masked_attention(queries, keys, values, mask, score_bias, settings), keys, values

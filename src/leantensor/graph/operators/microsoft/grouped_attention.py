@@ -6,8 +6,8 @@ from typing import Any, Literal
 import numpy as np
 
 from leantensor.arrays.dtypes import Array, DType
-from leantensor.graph.operators.microsoft.attending import attend
 from leantensor.graph.operators.microsoft.domain import microsoft
+from leantensor.graph.operators.microsoft.dot_product import attend
 from leantensor.graph.operators.microsoft.layouts import join_heads, split_heads
 from leantensor.graph.operators.microsoft.rotary import rotate
 from leantensor.program.dtypes import widen

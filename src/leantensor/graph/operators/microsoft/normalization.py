@@ -11,7 +11,7 @@ from leantensor.graph.operators.microsoft.domain import microsoft
 from leantensor.graph.operators.microsoft.layouts import with_channels_first
 from leantensor.graph.operators.standard import normalization
 from leantensor.graph.operators.standard.activations import swish
-from leantensor.graph.operators.standard.indexing import gather
+from leantensor.graph.operators.standard.indices import gather
 from leantensor.graph.operators.standard.quantization import dequantize_linear
 from leantensor.graph.structure import numpy_dtype
 from leantensor.program.dtypes import widen

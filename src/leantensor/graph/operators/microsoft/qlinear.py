@@ -9,7 +9,7 @@ import numpy as np
 from leantensor.arrays.dtypes import FLOAT64, Array, DType
 from leantensor.graph.operators.microsoft.domain import microsoft
 from leantensor.graph.operators.microsoft.layouts import with_channels_first
-from leantensor.graph.operators.standard import activations, pooling, quantization
+from leantensor.graph.operators.standard import activations, pools, quantization
 from leantensor.program.error_models import ARITHMETIC, MOVES, QUANTIZES
 from leantensor.program.manner import leaning, to_steps
 
@@ -172,7 +172,7 @@ def qlinear_average_pool(
     strides: Sequence[int] | None = None,
 ) -> Array:
     pool = functools.partial(
-        pooling.average_pool,
+        pools.average_pool,
         auto_pad=auto_pad,
         ceil_mode=ceil_mode,
         count_include_pad=count_include_pad,
@@ -246,7 +246,7 @@ def nhwc_max_pool(
     window: dict[str, Any] = {"dilations": dilations, "pads": pads, "strides": strides}
 
     def pool(x: Array) -> Any:
-        return pooling.max_pool(
+        return pools.max_pool(
             x,
             auto_pad=auto_pad,
             ceil_mode=ceil_mode,

@@ -8,7 +8,7 @@ import numpy as np
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType
 from leantensor.graph.operators.axes import spread
 from leantensor.graph.operators.registry import operator
-from leantensor.graph.operators.standard.casting import convert
+from leantensor.graph.operators.standard.casts import convert
 from leantensor.graph.operators.standard.convolution import conv
 from leantensor.graph.operators.standard.matrices import multiply_by_blocks
 from leantensor.graph.structure import numpy_dtype

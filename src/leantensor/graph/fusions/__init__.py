@@ -1,5 +1,5 @@
 """Replace groups of nodes by operators that run on the segment kernel."""
 
-from leantensor.graph.fusing.rewriting import fuse
+from leantensor.graph.fusions.rewrite import fuse
 
 __all__ = ["fuse"]

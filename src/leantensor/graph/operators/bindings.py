@@ -15,20 +15,20 @@ from leantensor.graph.operators.registry import Definition, find_definition, qua
 from leantensor.graph.operators.signatures import check_inputs, complete_attributes
 from leantensor.graph.operators.standard import (  # noqa: F401  registers their operators
     activations,
-    casting,
+    casts,
     containers,
     convolution,
     elementwise,
     generators,
-    grid_sampling,
-    indexing,
+    grid_sample,
+    indices,
     matrices,
     normalization,
-    pooling,
+    pools,
     quantization,
     recurrent,
     reductions,
-    resizing,
+    resize,
     shapes,
     spectra,
 )
@@ -37,7 +37,7 @@ from leantensor.program.operator import Operator, UnsupportedOperatorError
 _GRAPH_TYPES = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 
 
-class _Plan(NamedTuple):
+class _Implementation(NamedTuple):
     """What all nodes of one operator at one opset share."""
 
     schema: onnx.defs.OpSchema
@@ -95,7 +95,7 @@ def _runtime_definition(domain: str, op_type: str, opset: int) -> Definition | N
 
 
 @functools.cache
-def _plan(domain: str, op_type: str, opset: int) -> _Plan:
+def _plan(domain: str, op_type: str, opset: int) -> _Implementation:
     try:
         schema = onnx.defs.get_schema(op_type, opset, domain)
     except onnx.defs.SchemaError:
@@ -110,4 +110,4 @@ def _plan(domain: str, op_type: str, opset: int) -> _Plan:
         if definition and name in definition.keywords and attribute.default_value.type
     }
     required = frozenset(name for name, attribute in declared.items() if attribute.required)
-    return _Plan(schema, frozenset(declared), required, definition, defaults)
+    return _Implementation(schema, frozenset(declared), required, definition, defaults)

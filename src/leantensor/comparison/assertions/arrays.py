@@ -7,10 +7,10 @@ import numpy as np
 
 from leantensor.arrays.dtypes import kind_of
 from leantensor.arrays.views import is_tensor
-from leantensor.comparison.asserting.attributes import check_attributes, device_of, layout_of
-from leantensor.comparison.asserting.messages import array_failure, attribute_failure
-from leantensor.comparison.asserting.options import Failure, Options, UnsupportedError
-from leantensor.comparison.asserting.scalars import describe_numbers
+from leantensor.comparison.assertions.attributes import check_attributes, device_of, layout_of
+from leantensor.comparison.assertions.messages import array_failure, attribute_failure
+from leantensor.comparison.assertions.options import Failure, IncomparableError, Options
+from leantensor.comparison.assertions.scalars import describe_numbers
 from leantensor.comparison.chunked import is_dask
 from leantensor.comparison.entries import is_sparse
 from leantensor.comparison.operands import as_operand, summarise, value_dtype
@@ -44,7 +44,7 @@ def check_arrays(actual: Any, expected: Any, options: Options) -> Failure | None
     try:
         a, b = as_operand(actual, "actual"), as_operand(expected, "expected")
     except (TypeError, ValueError) as error:
-        raise UnsupportedError(TypeError, str(error)) from None
+        raise IncomparableError(TypeError, str(error)) from None
     if failure := check_attributes(a, b, layouts, devices, options):
         return failure
     if "meta" in devices:
@@ -58,7 +58,7 @@ def _shards(actual: Any, expected: Any) -> tuple[Any, Any] | None:
     sharded = sys.modules["torch.distributed.tensor"].DTensor
     if isinstance(actual, sharded) != isinstance(expected, sharded):
         text = "Only one side is a DTensor; pass its .full_tensor() or its .to_local()."
-        raise UnsupportedError(TypeError, text)
+        raise IncomparableError(TypeError, text)
     return (actual.to_local(), expected.to_local()) if isinstance(actual, sharded) else None
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from leantensor.auditor.report.wording import number
+from leantensor.auditor.report.phrases import number
 from leantensor.repairer.report.data import RepairData
 
 

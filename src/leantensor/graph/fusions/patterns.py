@@ -7,9 +7,9 @@ from typing import TypeAlias
 import numpy as np
 
 from leantensor.arrays.dtypes import Array
-from leantensor.graph.fusing.expressions import (
+from leantensor.graph.fusions.expressions import (
+    Applied,
     Argument,
-    Call,
     Constant,
     Expression,
     attributes_of,
@@ -105,7 +105,7 @@ def call(op_type: str, *inputs: Pattern, **attributes: int) -> Pattern:
     """An operator's result. Attributes that are not given must have their defaults."""
 
     def pattern(x: Expression, match: Match) -> Match | None:
-        if not isinstance(x, Call) or x.node.op_type != op_type:
+        if not isinstance(x, Applied) or x.node.op_type != op_type:
             return None
         given, operands = attributes_of(x.node, x.graph), list(x.operands)
         if "axes" in given:  # Later opsets made it the last input.
@@ -120,7 +120,7 @@ def branch(condition: Pattern, then: Pattern, otherwise: Pattern) -> Pattern:
     """The result of an If."""
 
     def pattern(x: Expression, match: Match) -> Match | None:
-        if not isinstance(x, Call) or x.node.op_type != "If":
+        if not isinstance(x, Applied) or x.node.op_type != "If":
             return None
         return match_all((condition, then, otherwise), x.operands, match)
 

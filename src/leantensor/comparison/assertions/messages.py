@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from leantensor.comparison.asserting.options import Failure, Options
+from leantensor.comparison.assertions.options import Failure, Options
 from leantensor.comparison.summary import Summary
 
 Path = tuple[Any, ...]

@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from leantensor.arrays.dtypes import Array
-from leantensor.graph.fusing.bags import MODES, is_integers, is_table, reduce_bags
-from leantensor.graph.fusing.expressions import attributes_of
-from leantensor.graph.fusing.fused import Fusion, Values
-from leantensor.graph.fusing.wiring import Wiring
+from leantensor.graph.fusions.absorption import Wiring
+from leantensor.graph.fusions.bags import MODES, is_integers, is_table, reduce_bags
+from leantensor.graph.fusions.expressions import attributes_of
+from leantensor.graph.fusions.fused import Fusion, Values
 from leantensor.program.nodes import Node
 
 

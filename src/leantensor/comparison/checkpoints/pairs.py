@@ -16,7 +16,7 @@ from leantensor.comparison.checkpoints.names import (
 )
 from leantensor.comparison.checkpoints.report import Description, DiffReport, Finding, Status
 from leantensor.comparison.checkpoints.values import (
-    Side,
+    Blocks,
     family_of,
     summarise_by_default,
     summarise_stored,
@@ -48,7 +48,7 @@ def diff_checkpoints(
         a, b = without_lone_files(a, b), without_lone_files(b, a)
         in_a, in_b = select_entries(a, b, selection)
         total = sum(_shared_size(entry, in_b.get(name)) for name, entry in in_a.items())
-        judge = _Judge((Side(path_a), Side(path_b)), given, progress, total)
+        judge = _Judge((Blocks(path_a), Blocks(path_b)), given, progress, total)
         of_a, of_b = _describe_all(in_a), _describe_all(in_b)
         findings = [
             judge.compare(name, entry, in_b[name], of_a[name], of_b[name])
@@ -64,7 +64,7 @@ def diff_checkpoints(
 class _Judge:
     def __init__(
         self,
-        sides: tuple[Side, Side],
+        sides: tuple[Blocks, Blocks],
         given: Rule | None,
         progress: Progress,
         total: int,

@@ -86,7 +86,7 @@ class Outer(Expression):
 
 
 @dataclass(frozen=True, eq=False)
-class Call(Expression):
+class Applied(Expression):
     """An operator's result. The operands of an If are its condition and its branches' results."""
 
     node: Node
@@ -205,7 +205,7 @@ def _results(node: Node, graph: Graph, lookup: Lookup) -> list[Expression] | Non
             return [operands[0]]
         if node.op_type == "CastLike" and dtype.isbuiltin == 1 and dtype.kind in "biuf":
             node, operands = _as_cast(node, dtype), operands[:1]
-    return [_folded(Call(dtype, node, graph, operands, _cost(node, operands)))]
+    return [_folded(Applied(dtype, node, graph, operands, _cost(node, operands)))]
 
 
 def _branches(
@@ -220,7 +220,7 @@ def _branches(
         found = results("then_branch" if condition.array.item() else "else_branch")
     else:
         found = [
-            Call(a.dtype if a.dtype is b.dtype else None, node, graph, (condition, a, b), None)
+            Applied(a.dtype if a.dtype is b.dtype else None, node, graph, (condition, a, b), None)
             for a, b in zip(results("then_branch"), results("else_branch"), strict=False)
         ]
     return found if len(found) == len(node.outputs) else None
@@ -248,7 +248,7 @@ def _as_cast(node: Node, dtype: DType) -> Node:
 def _cost(node: Node, operands: tuple[Expression, ...]) -> int | None:
     if node.op_type not in _HOISTABLE or not all(x.is_invariant for x in operands):
         return None
-    cost = 1 + sum(x.cost or 0 for x in operands if isinstance(x, Call))
+    cost = 1 + sum(x.cost or 0 for x in operands if isinstance(x, Applied))
     return cost if cost <= _MOST_HOISTED_NODES else None
 
 
@@ -256,7 +256,7 @@ def _is_small(expression: Expression) -> bool:
     return isinstance(expression, Constant) and expression.array.size <= _MOST_FOLDED_ELEMENTS
 
 
-def _folded(call: Call) -> Expression:
+def _folded(call: Applied) -> Expression:
     is_small = all(map(_is_small, call.operands)) and all(
         math.prod(x.t.dims) <= _MOST_FOLDED_ELEMENTS for x in call.node.payload.attribute
     )

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 
-from leantensor.graph.fusing.expressions import Lookup, is_same, trace_graph
+from leantensor.graph.fusions.expressions import Lookup, is_same, trace_graph
 from leantensor.graph.structure import Graph
 from leantensor.program.nodes import Node
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from leantensor.arrays.views import is_tensor
-from leantensor.comparison.asserting.arrays import check_arrays
-from leantensor.comparison.asserting.messages import Path, keys_failure, located
-from leantensor.comparison.asserting.options import Failure, Options, UnsupportedError
-from leantensor.comparison.asserting.scalars import check_numbers
+from leantensor.comparison.assertions.arrays import check_arrays
+from leantensor.comparison.assertions.messages import Path, keys_failure, located
+from leantensor.comparison.assertions.options import Failure, IncomparableError, Options
+from leantensor.comparison.assertions.scalars import check_numbers
 from leantensor.sparse.base import SparseArray
 from leantensor.sparse.interop import is_scipy_sparse
 
@@ -101,7 +101,7 @@ def _check_leaf(
     try:
         if _may_meet(actual, expected, options):
             return check_arrays(actual, expected, options)
-    except UnsupportedError as error:
+    except IncomparableError as error:
         raise error.kind(located(str(error), path)) from None
     if in_record and not (_is_array(actual) or _is_array(expected)):
         return None if actual == expected else Failure(f"{actual!r} != {expected!r}")

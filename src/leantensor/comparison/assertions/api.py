@@ -4,9 +4,9 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from leantensor.comparison.asserting.messages import report
-from leantensor.comparison.asserting.options import Options
-from leantensor.comparison.asserting.walking import find_failures
+from leantensor.comparison.assertions.containers import find_failures
+from leantensor.comparison.assertions.messages import report
+from leantensor.comparison.assertions.options import Options
 from leantensor.comparison.tolerances import check_tolerances
 
 

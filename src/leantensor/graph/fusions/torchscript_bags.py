@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from leantensor.arrays.dtypes import Array
-from leantensor.graph.fusing.bags import MODES, is_integers, is_table, is_true, reduce_bags
-from leantensor.graph.fusing.expressions import Outer, trace, trace_body
-from leantensor.graph.fusing.fused import Fusion, Values
-from leantensor.graph.fusing.patterns import (
+from leantensor.graph.fusions.absorption import Wiring
+from leantensor.graph.fusions.bags import MODES, is_integers, is_table, is_true, reduce_bags
+from leantensor.graph.fusions.expressions import Outer, trace, trace_body
+from leantensor.graph.fusions.fused import Fusion, Values
+from leantensor.graph.fusions.patterns import (
     Match,
     Pattern,
     argument,
@@ -19,7 +20,6 @@ from leantensor.graph.fusing.patterns import (
     match_any,
     role,
 )
-from leantensor.graph.fusing.wiring import Wiring
 from leantensor.kernels.segment_modes import MAX, MEAN
 from leantensor.program.nodes import Node
 from leantensor.program.values import Value

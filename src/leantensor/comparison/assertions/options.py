@@ -37,7 +37,7 @@ class Failure(NamedTuple):
     rank: tuple[int, float] = (2, math.inf)
 
 
-class UnsupportedError(Exception):
+class IncomparableError(Exception):
     """A pair that cannot be compared at all; `assert_close` raises `kind` for it."""
 
     def __init__(self, kind: type[Exception], text: str) -> None:

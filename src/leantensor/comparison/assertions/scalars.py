@@ -6,8 +6,8 @@ from fractions import Fraction
 from typing import Any
 
 from leantensor.arrays.dtypes import FLOAT64
-from leantensor.comparison.asserting.messages import Tolerances, scalar_failure
-from leantensor.comparison.asserting.options import Failure, Options
+from leantensor.comparison.assertions.messages import Tolerances, scalar_failure
+from leantensor.comparison.assertions.options import Failure, Options
 from leantensor.comparison.summary import Summary
 from leantensor.comparison.tolerances import default_tolerances
 

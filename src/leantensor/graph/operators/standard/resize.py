@@ -22,7 +22,7 @@ _TIE_WIDTH = 4 * 2.0**-24
 
 
 @dataclasses.dataclass(frozen=True)
-class _Axis:
+class _ResizedAxis:
     index: int
     length: int
     resized: int
@@ -201,7 +201,7 @@ def _plan(
     sizes: Array | None,
     axes: Sequence[int] | None,
     policy: str,
-) -> list[_Axis]:
+) -> list[_ResizedAxis]:
     indices = positive_axes(axes or None, x.ndim)
     lengths = [x.shape[index] for index in indices]
     regions = [(0.0, 1.0)] * len(indices)
@@ -228,7 +228,7 @@ def _plan(
     else:
         raise ValueError(f"either scales or sizes must have {len(indices)} values")
     return [
-        _Axis(index, length, new, factor, *region)
+        _ResizedAxis(index, length, new, factor, *region)
         for index, length, new, factor, region in zip(
             indices, lengths, resized, factors, regions, strict=True
         )
@@ -236,7 +236,7 @@ def _plan(
 
 
 def _filter(
-    axis: _Axis,
+    axis: _ResizedAxis,
     coordinates: Array,
     mode: str,
     cubic_a: float,

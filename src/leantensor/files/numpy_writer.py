@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from leantensor.files.writing import replacing
+from leantensor.files.destinations import replacing
 
 
 def write_npz(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:

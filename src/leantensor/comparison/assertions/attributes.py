@@ -7,8 +7,8 @@ import numpy as np
 
 from leantensor.arrays.dtypes import native
 from leantensor.arrays.views import is_tensor
-from leantensor.comparison.asserting.messages import attribute_failure
-from leantensor.comparison.asserting.options import Failure, Options, UnsupportedError
+from leantensor.comparison.assertions.messages import attribute_failure
+from leantensor.comparison.assertions.options import Failure, IncomparableError, Options
 from leantensor.sparse.interop import is_scipy_sparse
 
 _LAYOUTS = ("strided", "jagged", "coo", "csr", "csc", "bsr", "bsc")
@@ -22,7 +22,7 @@ def layout_of(array: Any) -> str:
         return "strided"
     layout = str(array.layout).removeprefix("torch.").removeprefix("sparse_")
     if layout not in _LAYOUTS:
-        raise UnsupportedError(ValueError, f"Unsupported tensor layout {array.layout}")
+        raise IncomparableError(ValueError, f"Unsupported tensor layout {array.layout}")
     return layout
 
 

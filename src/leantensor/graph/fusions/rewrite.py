@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from leantensor.graph.fusing.dynamo_bags import find_dynamo_bags
-from leantensor.graph.fusing.fused import FusedOperator
-from leantensor.graph.fusing.gather_reduce import find_gather_reduce
-from leantensor.graph.fusing.torchscript_bags import find_torchscript_bags
-from leantensor.graph.fusing.wiring import Wiring
+from leantensor.graph.fusions.absorption import Wiring
+from leantensor.graph.fusions.dynamo_bags import find_dynamo_bags
+from leantensor.graph.fusions.fused import FusedOperator
+from leantensor.graph.fusions.gather_reduce import find_gather_reduce
+from leantensor.graph.fusions.torchscript_bags import find_torchscript_bags
 from leantensor.graph.structure import Graph
 from leantensor.program.nodes import Node
 from leantensor.program.operator import Operator

@@ -14,8 +14,8 @@ import numpy as np
 
 from leantensor.arrays.blocks import blocks
 from leantensor.arrays.dtypes import Array
+from leantensor.files.destinations import replacing
 from leantensor.files.safetensors_format import DTYPES, LARGEST_HEADER, LENGTH_BYTES
-from leantensor.files.writing import replacing
 
 DTYPE_CODES = {name: code for code, name in DTYPES.items()}
 _CHUNK_BYTES = 1 << 20
