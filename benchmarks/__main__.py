@@ -13,6 +13,7 @@ from benchmarks.publishing import HEADER, format_row, publish
 
 SUITES = (
     "audit",
+    "ports",
     "repair",
     "comparison",
     "diff",

@@ -6,10 +6,15 @@ None shares its original's names or structure. The tests plant faults in them.
 import copy
 import itertools
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import nn
 from torch.nn import functional as F
+
+from benchmarks.harness import Row, alternate
+from benchmarks.models import _build_resnet18
+from leantensor.torch import audit_modules
 
 
 def _fused(*layers: nn.Linear) -> nn.Linear:
@@ -156,3 +161,47 @@ class Giving(nn.Module):
 
     def forward(self, ids: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
         return getattr(self.model(ids, attention_mask=mask, use_cache=False), self.field)
+
+
+def minilm() -> tuple[nn.Module, nn.Module, tuple[torch.Tensor, ...]]:
+    """The port, its original and their arguments, as the two below give too."""
+    bert = _pretrained("AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
+    mask = (torch.arange(19) < torch.tensor([[19], [12]])).long()
+    return Encoder(bert), Giving(bert, "last_hidden_state"), (_tokens(2, 19), mask)
+
+
+def smollm2(tokens: int = 64) -> tuple[nn.Module, nn.Module, tuple[torch.Tensor, ...]]:
+    llama = _pretrained("AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    return Decoder(llama), Giving(llama, "logits"), (_tokens(1, tokens),)
+
+
+def resnet18() -> tuple[nn.Module, nn.Module, tuple[torch.Tensor, ...]]:
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    model = _build_resnet18().eval()
+    model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+    image = torch.randn(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    return folded(model), model, (image,)
+
+
+def _pretrained(kind: str, name: str) -> nn.Module:
+    import transformers
+
+    return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+
+
+def _tokens(*shape: int) -> torch.Tensor:
+    return torch.randint(1000, 20000, shape, generator=torch.Generator().manual_seed(0))
+
+
+def rows() -> Iterator[Row]:
+    port, original, args = smollm2()
+
+    def audit() -> None:
+        assert audit_modules(port, original, args).verdict == "clean"
+
+    with torch.no_grad():
+        times = alternate(audit, lambda: (port(*args), original(*args)), rounds=5)
+    work = "`audit_modules`, a port of SmolLM2-135M, 64 tokens"
+    yield Row(work, "one forward pass of each", *times, target=0.1)

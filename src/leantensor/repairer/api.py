@@ -20,7 +20,7 @@ from leantensor.feeds.sets import Inputs
 from leantensor.files.destinations import check_destinations
 from leantensor.files.input_paths import files_of_inputs
 from leantensor.files.onnx_models import files_of_model
-from leantensor.formats.onnx.api import OnnxAudit, label_of
+from leantensor.formats.onnx.api import label_of
 from leantensor.formats.onnx.inputs import input_sets
 from leantensor.formats.onnx.runtimes import NO_RUNTIME
 from leantensor.graph.inferred_types import computed_types
@@ -30,6 +30,7 @@ from leantensor.program.errors import one_line
 from leantensor.repairer import storage
 from leantensor.repairer.half.search import in_float32, mend_half, to_half
 from leantensor.repairer.measures import measure
+from leantensor.repairer.proof import Proof
 from leantensor.repairer.quantised.search import mend_regions
 from leantensor.repairer.report.data import Log, Measures
 from leantensor.repairer.report.repair_report import RepairReport
@@ -134,6 +135,7 @@ def run_repair(job: Job, progress: Progress) -> RepairReport:
         is_strict = bool(job.to or halves)
         mending = _Mending(job, backend, trials, staged, log, is_half=is_strict)
         model, report = mending.run(model)
+        report = mending.audit_on_all() if held_out and not report.partial else report
         progress("measuring the cost", 0, 1)
         problem = _checker_problem(staged)
         size = sum(x.stat().st_size for x in staged.parent.iterdir())
@@ -214,15 +216,25 @@ class _Mending:
         return wide if is_near else mend_regions(wide, None, self._trials, self._log)
 
     def _audit(self, model: ir.Model) -> AuditReport:
-        """Of the very file that is handed over."""
-        job, trials = self._job, self._trials
-        trials.progress("writing the model", 0, 1)
+        """On the sets of inputs that the search may see."""
+        job, count = self._job, len(self._trials.sets)
+        self._trials.progress("writing the model", 0, 1)
         storage.save(model, self._staged)
-        left = job.time_limit and max(job.time_limit - trials.clock.elapsed, job.time_limit / 5)
         original = job.model if job.to else job.original
+        inputs = self._trials.sets[0] if job.inputs is None else job.inputs
+        self._proof = Proof(self._staged, inputs, self._backend, original, count=count)
+        return self._run_proof()
+
+    def audit_on_all(self) -> AuditReport:
+        """Of the model that was audited last."""
+        self._proof.count = None
+        return self._run_proof()
+
+    def _run_proof(self) -> AuditReport:
+        limit, trials = self._job.time_limit, self._trials
         return run_audit(
-            OnnxAudit(self._staged, list(trials.sets), self._backend, original),
-            Gate(self.bound, False, left),
+            self._proof,
+            Gate(self.bound, False, limit and max(limit - trials.clock.elapsed, limit / 5)),
             progress=lambda activity, *counts: trials.progress(f"audit: {activity}", *counts),
         )
 

@@ -1,10 +1,8 @@
 import pytest
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
 
-from benchmarks.models import _build_resnet18
+from benchmarks import ports
 from leantensor.torch import audit_compile, audit_export
 from tests.torch_audit.modules import blamed, exported
 
@@ -27,9 +25,7 @@ def tokens(*shape):
 
 
 def resnet18():
-    model = _build_resnet18().eval()
-    model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
-    return model, (torch.randn(1, 3, 64, 64, generator=torch.Generator().manual_seed(0)),)
+    return ports.resnet18()[1:]
 
 
 def minilm():

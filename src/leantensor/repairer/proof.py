@@ -1,0 +1,32 @@
+"""Audit the very file that is handed over."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from leantensor.auditor.driver import Heading
+from leantensor.auditor.findings import Fault, Finding, Progress
+from leantensor.formats.onnx.api import OnnxAudit
+
+
+@dataclass
+class Proof(OnnxAudit):
+    """It may be run again on more sets of inputs, and then repeats none that showed no fault."""
+
+    count: int | None = None  # of the sets of inputs; by default all
+    _passed: dict[int, list[Finding]] = field(default_factory=dict)
+
+    def open(self, stack: ExitStack) -> Heading:
+        heading = super().open(stack)
+        heading.input_sets = heading.input_sets[: self.count]
+        return heading
+
+    def check(self, at: int, progress: Progress) -> Iterator[Finding]:
+        found: list[Finding] | None = []
+        for finding in self._passed.get(at) or super().check(at, progress):
+            yield finding
+            if found is None or isinstance(finding, Fault):
+                found = None
+            else:
+                found.append(finding)
+        self._passed[at] = found or []
