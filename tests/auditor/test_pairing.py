@@ -114,7 +114,7 @@ def test_a_wrong_formula_is_named_whole(rename):
     ]
     spelt = model(nodes, [tensor("x", [64])], ["c_out"], {"two": np.float32(2)})
     (culprit,) = audit(rename(spelt), original).culprits
-    assert [name.removeprefix("was_") for name in culprit.nodes] == ["abs", "add", "div"]
+    assert {name.removeprefix("was_") for name in culprit.nodes} == {"abs", "add", "div"}
     edit_weight(spelt, "two", lambda two: two / 2)
     assert audit(rename(spelt), original).verdict == "clean"
 

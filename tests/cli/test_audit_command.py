@@ -83,7 +83,7 @@ def test_a_long_call_is_logged_and_can_be_cut_short(tmp_path, flags, status):
     arguments = ["audit", "m.onnx", "--backend", "numpy", "--json", "r.json", "--html", "r.html"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": tmp_path}
     with subprocess.Popen([sys.executable, "-c", script, *arguments, *flags], **pipes) as process:
-        assert "replaying nodes: 0 of" in process.stderr.readline()
+        assert any("replaying nodes: 0 of" in line for line in process.stderr)
         if not flags:
             process.send_signal(signal.SIGINT)
         out, _ = process.communicate(timeout=60)

@@ -142,7 +142,6 @@ class _Course:
 
     def check_all(self, progress: Progress) -> Iterator[Finding]:
         for at, label in enumerate(self._heading.input_sets):
-            progress("starting", at, len(self._saved))
             for finding in self._audit.check(at, progress):
                 end_if_abandoned()  # or a worker that was cancelled could pass for one that crashed
                 if isinstance(finding, Begun):

@@ -48,9 +48,9 @@ FAULTS = [
     ("smollm2", "blocks.7.mix.qkv", interleave_keys, "weight_permuted"),
     ("smollm2", "blocks.20.second", nn.RMSNorm.reset_parameters, "weight_initial"),
     ("smollm2", "blocks.0.first", setting("eps", 1e-6), "code"),
-    ("smollm2", "blocks.12.up", reweighting(lambda x: x.roll(len(x) // 2, 0)), "weight_permuted"),
+    ("smollm2", "blocks.12.up", reweighting(lambda x: x.roll(len(x) // 2, 0)), "weight_misplaced"),
     ("smollm2", "angles", setting("base", 10_000), "code"),
-    ("resnet18", "layer2.0.conv2", reweighting(lambda x: x.transpose(2, 3)), "weight"),
+    ("resnet18", "layer2.0.conv2", reweighting(lambda x: x.transpose(2, 3)), "weight_transposed"),
     ("resnet18", "layer3.1.conv1", setting("padding_mode", "replicate"), "code"),
     ("resnet18", "layer4.0.downsample.0", lambda x: x.bias.data.zero_(), "code"),
 ]

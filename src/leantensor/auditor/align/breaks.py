@@ -1,7 +1,7 @@
 """Say which nodes of a region that differs are to blame, and for what."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from leantensor.auditor.align.cursor import Cursor
@@ -81,7 +81,16 @@ class Break:
                 "cannot_run", f"it cannot run on these inputs: {step.doubt}", step.node
             )
         is_open = found.cause in ("code", "beyond_types") and not self.pair.deviation.mismatch
-        return (blame_weights(self.cursor, self.pair) if is_open else None) or found
+        return (blame_weights(self.cursor, self._with_its_makers()) if is_open else None) or found
+
+    def _with_its_makers(self) -> Pair:
+        """A wrong weight can give another of the original's tensors, as ones in a norm do."""
+        pair, original = self.pair, self.cursor.original
+        first = next(x for x in (*self.cursor.pairs, pair) if x.name == pair.name)
+        if not pair.replaces or first is pair:
+            return pair
+        starts = set(map(original.base, first.region.entries.values()))
+        return replace(pair, region=first.region, skipped=original.behind(pair.theirs, starts))
 
     @cached_property
     def nodes(self) -> list[Node]:

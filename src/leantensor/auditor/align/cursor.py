@@ -71,6 +71,7 @@ class Cursor:
         self.strained: dict[str, Pair | None] = {}
         self._open: dict[str, tuple[Trait, int]] = {}  # with the misses that led up to each
         self._guessed: set[str] = set()  # paired by a value that is near, and by nothing else
+        self._swapped: set[str] = set()
         self._types: dict[str, Value] = {}  # an empty array for each that has a partner
         self._kept: dict[str, Value] = {}
         self._local: dict[str, Value] = {}
@@ -106,6 +107,7 @@ class Cursor:
     def apply(self, swap: Swap, *, judged: bool = True) -> None:
         """A swap that is not `judged` is only a trial."""
         self._is_trial = not judged
+        self._swapped.add(swap.name)
         pair = self._pair(swap.name, swap.theirs, self.region(swap.name))
         pair.replaces = self.meanings.get(swap.name)
         pair.reader = self.subject.nodes[swap.position] if swap.is_local else None
@@ -121,11 +123,11 @@ class Cursor:
             for x in node.reads
             if x in known
         ]
-        entries, traits = (
-            dict(reads),
-            self._open[name][0] if nodes and name in self._open else Trait.NONE,
-        )
-        traits |= Trait.SPLIT if len(set(reads)) > len(entries) else Trait.NONE
+        entries = dict(reads)
+        traits = self._open[name][0] if nodes and name in self._open else Trait.NONE
+        swapped = (x for node in nodes for x in node.writes if x in self._swapped)
+        if len(set(reads)) > len(entries) or any(x in entries for x in swapped):
+            traits |= Trait.SPLIT
         for earlier in reopened:
             traits |= self._open[earlier][0]
         varying = [x for x in nodes if x.op_type and self.constants.isdisjoint(x.writes)]

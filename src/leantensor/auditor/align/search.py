@@ -153,7 +153,7 @@ class SwapSearch:
         if value is None:
             return names[: 2 * _ALIKE * share]
         first = [cursor.near_misses.get(name), *cursor.names.guesses[name]]
-        first += [cursor.outputs.get(name)] * (pool is None)
+        first += [cursor.outputs.get(name), *self._siblings(name)] * (pool is None)
         alike = [x for x in names if shapes[x] == value.shape]
         found = self._distinct(value, [*filter(None, first), *alike], _ALIKE * share)
         if pool is None:  # It may do something where the original does nothing, or lack a branch.
@@ -179,6 +179,12 @@ class SwapSearch:
         moved = (x for y in working for x in self._original.layouts(y, value.shape))
         found += self._distinct(value, others, _UNLIKE * share)
         return found + self._distinct(value, moved, _ALIKE * share * (name not in cursor.meanings))
+
+    def _siblings(self, name: str) -> list[str]:
+        """The partners of its like from the same tensors. The two may have changed places."""
+        shapes, pairs = self._original.shapes, [x for x in self._ahead.pairs if x.region.varying]
+        kinds = {x.name: (x.region.entries, shapes.get(x.theirs)) for x in pairs}
+        return [x.theirs for x in pairs if x.name != name and kinds[x.name] == kinds.get(name)]
 
     def _distinct(self, value: Value, names: Iterable[str], most: int) -> list[str]:
         kept: dict[str, Value] = {}

@@ -44,7 +44,8 @@ def blame_weights(cursor: Cursor, pair: Pair) -> Diagnosis | None:
         piece = cursor.piece(region, pair.name, weights)
         got = outputs_of(piece).get(pair.name)
         trial = replace(pair, got=got, expected=original.value(pair.theirs))
-        return trial.fits(lambda: piece, original, QUICK)
+        is_nearer = trial.deviation.error < min(pair.deviation.error, 1) / 2
+        return is_nearer and trial.fits(lambda: piece, original, QUICK)
 
     if not (ours and theirs):
         return None
@@ -53,15 +54,11 @@ def blame_weights(cursor: Cursor, pair: Pair) -> Diagnosis | None:
     wrong = minimise(list(right), lambda some: mends({x: right[x] for x in some}))
     found = {x: _explain(ours[x], right[x], theirs, original.subject) for x in wrong}
     for name, weight in ours.items() if not right else ():  # as where a scale is folded into it
-        for other in [x for x in theirs.values() if x.shape == weight.shape and x.ndim > 1][:1]:
-            is_used = any(
-                _is_same(weight, x) or _is_related(weight, x)
-                for x in theirs.values()
-                if x.shape == weight.shape
-            )
-            cause, text = _explain(weight, other, theirs, original.subject)
-            if not is_used and cause in ("weight_misplaced", "weight_initial"):
-                found[name] = cause, text
+        alike = [x for x in theirs.values() if x.shape == weight.shape and x.ndim > 1]
+        if alike and not any(_is_same(weight, _scaled_like(x, weight)) for x in alike):
+            cause, text = _explain(weight, _scaled_like(alike[0], weight), theirs, original.subject)
+            is_used = cause == "weight_initial" and any(_is_related(weight, x) for x in alike)
+            found |= {} if is_used or cause == "weight" else {name: (cause, text)}
     if not found:
         return None
     texts = [f"its weight {name!r} is not the original's{x[1]}" for name, x in found.items()]
@@ -187,19 +184,26 @@ def _explain(ours: Array, right: Array, theirs: Weights, original: Subject) -> t
     is_layer = any(x.ndim == ours.ndim and x.size <= ours[part].size for x in theirs.values())
     if is_layer and ours[part].size >= _ENOUGH_ELEMENTS and differs[part].mean() > 0.5:
         ours, right = ours[part], right[part]
-    if ours.ndim > 1 and ours.size == right.size:
-        for turned in (right.swapaxes(0, 1), right.swapaxes(-1, -2)):
-            if _is_same(ours, turned.reshape(ours.shape)):
-                return "weight_transposed", ": it is transposed, or is used so"
+    axes = [(0, 1), (-1, -2)] * (ours.ndim > 1)
+    turned = [right.swapaxes(*x).reshape(ours.shape) for x in axes]
+    if any(_is_same(ours, x) for x in turned):
+        return "weight_transposed", ": it is transposed, or is used so"
     if _is_same(np.sort(ours, axis=None), np.sort(right, axis=None)):
         return "weight_permuted", ": it has the same values, permuted"
     for name in sorted(original.constants) if is_telling(ours) else ():
         other = original.given[name]
         if is_float(other) and any(_is_same(ours, x) for x in (other, other.T)):
             return "weight_misplaced", f": it is another layer's, {name!r}"
-    if ours.size >= _ENOUGH_ELEMENTS and not _is_related(ours, right):
+    if ours.size >= _ENOUGH_ELEMENTS and not any(_is_related(ours, x) for x in (right, *turned)):
         return "weight_initial", ": it is unrelated to it, as if left at its initial value"
     return "weight", ""
+
+
+def _scaled_like(theirs: Array, ours: Array) -> Array:
+    """With the same peak in each row, which reordering a row's values would not change."""
+    rows = (x.astype(FLOAT64).reshape(len(x), -1) for x in (ours, theirs))
+    a, b = (np.take_along_axis(x, np.abs(x).argmax(1)[:, None], 1) for x in rows)
+    return np.asarray(theirs * (a / np.where(b, b, 1)).reshape(-1, *[1] * (ours.ndim - 1)))
 
 
 def _allowance(weight: Array) -> Allowance:
