@@ -8,7 +8,7 @@ STUB = """
 import ctypes, os, signal, sys
 if any(x.endswith(":OnnxRuntime") for x in sys.orig_argv):
     from leantensor.backends.runtimes.onnx_runtime import OnnxRuntime as Backend
-    from leantensor.graph.loading import load_graph
+    from leantensor.graph.loader import load_graph
     def load(self, model, real=Backend.load):
         graph = load_graph(model.path)
         if {condition}:

@@ -55,6 +55,15 @@ class Checked(NamedTuple):
     inside: str | None = None  # the outermost control-flow node around it
 
 
+class Sampled(NamedTuple):
+    """In how many iterations of a body its nodes were checked."""
+
+    container: str  # the outermost
+    nodes: Sequence[str]
+    checked: int
+    taken: int
+
+
 class Figure(NamedTuple):
     """A measurement that blames nobody."""
 
@@ -107,6 +116,7 @@ Finding: TypeAlias = (
     | Listed
     | Ran
     | Checked
+    | Sampled
     | OutputResult
     | Figure
     | Remark

@@ -171,8 +171,8 @@ class Subject(abc.ABC):
     def alone(self, step: Step) -> "Subject":
         return self.piece([step.node], step.values, step.constants)
 
-    def bodies(self, step: Step, most: int) -> Iterator[tuple["Subject", Iterator[Step]]]:
-        """Each body of a control-flow node, with its steps in up to `most` + 1 iterations."""
+    def bodies(self, step: Step, most: int) -> Iterator[tuple[Sequence["Subject"], int]]:
+        """Each body of a control-flow node in up to `most` + 1 iterations, and how many it took."""
         return iter(())
 
     def levels(self) -> Iterator[tuple[str, "Subject"]]:

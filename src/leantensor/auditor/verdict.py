@@ -15,6 +15,7 @@ from leantensor.auditor.findings import (
     Matched,
     Remark,
     SafeLevels,
+    Sampled,
     Stopped,
 )
 from leantensor.auditor.gate import Gate
@@ -61,9 +62,10 @@ def decide(
         replace(x, original_nodes=_names(originals, x.name))
         for x in _merge_nodes(checked, graph, faults, figures)
     ]
+    nodes, samples = _with_samples(nodes, all_of(Sampled))
     outputs = _merge_outputs(described, all_of(Compared), figures)
     stops = [Remark(f"The audit is partial: {x.why}.", "incomplete") for x in all_of(Stopped)]
-    remarks = stops + all_of(Remark)
+    remarks = stops + all_of(Remark) + samples
     if stops and not faults and any(x.status == "differs" for x in outputs):
         remarks.append(Remark("", "unexplained"))
     allowed = {x.allows for x in remarks}
@@ -145,6 +147,29 @@ def _with_the_unchecked(
     unseen = (x for each in listed for x in each.outputs if x not in outputs)
     return [*checked, *map(Checked, left)], described + [
         OutputResult(name=x, **missed) for x in unseen
+    ]
+
+
+def _with_samples(
+    nodes: list[NodeResult], sampled: list[Sampled]
+) -> tuple[list[NodeResult], list[Remark]]:
+    """A node that is right in some iterations is not said to be right in all."""
+    widest = _worst(sampled, lambda x: (*x.nodes, x.taken), lambda x: x.checked)
+    partial = sorted((x for x in widest if x.checked < x.taken), key=lambda x: x.taken)
+    texts = {name: f"{x.checked} of {x.taken:,} iterations" for x in partial for name in x.nodes}
+    nodes = [
+        replace(x, reason=f"checked in {texts[x.name]}")
+        if x.status == "ok" and x.name in texts
+        else x
+        for x in nodes
+    ]
+    return nodes, [
+        Remark(
+            f"The nodes inside {x.container!r} were checked in {texts[x.nodes[0]]}. The other "
+            "iterations were seen only through its results."
+        )
+        for x in partial[-1:]
+        if x.nodes
     ]
 
 

@@ -135,7 +135,8 @@ class Break:
 
     def culprit(self, kind: str) -> Culprit:
         pair, (cause, text, _) = self.pair, self.diagnosis
-        outcome = pair.deviation.describe() if pair.got is not None and pair.deviation.score else ""
+        is_telling = pair.got is not None and pair.deviation.score and cause != "wiped_out"
+        outcome = pair.deviation.describe() if is_telling else ""
         types = list(dict.fromkeys(x.op_type for x in self.theirs))
         named = ", ".join(types[-_MOST_NAMED:]) + " and more" * (len(types) > _MOST_NAMED)
         if outcome and cause in ("code", "beyond_types"):

@@ -15,10 +15,19 @@ import numpy as np
 from leantensor.auditor.align.names import Names
 from leantensor.auditor.align.original import Original, is_telling
 from leantensor.auditor.align.pairs import Pair
-from leantensor.auditor.align.regions import Region, Trait, diagnose, is_mask, traits_of
+from leantensor.auditor.align.parts import parts_of_outputs, wiped_part
+from leantensor.auditor.align.regions import (
+    Region,
+    Trait,
+    clipped_shares,
+    diagnose,
+    is_mask,
+    traits_of,
+    without_levels,
+)
 from leantensor.auditor.checks.overflow import first_not_finite
 from leantensor.auditor.findings import Diagnosis
-from leantensor.auditor.numerics.deviation import cast_like, furthest, is_float
+from leantensor.auditor.numerics.deviation import are_alike, cast_like, furthest, is_float
 from leantensor.auditor.numerics.envelope import QUICK, THOROUGH
 from leantensor.auditor.numerics.headroom import Headroom
 from leantensor.auditor.subject import Step, Subject
@@ -29,6 +38,7 @@ from leantensor.program.nodes import Node
 from leantensor.program.values import Value, Values
 
 _NEAR, _NEAR_IF_NARROW = 1e-3, 0.3  # the error within which two tensors are worth comparing
+_NEAR_IN_A_TRIAL = 0.05
 _MOST_CANDIDATES = 3
 _MOST_MISSES = 3  # in a row; then a small fault lies behind, and noisy runs would only grow longer
 _FEW_NODES = 8
@@ -58,6 +68,7 @@ class Cursor:
         self.subject, self.original, self.outputs = subject, original, outputs
         self.names = Names(subject, original, inputs)
         self._dead = last_uses(subject.nodes, subject.outputs)
+        self._parts = frozenset(parts_of_outputs(subject))
         self._verdicts: dict[object, bool] = {}
         self.position = 0
         self.live: dict[str, Value] = dict(subject.given)  # without what nothing could compute
@@ -81,7 +92,11 @@ class Cursor:
     def fork(self) -> Self:
         twin = copy.copy(self)
         for name, value in vars(self).items():
-            if isinstance(value, dict | set | list) and name not in ("_dead", "_verdicts"):
+            if isinstance(value, dict | set | list) and name not in (
+                "_dead",
+                "_verdicts",
+                "_parts",
+            ):
                 setattr(twin, name, value.copy())
         twin._headroom = Headroom(self.subject)
         twin._headroom.held.update(self._headroom.held)
@@ -168,6 +183,8 @@ class Cursor:
         got, named, original = self.live[name], self.names.guesses[name], self.original
         is_narrow = Trait.NARROW in traits or original.has_halves
         limit = _NEAR_IF_NARROW if is_narrow else _NEAR * is_float(got)
+        if self._is_trial and Trait.QUANTISED not in traits:
+            limit = min(limit, _NEAR_IN_A_TRIAL)
         near = original.nearest(got, limit)
         may_rearrange = not (original.subject.has_names or step.is_idle or step.is_constant)
         if not (near or named or name in self.outputs or (may_rearrange and misses < _MOST_MISSES)):
@@ -215,18 +232,20 @@ class Cursor:
 
         One node computes it from the same tensors, and the same nodes read it.
         """
-        original, got = self.original, self.live[name]
+        original, got, node = self.original, self.live[name], step.node
         if len(region.working) > 1 and Trait.QUANTISED not in region.traits:
             return None
         for theirs in self.names.guesses[name]:
             if is_float(got) != (theirs in original.floats):
                 continue  # a quantiser may keep a name for the levels
             writer = original.program.writers.get(theirs)
-            has_inputs = writer is not None and writer.inputs == step.node.inputs
+            has_inputs = writer is not None and writer.inputs == node.inputs
             starts = {theirs}.union(*(x.reads for x in original.behind(theirs, self.claimed)))
             entries = {x for ours, x in region.entries.items() if ours not in self.constants}
             fits = original.shapes.get(theirs) == getattr(got, "shape", ()) and entries <= starts
-            is_read_alike = self.names.is_read_alike(name, theirs)
+            is_replaced = writer and (writer.name, writer.outputs) == (node.name, node.outputs)
+            is_replaced = is_replaced and has_inputs and writer and writer.op_type != node.op_type
+            is_read_alike = self.names.is_read_alike(name, theirs, any_type=bool(is_replaced))
             if (has_inputs and step.is_random) or ((has_inputs or fits) and is_read_alike):
                 return theirs
         return None
@@ -255,8 +274,20 @@ class Cursor:
             pair.diagnosis = Diagnosis("code")
             if region.nodes and Trait.RANDOM not in region.traits:
                 pair.diagnosis = diagnose(region, self.piece(region, name), pair.deviation)
-            pair.is_rounding = pair.diagnosis is None
+            if pair.diagnosis.cause == "beyond_types" and self._only_clips(pair, runs):
+                pair.is_rounding, pair.diagnosis = True, None
         return pair
+
+    def _only_clips(self, pair: Pair, runs: int) -> bool:
+        """Calibration clips a few outliers on purpose. That explains what it clips, and no more."""
+        piece, got = self.piece(pair.region, pair.name), pair.got
+        if Trait.QUANTISED not in pair.region.traits or not clipped_shares(piece):
+            return False
+        smooth = without_levels(piece, pair.name)
+        if not (is_float(smooth) and are_alike(smooth, got)):
+            return True
+        clipped = replace(pair, expected=pair.expected + (got - smooth).astype(pair.expected.dtype))
+        return clipped.fits(lambda: piece, self.original, runs)
 
     def _fits(self, pair: Pair, runs: int) -> bool:
         """Forks come to the same regions again and again."""
@@ -268,6 +299,8 @@ class Cursor:
 
     def _close(self, pair: Pair) -> None:
         name, like = pair.name, pair.got
+        if pair.is_rounding and name in self._parts and Trait.NARROW in pair.region.traits:
+            pair.diagnosis = wiped_part(like, pair.expected)
         value = pair.expected if like is None else cast_like(pair.expected, like)
         if pair.reader:
             self._local, self._local_meanings[pair.reader, name] = {name: value}, pair.theirs

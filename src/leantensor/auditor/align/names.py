@@ -24,13 +24,14 @@ class Names:
                     found += self.guesses[node.inputs[0]]
                 self.guesses[name] = tuple(filter(original.has, found))
 
-    def is_read_alike(self, ours: str, theirs: str) -> bool:
+    def is_read_alike(self, ours: str, theirs: str, any_type: bool = False) -> bool:
         """Whether the same nodes read both. If not, the copy may have moved work between nodes."""
         mine, others = list(self._working_readers(ours)), self._original.program.readers[theirs]
         others = [x for x in others if not _is_cast(self._original.subject, x)] or others
 
         def are_same(a: Node, b: Node) -> bool:
-            return a.op_type == b.op_type and (a.name == b.name or a.outputs == b.outputs)
+            is_alike = any_type or a.op_type == b.op_type
+            return is_alike and (a.name == b.name or a.outputs == b.outputs)
 
         return bool(mine) and all(any(are_same(a, b) for b in others) for a in mine)
 

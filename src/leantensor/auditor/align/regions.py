@@ -13,10 +13,11 @@ from leantensor.auditor.findings import Diagnosis
 from leantensor.auditor.numerics.deviation import Deviation, is_half
 from leantensor.auditor.numerics.noise import is_quantised, rerun
 from leantensor.auditor.subject import Step, Subject
-from leantensor.auditor.walk import Walk
+from leantensor.auditor.walk import Walk, outputs_of
 from leantensor.program.error_models import Arithmetic
 from leantensor.program.manner import Manner
 from leantensor.program.nodes import Node
+from leantensor.program.values import Value
 
 # Converters clamp constants to 1e4 or to 65504, and a model may then scale a mask down.
 _LEAST_CLAMPED, _LEAST_LEFT, _MASK = 1e4, 1e3, -1e9
@@ -67,25 +68,23 @@ class Region:
         return main + [x for x in nodes if x not in main]
 
 
-def diagnose(region: Region, piece: Subject, deviation: Deviation) -> Diagnosis | None:
-    """Of a region that rounding does not explain. None if it only clips a few outliers."""
+def diagnose(region: Region, piece: Subject, deviation: Deviation) -> Diagnosis:
+    """Of a region that rounding does not explain."""
     if deviation.mismatch:
         return Diagnosis("code")
     if deviation.error == np.inf and (stray := first_not_finite(Walk(piece))):
         return stray
-    shares = _clipped_shares(piece) if Trait.QUANTISED in region.traits else []
+    shares = clipped_shares(piece) if Trait.QUANTISED in region.traits else []
     for step, share in shares if deviation.error > _LEAST_SATURATION_ERROR else ():
         if share > _MOST_CLIPPED_SHARE and share * step.outputs[0].size > _FEW:
             text = f"its scale saturates: {share:.0%} of the values are clipped"
             return Diagnosis("saturation", text, step.node)
-    if shares:
-        return None
     if Trait.NARROW in region.traits:
         return Diagnosis("beyond_types", "is further off than its types explain")
     return Diagnosis("code")
 
 
-def _clipped_shares(piece: Subject) -> list[tuple[Step, float]]:
+def clipped_shares(piece: Subject) -> list[tuple[Step, float]]:
     found = []
     for step in Walk(piece):
         shares: list[float] = []
@@ -93,6 +92,23 @@ def _clipped_shares(piece: Subject) -> list[tuple[Step, float]]:
             rerun(step, manner=Manner(clipped=shares))
         found += [(step, max(shares))] if any(shares) else []
     return found
+
+
+def without_levels(piece: Subject, name: str) -> Value:
+    """What it gives when no activation is rounded or clipped. None if it cannot do without."""
+
+    def unrounded(step: Step) -> None:
+        is_coarse = step.model.levels or step.model.arithmetic is Arithmetic.QUANTIZES
+        if step.is_constant or not is_coarse:
+            return piece.compute(step)
+        results = rerun(step, manner=Manner(unrounded=True))
+        if results and not (step.model.converts and is_quantised(results[0])):  # as float8 is
+            step.results = results
+        else:
+            step.doubt = "it cannot do without rounding"
+        return None
+
+    return outputs_of(piece, unrounded).get(name)
 
 
 def out_of_range(got: Array, expected: Array) -> Array:

@@ -228,7 +228,7 @@ class SwapSearch:
                 continue
             has_failed = node in cursor.failures and node not in self._ahead.failures
             # After another break, it is that one's partner which makes the later ones pair.
-            if has_failed or any(x.diagnosis for x in cursor.pairs[paired:]):
+            if has_failed or not all(x.is_rounding for x in cursor.pairs[paired:]):
                 break
             reached.update(node.writes)
             left -= self._computes(node)

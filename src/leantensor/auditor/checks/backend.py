@@ -1,11 +1,13 @@
 """Check a backend on one set of inputs: each node, the untouched model, then groups of nodes."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from leantensor.arrays.heap import give_back_freed_memory
 from leantensor.auditor.checks import outputs
+from leantensor.auditor.checks.chains import chains_of
 from leantensor.auditor.checks.fusions import FusionSearch
 from leantensor.auditor.checks.impact import backend_impacts
 from leantensor.auditor.checks.nodes import Survey, check_nodes, survey_nodes
@@ -25,7 +27,10 @@ _UNEXPLAINED = "No culprit accounts for all that is wrong with the outputs."
 def check_backend(subject: Subject, progress: Progress) -> Iterator[Finding]:
     """With the strongest evidence that the runtime offers."""
     has_pieces = subject.offers == "pieces"
-    survey = (yield from check_nodes(subject, progress)) if has_pieces else survey_nodes(subject)
+    if has_pieces:
+        survey = yield from check_nodes(subject, progress, partial(_search_body, progress))
+    else:
+        survey = survey_nodes(subject)
     # Only now is it known how long the reference took, and so how long to wait.
     progress("running the untouched model", 0, 1)
     give_back_freed_memory()  # for the runtime's copy of the model
@@ -57,6 +62,24 @@ def check_backend(subject: Subject, progress: Progress) -> Iterator[Finding]:
             subject, trial = undeclared, again
     if trial.is_wrong or trial.far_off or _differs_in_doubt(subject, survey, trial):
         yield from _search(subject, survey, trial, blamed, progress)
+    if survey.is_coarse and trial.got is not None:
+        left_out = blamed | survey.unjudged
+        search = FusionSearch(subject, survey, lambda x: x not in left_out, progress)
+        yield from search.groups_within(chains_of(subject, survey))
+
+
+def _search_body(
+    progress: Progress, samples: Sequence[Subject], outer: Survey, is_wrong: bool
+) -> Iterator[Finding]:
+    blamed = set(outer.unjudged)
+    for at, body in enumerate(samples if is_wrong else samples[-1:]):
+        survey = replace(survey_nodes(body), loose=outer.loose, faulty=outer.faulty)
+        survey.errors = outer.errors
+        search = FusionSearch(body, survey, lambda x: x not in blamed, progress)
+        if is_wrong and not search.the_rest_is_right():
+            yield from _noting(blamed, search.groups())
+        if not at:
+            yield from _noting(blamed, search.groups_within(chains_of(body, survey)))
 
 
 def _noting(blamed: set[str], findings: Iterable[Finding]) -> Iterator[Finding]:
@@ -132,7 +155,7 @@ def _look_again(
     subject: Subject, blamed: set[str], is_declared: bool, seconds: float, progress: Progress
 ) -> Iterator[Finding]:
     """The nodes that go wrong only in some runs, or only with the model's own shapes."""
-    for finding in check_nodes(subject, progress, 2 * seconds, with_drift=False):
+    for finding in check_nodes(subject, progress, None, 2 * seconds):
         if isinstance(finding, Fault) and finding.culprit.nodes[0] not in blamed:
             when = "only with the shapes that the model declares, " * is_declared
             culprit = replace(finding.culprit, message=when + finding.culprit.message)

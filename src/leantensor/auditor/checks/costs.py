@@ -10,16 +10,14 @@ from leantensor.auditor.align.alignment import Alignment, Difference, Restoratio
 from leantensor.auditor.align.cursor import Cursor
 from leantensor.auditor.align.original import Original
 from leantensor.auditor.align.pairs import Pair
+from leantensor.auditor.align.regions import without_levels
 from leantensor.auditor.checks.impact import recovery
 from leantensor.auditor.findings import Progress
 from leantensor.auditor.numerics.deviation import furthest, output_error
 from leantensor.auditor.numerics.headroom import Headroom
-from leantensor.auditor.numerics.noise import is_quantised, rerun
 from leantensor.auditor.subject import Step, Subject
 from leantensor.auditor.walk import outputs_of
 from leantensor.program.dtypes import widen
-from leantensor.program.error_models import Arithmetic
-from leantensor.program.manner import Manner
 from leantensor.program.values import Value, Values
 
 _MOST_SUSPECTS = 10  # each costs one more run of the model
@@ -88,19 +86,7 @@ class _Restoring:
 def split_loss(cursor: Cursor, pair: Pair) -> tuple[float, float] | None:
     """The error that is left when no activation is rounded or clipped, and what doing so adds."""
     name, piece = pair.name, cursor.piece(pair.region, pair.name)
-
-    def unrounded(step: Step) -> None:
-        is_coarse = step.model.levels or step.model.arithmetic is Arithmetic.QUANTIZES
-        if step.is_constant or not is_coarse:
-            return piece.compute(step)
-        results = rerun(step, manner=Manner(unrounded=True))
-        if results and not (step.model.converts and is_quantised(results[0])):  # as float8 is
-            step.results = results
-        else:
-            step.doubt = "it cannot do without rounding"
-        return None
-
-    smooth, got = (outputs_of(piece, rule).get(name) for rule in (unrounded, None))
+    smooth, got = without_levels(piece, name), outputs_of(piece).get(name)
     expected = furthest(smooth, cursor.original.value(pair.theirs))
     if smooth is None or not 0 < expected.size < np.inf or expected.error == np.inf:
         return None

@@ -37,8 +37,8 @@ class FusionSearch(GroupSearch[_WrongPiece]):
         is_usable: Callable[[str], bool],
         progress: Progress,
         *,
-        failing_counts: bool,
-        seconds: float,
+        failing_counts: bool = False,
+        seconds: float = 0.0,
     ) -> None:
         """With `failing_counts`, not running at all is wrong."""
         self._subject, self._survey, self._recall = subject, survey, Recall(subject)

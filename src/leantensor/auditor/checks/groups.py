@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from leantensor.auditor.findings import Fault, Finding, Remark
@@ -59,6 +59,13 @@ class GroupSearch(abc.ABC, Generic[Shown]):
             if is_last or (count > count_before and self.the_rest_is_right()):
                 return
             size *= 4
+
+    def groups_within(self, windows: Iterable[Nodes]) -> Iterator[Finding]:
+        for self.position, window in enumerate(windows):
+            usable = self._usable(window)
+            if len(self.found) < self.most_groups * 2 and (group := self._search(usable, False)):
+                self.found.update(group[0])
+                yield from filter(None, [self.fault(*group)])
 
     def _usable(self, nodes: Nodes) -> Nodes:
         return [x for x in nodes if x not in self.found and self._is_usable(x.name)]

@@ -1,14 +1,15 @@
 """Hold each node to the reference, on the reference's inputs."""
 
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from leantensor.auditor.checks.replay import Answer, Drift, replay, windows
-from leantensor.auditor.findings import Checked, Fault, Finding, Progress, culprit_of
+from leantensor.auditor.findings import Checked, Fault, Finding, Progress, Sampled, culprit_of
 from leantensor.auditor.numerics.deviation import Deviation, is_float, is_half, worst_of
 from leantensor.auditor.numerics.envelope import Leeway, judge_outputs
 from leantensor.auditor.numerics.judgement import Judgement, differs_only_through_nan, judge
@@ -23,6 +24,7 @@ from leantensor.auditor.numerics.precision import (
 from leantensor.auditor.report.data import Cause, NodeResult
 from leantensor.auditor.subject import Results, Step, Subject
 from leantensor.auditor.walk import Walk
+from leantensor.program.error_models import Arithmetic
 from leantensor.program.errors import BackendCrashError, BackendError, UnsupportedError
 from leantensor.program.values import Values, count_bytes, describe_value
 
@@ -47,6 +49,8 @@ class Survey:
     # Both are faults only if the untouched model goes wrong. The second is by tensor.
     refusals: list[Fault] = field(default_factory=list)
     contradictions: dict[str, Fault] = field(default_factory=dict)
+    shapes: dict[str, str] = field(default_factory=dict)  # of those that give floats or levels
+    is_coarse: bool = False  # whether the outputs would hide a small error
     result_bytes: int = 0  # of all nodes together
     has_halves: bool = False
     has_infinite_halves: bool = False
@@ -61,6 +65,10 @@ class Survey:
         self.result_bytes += count_bytes(step.outputs)
         halves = [x for x in step.outputs if is_half(x)]
         self.has_halves |= bool(halves)
+        rounds = step.model.arithmetic is Arithmetic.QUANTIZES and not step.is_constant
+        self.is_coarse |= bool(halves) or rounds or bool(step.model.quantises)
+        if rounds or any(map(is_float, step.outputs)):
+            self.shapes[step.node.name] = step.shapes
         self.has_infinite_halves |= not all(np.isfinite(x).all() for x in halves)
         self.has_open_values |= step.undefined is not None
         if not self.has_open_values:
@@ -70,6 +78,7 @@ class Survey:
 
     def finished(self, walk: Walk, outputs: Sequence[str]) -> "Survey":
         expected = walk.known(outputs)
+        self.is_coarse |= bool(self.shapes) and not any(map(is_float, expected.values()))
         return replace(self, expected=expected, doubtful=walk.doubtful, constants=walk.constants)
 
     def narrowed(self) -> tuple[str | None, list[str]]:
@@ -80,11 +89,18 @@ class Survey:
         return coarsest, sorted(names, key=lambda name: -self.errors[name])
 
 
+# Looks for groups in some iterations of a body whose nodes are right. Told if its container is not.
+BodySearch = Callable[[Sequence[Subject], Survey, bool], Iterator[Finding]]
+
+
 def check_nodes(
-    subject: Subject, progress: Progress, seconds: float = 0.0, *, with_drift: bool = True
+    subject: Subject, progress: Progress, search: BodySearch | None, seconds: float = 0.0
 ) -> Generator[Finding, None, Survey]:
-    """With `seconds`, nodes are run again and again, and must be right each time."""
-    check, walk, drift = _NodeCheck(seconds), Walk(subject), Drift(subject)
+    """With `seconds`, nodes are run again and again, and must be right each time.
+
+    Without `search` it is a second look, at the nodes alone.
+    """
+    check, walk, drift = _NodeCheck(seconds, search), Walk(subject), Drift(subject)
     sizes: dict[Any, int] = {}
     done = 0
     for window in windows(walk, subject.is_costly):
@@ -94,7 +110,7 @@ def check_nodes(
                 check.survey.contradictions[name] = _fault(None, step, "declaration", text)
             done += 1
             progress("replaying nodes", done, len(subject.nodes))
-        yield from drift.follow(window) if with_drift else ()
+        yield from drift.follow(window) if search else ()
         del window, step, answer  # or two windows would be alive at once
     return check.survey.finished(walk, subject.outputs)
 
@@ -108,8 +124,8 @@ def survey_nodes(subject: Subject) -> Survey:
 
 
 class _NodeCheck:
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+    def __init__(self, seconds: float, search: BodySearch | None) -> None:
+        self._seconds, self._search = seconds, search
         self.survey = Survey()
 
     def node(
@@ -128,6 +144,8 @@ class _NodeCheck:
             survey.refusals[refused:] = inner_refusals
         if fault and has_inside:  # The fault may lie in an iteration that was skipped.
             holds_fault = yield from self._bodies(subject, step, top, _ITERATIONS_OF_A_SUSPECT)
+        if has_inside and not holds_fault and result and result.status != "unchecked":
+            holds_fault = yield from self._groups(subject, step, is_wrong=bool(fault))
         if holds_fault or not result:
             result, fault = _result(step, "unchecked", reason="a node inside it is faulty"), None
         yield Checked(result, inside)
@@ -142,10 +160,22 @@ class _NodeCheck:
         self, subject: Subject, step: Step, top: str, iterations: int
     ) -> Generator[Finding, None, bool]:
         is_faulty, crashed = False, set[str]()
-        for body, steps in subject.bodies(step, iterations):
-            for window in windows(steps):
-                for inner, answer in replay(body, window, crashed, self._seconds):
-                    is_faulty |= yield from self.node(body, inner, answer, top)
+        for samples, count in subject.bodies(step, iterations):
+            yield Sampled(top, [x.name for x in samples[0].nodes], len(samples), count)
+            for window in windows(chain.from_iterable(map(Walk, samples))):
+                for inner, answer in replay(samples[0], window, crashed, self._seconds):
+                    is_faulty |= yield from self.node(samples[0], inner, answer, top)
+        return is_faulty
+
+    def _groups(
+        self, subject: Subject, step: Step, is_wrong: bool
+    ) -> Generator[Finding, None, bool]:
+        is_faulty = False
+        if self._search and (is_wrong or self.survey.is_coarse):
+            for samples, _ in subject.bodies(step, _ITERATIONS if is_wrong else 1):
+                for finding in self._search(samples, self.survey, is_wrong):
+                    is_faulty |= isinstance(finding, Fault)
+                    yield finding
         return is_faulty
 
     def _judge(

@@ -14,6 +14,7 @@ from leantensor.kernels.cpu.scoring import Scores, score, squares
 from leantensor.program.values import Value, describe_value
 
 _SAMPLE, _GLANCE, _LARGE = 2**11, 2**7, 2**14
+_FEWEST_IN_A_PART = 4
 _MASK_RATIO = 2**12  # values this much larger than most small ones only stand for infinity
 
 
@@ -103,11 +104,31 @@ def sample_places(size: int, count: int) -> Array:
 
 def typical_size(array: Array) -> float:
     """The median magnitude, from a sample, without zeros, infinities and masks."""
+    return _median(_sampled_sizes(array))
+
+
+def finest_size(array: Array) -> float:
+    """The typical size of its smallest part.
+
+    Among sums of size 1, a hundredth are below 0.01 by chance. Many more are a part of their own.
+    """
+    sizes = _sampled_sizes(array)
+    ranks = np.arange(min(_FEWEST_IN_A_PART, max(sizes.size // 4, 1)), sizes.size + 1)
+    return float((sizes[ranks - 1] * sizes.size / ranks).min(initial=_median(sizes)))
+
+
+def _sampled_sizes(array: Array) -> Array:
     for values in (array.flat[sample_places(array.size, _SAMPLE)], array):
         sizes = np.sort(np.abs(values[(values != 0) & np.isfinite(values)].astype(FLOAT64)))
         if sizes.size:
-            return float(sizes[(sizes / _MASK_RATIO <= sizes[sizes.size // 10]).sum() // 2])
-    return 0.0
+            break
+    return sizes
+
+
+def _median(sizes: Array) -> float:
+    if not sizes.size:
+        return 0.0
+    return float(sizes[(sizes / _MASK_RATIO <= sizes[sizes.size // 10]).sum() // 2])
 
 
 def tensor_pairs(got: Value, expected: Value) -> Iterator[tuple[Value, Value]]:

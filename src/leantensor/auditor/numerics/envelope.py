@@ -4,47 +4,35 @@ An output is right if it lies within reach of noisy runs of the reference. That 
 from the reference's result, or from that of another run that is known to be right.
 """
 
-import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import itemgetter
 from typing import Literal, NamedTuple
 
-import numpy as np
-
-from leantensor.arrays.dtypes import FLOAT64, Array
 from leantensor.auditor.numerics.deviation import (
-    Allowance,
     Deviation,
     are_alike,
     cast_like,
     distance,
     furthest,
-    is_float,
-    measure,
     tensor_pairs,
-    typical_size,
-    underflow,
     worst_of,
 )
 from leantensor.auditor.numerics.headroom import Headroom
 from leantensor.auditor.numerics.judgement import judge
-from leantensor.auditor.numerics.limits import plain_limits
-from leantensor.auditor.numerics.noise import MARGIN, PROBES, Noise, Probe
-from leantensor.auditor.numerics.precision import FORMATS, undo_overflow
+from leantensor.auditor.numerics.noise import PROBES, Noise, Probe
+from leantensor.auditor.numerics.precision import FORMATS
+from leantensor.auditor.numerics.reach import Excess, Reach
 from leantensor.auditor.subject import Rule, Step, Subject
 from leantensor.auditor.walk import outputs_of
 from leantensor.program.error_models import Arithmetic
 from leantensor.program.errors import BackendError
 from leantensor.program.values import Value, Values
 
-QUICK, THOROUGH = 4, 24  # the most noisy runs
-_FEW_ELEMENTS = 4096
+QUICK, THOROUGH = 4, 24  # the most noisy runs; a near miss always gets the second
+_BY_LUCK = 32  # times its limit: how far off an element may seem after a few runs
 _FEW_NODES = 64
 _MOST_WITNESSED = 512  # nodes in one run; each costs the backend a compilation
-_ENOUGH_TO_POOL = 16
-_JUMP = 2.0**-7  # a larger move is a tie that tipped, and says nothing of other elements
 
 
 @dataclass(frozen=True)
@@ -99,13 +87,13 @@ def judge_outputs(
             spreads[name].add_centre(outputs[name], make)
 
     computed_in = FORMATS.get(leeway.computed_in or "")
-    for run in range(most_runs):
-        if not any(x.may_still_grow(run) for x in unsettled().values()):
+    for run in range(THOROUGH if most_runs else 0):
+        if not any(x.may_still_grow(run, most_runs) for x in unsettled().values()):
             break
         make = partial(Noise, subject, run, computed_in, leeway.stored)
         outputs = outputs_of(subject, noise := make())
         for name in outputs.keys() & unsettled():
-            spreads[name].add_noisy_run(outputs[name], make, noise.takes_steps)
+            spreads[name].add_noisy_run(outputs[name], make, noise)
         if run == 0 and leeway.has_halves:
             try_centre(partial(Headroom, subject, always=True))
     for of_nan in (False, True) if leeway.has_open_values else ():
@@ -130,17 +118,23 @@ class _Spread:
 
     def __init__(self, got: Value, expected: Value, leeway: Leeway) -> None:
         self._expected, self._reshapes = expected, False
-        self._tensors = [_Tensor(*pair, leeway) for pair in tensor_pairs(got, expected)]
+        self._has_choices, settings = False, (leeway.computed_in, bool(leeway.stored))
+        self._tensors = [Reach(*pair, *settings) for pair in tensor_pairs(got, expected)]
         is_close = self._measure()
         self.outcome = Outcome("matches" if is_close else "differs", self._deviation)
 
-    def may_still_grow(self, run: int) -> bool:
-        """A smooth spread is known after three runs; a near-tie may take many to tip."""
-        return run < 3 or self._excess < 4 or any(x.may_tip for x in self._tensors)
+    def may_still_grow(self, run: int, most_runs: int) -> bool:
+        """A smooth spread is known after three runs, but not each element's; nor a near-tie."""
+        share, _, overall = self._excess
+        if overall <= 1 and (share < _BY_LUCK or run < QUICK):
+            return True
+        may_tip = any(x.may_tip for x in self._tensors) and (self._has_choices or share < _BY_LUCK)
+        return run < most_runs and (run < 3 or share < 4 or may_tip)
 
-    def add_noisy_run(self, value: Value, make: Callable[[], Rule], takes_steps: bool) -> None:
+    def add_noisy_run(self, value: Value, make: Callable[[], Rule], noise: Noise) -> None:
+        self._has_choices |= noise.has_choices
         for tensor, moved in self._beside(value):
-            tensor.widen(moved, takes_steps)
+            tensor.widen(moved, noise.takes_steps)
         self._reconsider(value, make)
 
     def add_centre(self, value: Value, make: Callable[[], Rule]) -> None:
@@ -167,7 +161,7 @@ class _Spread:
             return self.outcome._replace(deviation=replace(shown, score=deviation.score))
         return self.outcome
 
-    def _beside(self, value: Value) -> list[tuple["_Tensor", Value]]:
+    def _beside(self, value: Value) -> list[tuple[Reach, Value]]:
         values = [cast_like(*pair) for pair in tensor_pairs(value, self._expected)]
         pairs = list(zip(self._tensors, values, strict=False))
         self._reshapes |= any(
@@ -176,91 +170,13 @@ class _Spread:
         return pairs if len(values) == len(self._tensors) else []
 
     def _measure(self) -> bool:
-        measured = [tensor.measure() for tensor in self._tensors] or [(0.0, Deviation())]
-        self._excess, self._deviation = max(measured, key=itemgetter(0))
-        return self._excess <= 1
+        measured = (tensor.measure() for tensor in self._tensors)
+        self._excess = max(measured, key=lambda x: x.share, default=Excess())
+        self._deviation = self._excess.deviation
+        return self._excess.share <= 1
 
     def _reconsider(self, run: Value, make: Callable[[], Rule]) -> None:
         if (reach := furthest(run, self._expected).error) >= self.outcome.reach:
             self.outcome = self.outcome._replace(account=make, reach=reach)
         if self._measure():
             self.outcome = self.outcome._replace(status="rounding")
-
-
-class _Tensor:
-    def __init__(self, got: Value, expected: Value, leeway: Leeway) -> None:
-        self.got, self.expected, self.centres = got, expected, [expected]
-        self._each: Array | None = None
-        self._level = self._largest = self._norm = self._bias = 0.0
-        self._is_stored = bool(leeway.stored)
-        self.may_tip = not is_float(expected) or expected.size <= _FEW_ELEMENTS
-        if is_float(expected):
-            dtype = FORMATS.get(leeway.computed_in or "", expected.dtype)
-            dtype = min(expected.dtype, dtype, key=lambda x: x.itemsize)
-            if leeway.computed_in:
-                self.got = undo_overflow(got, expected, leeway.computed_in)
-            self._limits, self._tiny = plain_limits(dtype), underflow(dtype)
-            self._typical = typical_size(expected)
-
-    def excuse(self, places: Array) -> None:
-        if are_alike(self.got, self.expected) and self.got.dtype == self.expected.dtype:
-            self.got = np.where(places, self.expected, self.got)
-            self.centres = [
-                np.where(places, self.expected, x) if are_alike(x, self.got) else x
-                for x in self.centres
-            ]
-
-    def widen(self, moved: Value, takes_steps: bool) -> None:
-        if not are_alike(moved, self.expected):
-            self.centres += [moved] * are_alike(moved, self.got)
-            return
-        move = distance(moved, self.expected)
-        if (flips := np.isinf(move)).any():  # into or out of NaN or infinity, as a right run may
-            if are_alike(self.got, moved):
-                self.excuse(flips & (np.isfinite(self.got) == np.isfinite(moved)))
-            move = np.where(flips, 0, move)
-        self._each = move if self._each is None else np.maximum(self._each, move)
-        self._norm = max(self._norm, float(np.linalg.norm(move.ravel())))
-        self._largest = max(self._largest, float(move.max(initial=0)) * takes_steps)
-        if takes_steps and not self._is_stored and move.size and moved.dtype != object:
-            self._bias = max(self._bias, _bias(moved, self.expected), self._norm / move.size)
-        if is_float(moved) and move.size:
-            share = max(_JUMP, 32 * self._limits.eps)
-            is_jump = move > share * np.abs(self.expected) + share * self._typical
-            is_mask = move > share * self._typical * 2**12
-            if is_jump.mean() > 0.5 and move.size > _FEW_ELEMENTS and not takes_steps:
-                is_jump = is_mask = np.zeros_like(is_jump)  # most moved: it is the spread, no tie
-            squares = np.square(np.where(is_jump | is_mask, 0, move)).reshape(-1, *move.shape[-1:])
-            level = math.sqrt(squares.mean())
-            self._level = max(self._level, level)
-            if level and squares.ndim == 2 and min(squares.shape) >= _ENOUGH_TO_POOL:
-                # One draw can be small by luck, but not over a whole row or column.
-                pooled = np.sqrt(np.outer(squares.mean(1), squares.mean(0))) / level
-                self._each = np.maximum(self._each, pooled.reshape(move.shape))
-            self.may_tip |= bool(is_jump.any()) and not takes_steps
-
-    def measure(self) -> tuple[float, Deviation]:
-        """The error as a share of what is allowed, from the nearest centre."""
-        return min(map(self._measure_from, self.centres), key=itemgetter(0))
-
-    def _measure_from(self, centre: Value) -> tuple[float, Deviation]:
-        relative, absolute, norm = 0.0, 2 * self._largest, MARGIN * self._norm
-        each = self._each if are_alike(self._each, centre) else None
-        if is_float(centre):
-            eps, worst, typical = self._limits
-            relative, each = worst * eps, each if each is None else 2 * MARGIN * each
-            absolute += relative * self._typical + self._tiny + 2 * MARGIN * self._level
-        deviation = measure(self.got, centre, Allowance(relative, absolute, each))
-        if is_float(centre):
-            root = math.sqrt(centre.size)
-            norm += typical * eps * (deviation.size + root * self._typical) + root * self._tiny
-        share = deviation.gap / norm if norm else deviation.gap and math.inf
-        if self._bias and not deviation.mismatch:  # Ties tip both ways; a zero point does not.
-            share = max(share, _bias(self.got, centre) / (MARGIN * self._bias))
-        return max(deviation.score, share), deviation
-
-
-def _bias(a: Array, b: Array) -> float:
-    with np.errstate(all="ignore"):
-        gaps = np.asarray(a.astype(FLOAT64) - b.astype(FLOAT64))
-        return abs(float(np.where(np.isfinite(gaps), gaps, 0).mean()))

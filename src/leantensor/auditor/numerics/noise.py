@@ -162,9 +162,11 @@ class Noise:
         self._rng = np.random.default_rng(run)
         self._dequantised: set[str] = set()
         self.takes_steps = False  # so that one step of a result is no sign of a fault
+        self.has_choices = False  # so that a rare run may differ far more than the others
 
     def __call__(self, step: Step) -> None:
         model, operator, exact = step.model, step.operator, step.operands
+        self.has_choices |= step.has_bodies or _chooses(step)
         if step.has_bodies or step.is_random:
             return self._subject.compute(step, inside=self)
         operands = [self._operand(step, at) for at in range(len(exact))]
@@ -187,9 +189,8 @@ class Noise:
         is_passed_on = model.arithmetic is Arithmetic.MOVES and self._reads_steps(step, 0)
         if (model.converts and model.levels) or is_passed_on:
             self._dequantised.update(step.node.writes)
-        self.takes_steps |= model.arithmetic is Arithmetic.QUANTIZES or bool(
-            self._stored and (model.levels or model.arithmetic is Arithmetic.DISCRETE)
-        )
+        jumps = model.levels or (model.arithmetic is Arithmetic.DISCRETE and not model.converts)
+        self.takes_steps |= model.arithmetic is Arithmetic.QUANTIZES or bool(self._stored and jumps)
         return None
 
     def _manner(self, step: Step) -> Manner:
@@ -215,18 +216,30 @@ class Noise:
             return as_if_quantised(x, self._rng) if in_blocks is None else in_blocks
         rounds, dtype = model.arithmetic is Arithmetic.ROUNDS, self._type_of(x)
         size = (2 if dtype.itemsize < 4 else self._stored or 2) * roundoff(dtype)
-        if self._stored and (rounds or dtype.itemsize < 4) and not _is_whole(x):
-            tiny = underflow(dtype) / 2 / MARGIN * self._rng.choice([-1, 1], x.shape)
-            return _as_operand(jitter(x, size, self._rng) + tiny, x, rounds)
+        if (large := _large_factor(step)) is not None and at < 2:
+            if at == large:
+                return x
+            size *= 2**0.5  # for both, since each term has one element of either
+        if self._stored and (rounds or dtype.itemsize < 4):
+            return x if _is_exact(x) else _as_operand(self._restored(x, size, dtype), x, rounds)
         if dtype != x.dtype or (self._run > 1 and rounds and not model.pointwise):
             return _as_operand(jitter(x, size, self._rng, dtype), x, rounds)
         return x
+
+    def _restored(self, x: Array, size: float, dtype: DType) -> Array:
+        """A value that it may be the rounded copy of."""
+        if dtype.itemsize >= 4:
+            return jitter(x, size, self._rng, dtype)
+        signs = self._rng.integers(2, size=x.shape, dtype=np.int8) - 0.5
+        return np.asarray(jitter(x, size, self._rng) + underflow(dtype) / MARGIN * signs)
 
     def _result(self, step: Step, x: Array) -> Array:
         dtype = self._type_of(x)
         eps, _, typical = node_limits(step, dtype)
         size = eps * (typical / 2 if dtype.itemsize >= 4 else _NARROW_NOISE)
         noisy = jitter(x, size, self._rng, dtype)
+        if step.model.near_one and dtype.itemsize >= 4:
+            noisy = noisy + eps * self._rng.uniform(-1, 1, x.shape) * (x != 0)
         if step.model.tabulates and self._reads_steps(step, 0):
             noisy = noisy + self._rng.uniform(-1, 1, x.shape) / 255 * x.max(initial=0)
         return np.asarray(noisy, x.dtype)
@@ -247,9 +260,35 @@ def _as_operand(noisy: Array, exact: Array, may_be_wide: bool) -> Array:
         return np.where(fits, noisy, exact).astype(FLOAT64 if may_be_wide else exact.dtype)
 
 
-def _is_whole(x: Array) -> bool:
+def _is_exact(x: Array) -> bool:
     """A mask or a counter, which no conversion rounds."""
-    return bool(np.any(x)) and bool(np.all((np.abs(x) <= 256) & (np.floor(x) == x)))
+    for values in (x.flat[:_BLOCK], x):
+        with np.errstate(all="ignore"):
+            is_small = np.abs(values) <= 256
+            is_mask = (values < -256) & (values == values.min(initial=0))
+            if not np.all((is_small | is_mask) & (np.floor(values) == values)):
+                return False
+    return bool(np.any(x))
+
+
+def _large_factor(step: Step) -> int | None:
+    """A product's weight, if noise in its other factor does the same for far less work."""
+    factors = step.operands[:2]
+    if not (step.model.multiplies and len(factors) == 2 and all(map(is_float, factors))):
+        return None
+    small, large = sorted(factors, key=np.size)
+    if large.size < max(_MANY_TERMS, 4 * small.size) or _is_exact(small):
+        return None
+    is_normal = typical_size(large) * roundoff(large.dtype) > underflow(large.dtype)
+    return int(large is factors[1]) if is_normal and small.any() else None
+
+
+def _chooses(step: Step) -> bool:
+    """Whether a small change of an operand may make a result jump."""
+    floats, arithmetic = sum(map(is_float, step.operands)), step.model.arithmetic
+    if arithmetic is Arithmetic.MOVES:  # such as the gradient of a Relu, or an order
+        return floats > 1 or (floats > 0 and len(step.node.outputs) > 1)
+    return floats > 0 and arithmetic is not Arithmetic.ROUNDS
 
 
 def is_quantised(value: Value) -> bool:

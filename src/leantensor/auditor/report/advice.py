@@ -30,6 +30,8 @@ _BY_CAUSE: dict[Cause, str] = {
     "leave it out of the conversion.",
     "saturation": "The scale is too small for these values. Calibrate again on real inputs, or "
     "leave this tensor unquantised.",
+    "wiped_out": "Values of very different sizes share one scale. Leave this node unquantised, or "
+    "give the small part an output of its own.",
     "missing_output": "Give that output too, or make the original leave it out.",
     "training_mode": "Call eval() on the module before you export or compare it.",
     "baked_value": "Keep that value in a tensor, with torch.where or torch.cond for a branch.",

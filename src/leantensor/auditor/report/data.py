@@ -10,7 +10,8 @@ Strength = Literal["outputs", "taps", "pieces"]
 Cause = Literal[
     "wrong_result", "race", "crash", "refusal", "wiring", "small_values", "fusion", "precision",
     "overflow", "infinite_constant", "not_finite", "cannot_run", "invalid", "declaration",
-    "code", "beyond_types", "saturation", "missing_output", "training_mode", "baked_value",
+    "code", "beyond_types", "saturation", "wiped_out", "missing_output",
+    "training_mode", "baked_value",
     "weight", "weight_transposed", "weight_permuted", "weight_misplaced", "weight_initial",
     "gradient_cut", "failure",
 ]  # fmt: skip

@@ -22,16 +22,16 @@ class SampledBody:
         self.graph, self._run, self._most = graph, run, most
         self._spaced: list[Feeds] = []
         self._last: list[Feeds] = []
-        self._count, self._stride = 0, 1
+        self.count, self._stride = 0, 1
 
     @property
     def samples(self) -> list[Feeds]:
         return self._spaced + self._last
 
     def evaluate(self, feeds: Feeds, exact: bool) -> list[Value]:
-        if self._count % self._stride == 0 and len(self._spaced) == self._most:
+        if self.count % self._stride == 0 and len(self._spaced) == self._most:
             self._spaced, self._stride = self._spaced[::2], self._stride * 2
-        self._last = [feeds] if self._count % self._stride else []
+        self._last = [feeds] if self.count % self._stride else []
         self._spaced += [] if self._last else [feeds]
-        self._count += 1
+        self.count += 1
         return self._run(feeds)

@@ -11,7 +11,7 @@ import numpy as np
 from leantensor.auditor.report.data import Culprit, ReportData
 from leantensor.auditor.report.evidence import Evidence
 from leantensor.auditor.subject import Results, Rule, Step, Subject, explaining_failure
-from leantensor.auditor.walk import Walk, outputs_of
+from leantensor.auditor.walk import outputs_of
 from leantensor.backends.runner import Runner
 from leantensor.formats.onnx.bodies import SampledBody
 from leantensor.formats.onnx.reference import Reference
@@ -124,12 +124,11 @@ class OnnxSubject(Subject):
         backend = "exact" if strictly else self.runner.spec
         return OnnxEvidence(expected, got, self.graph, self.feeds, backend)
 
-    def bodies(self, step: Step, most: int) -> Iterator[tuple[Subject, Iterator[Step]]]:
+    def bodies(self, step: Step, most: int) -> Iterator[tuple[Sequence[Subject], int]]:
         with limiting_iterations():
             _, bodies = self._drive(step, lambda body: self._sampler(body, step), most)
         for body in (x for x in bodies if x.samples):
-            inner = [self._inside(body.graph, step, feeds) for feeds in body.samples]
-            yield inner[0], itertools.chain.from_iterable(map(Walk, inner))
+            yield [self._inside(body.graph, step, feeds) for feeds in body.samples], body.count
 
     def levels(self) -> Iterator[tuple[str, Subject]]:
         return ((level, replace(self, runner=runner)) for level, runner in self.runner.levels())

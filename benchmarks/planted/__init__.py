@@ -1,0 +1,1 @@
+"""Random graphs with planted faults, and how many of those the audit names."""

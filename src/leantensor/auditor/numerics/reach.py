@@ -1,0 +1,139 @@
+"""How far right runs move one tensor, and whether a result lies within that."""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from leantensor.arrays.dtypes import FLOAT64, Array, float_info
+from leantensor.auditor.numerics.deviation import (
+    Allowance,
+    Deviation,
+    are_alike,
+    distance,
+    finest_size,
+    is_float,
+    is_half,
+    measure,
+    typical_size,
+    underflow,
+)
+from leantensor.auditor.numerics.limits import plain_limits
+from leantensor.auditor.numerics.noise import MARGIN
+from leantensor.auditor.numerics.pools import Pools
+from leantensor.auditor.numerics.precision import FORMATS, undo_overflow
+from leantensor.program.values import Value
+
+_FEW_ELEMENTS = 4096
+_JUMP = 2.0**-7  # a larger move is a tie that tipped, and says nothing of other elements
+# In steps of a half-precision type. Truncating leans by 0.5; a good approximation by far less.
+_LEAST_LEAN, _STANDARD_ERRORS, _ENOUGH_TO_LEAN = 0.2, 3.5, 16
+
+
+class Excess(NamedTuple):
+    """An error as a share of what is allowed."""
+
+    share: float = 0.0
+    deviation: Deviation = Deviation()
+    overall: float = 0.0  # the same in the L2 norm alone, which few runs are enough to know
+
+
+class Reach:
+    def __init__(self, got: Value, expected: Value, computed_in: str | None, stored: bool) -> None:
+        self.got, self.expected, self.centres = got, expected, [expected]
+        self._each: Array | None = None  # what the runs so far allow each element
+        self._norm = self._bias = self._lean = 0.0
+        self._is_stored = stored
+        self.may_tip = not is_float(expected) or expected.size <= _FEW_ELEMENTS
+        if is_float(expected):
+            dtype = FORMATS.get(computed_in or "", expected.dtype)
+            dtype = min(expected.dtype, dtype, key=lambda x: x.itemsize)
+            if computed_in:
+                self.got = undo_overflow(got, expected, computed_in)
+            self._limits, self._tiny = plain_limits(dtype), underflow(dtype)
+            self._finest = finest_size(expected)
+
+    def excuse(self, places: Array) -> None:
+        if are_alike(self.got, self.expected) and self.got.dtype == self.expected.dtype:
+            self.got = np.where(places, self.expected, self.got)
+            self.centres = [
+                np.where(places, self.expected, x) if are_alike(x, self.got) else x
+                for x in self.centres
+            ]
+
+    def widen(self, moved: Value, takes_steps: bool) -> None:
+        if not are_alike(moved, self.expected):
+            self.centres += [moved] * are_alike(moved, self.got)
+            return
+        move = distance(moved, self.expected)
+        if (flips := np.isinf(move)).any():  # into or out of NaN or infinity, as a right run may
+            if are_alike(self.got, moved):
+                self.excuse(flips & (np.isfinite(self.got) == np.isfinite(moved)))
+            move = np.where(flips, 0, move)
+        self._norm = max(self._norm, float(np.linalg.norm(move.ravel())))
+        if takes_steps and not self._is_stored and move.size and moved.dtype != object:
+            self._bias = max(self._bias, _bias(moved, self.expected), self._norm / move.size)
+        if is_float(moved) and move.size:
+            each = self._allowed(move, takes_steps)
+            self._lean = max(self._lean, 2 * self._leaning(moved, self.expected))
+        else:
+            each = move + 2 * move.max(initial=0) * takes_steps
+        self._each = np.asarray(each if self._each is None else np.maximum(self._each, each))
+
+    def measure(self) -> Excess:
+        """From the nearest centre."""
+        return min(map(self._measure_from, self.centres), key=lambda x: x.share)
+
+    @cached_property
+    def _pools(self) -> Pools:
+        return Pools(self.expected)
+
+    def _allowed(self, move: Array, takes_steps: bool) -> Array:
+        share = max(_JUMP, 32 * self._limits.eps)
+        is_jump = move > share * np.abs(self.expected) + share * typical_size(self.expected)
+        if is_jump.mean() > 0.5 and move.size > _FEW_ELEMENTS and not takes_steps:
+            is_jump = np.zeros_like(is_jump)  # most moved: it is the spread, and no tie
+        self.may_tip |= bool(is_jump.any()) and not takes_steps
+        each = 2 * MARGIN * (move + self._pools.level(np.where(is_jump, 0, move)))
+        return np.asarray(each + 2 * self._pools.step(move) if takes_steps else each)
+
+    def _measure_from(self, centre: Value) -> Excess:
+        relative, absolute, norm = 0.0, 0.0, MARGIN * self._norm
+        if is_float(centre):
+            eps, worst, typical = self._limits
+            relative, absolute = worst * eps, worst * eps * self._finest + self._tiny
+        each = self._each if are_alike(self._each, centre) else None
+        deviation = measure(self.got, centre, Allowance(relative, absolute, each))
+        if is_float(centre):
+            root = math.sqrt(centre.size)
+            norm += typical * eps * (deviation.size + root * self._finest) + root * self._tiny
+        overall = deviation.gap / norm if norm else deviation.gap and math.inf
+        shares = [deviation.score, overall]
+        if self._bias and not deviation.mismatch:  # Ties tip both ways; a zero point does not.
+            shares.append(_bias(self.got, centre) / (MARGIN * self._bias))
+        if deviation.gap and not deviation.mismatch:
+            shares.append(self._leaning(self.got, centre) / max(self._lean, _LEAST_LEAN))
+        return Excess(max(shares), deviation, math.inf if deviation.error == math.inf else overall)
+
+    def _leaning(self, values: Value, centre: Value) -> float:
+        """By how many steps they surely lie to one side, or nearer to zero. Rounding does not."""
+        if self._is_stored or not is_half(centre):
+            return 0.0
+        a, b = values.astype(FLOAT64).ravel(), centre.astype(FLOAT64).ravel()
+        # Small results are mostly left over from sums, whose terms have far larger steps.
+        is_large = np.isfinite(a + b) & (np.abs(b) > max(typical_size(centre) / 4, self._tiny))
+        if np.count_nonzero(is_large) < _ENOUGH_TO_LEAN:
+            return 0.0
+        # Equal values all round alike, so each counts once.
+        b, firsts = np.unique(b[is_large], return_index=True)
+        step = np.ldexp(float(float_info(centre.dtype).eps), np.frexp(b)[1] - 1)
+        off = np.clip((a[is_large][firsts] - b) / step, -2, 2)
+        doubt = _STANDARD_ERRORS * max(off.std(), 0.5) / math.sqrt(off.size)
+        return float(max(abs(off.mean()), abs((off * np.sign(b)).mean())) - doubt)
+
+
+def _bias(a: Array, b: Array) -> float:
+    with np.errstate(all="ignore"):
+        gaps = np.asarray(a.astype(FLOAT64) - b.astype(FLOAT64))
+        return abs(float(np.where(np.isfinite(gaps), gaps, 0).mean()))
