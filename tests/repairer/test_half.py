@@ -190,3 +190,30 @@ def test_an_overflow_is_mended_without_the_original_and_narrow_ends_stay_narrow(
     (got,) = by_reference(tmp_path / "out.onnx", feeds)
     assert got.dtype == np.float16
     assert error([got], [x / np.sqrt((x * x).mean(-1, keepdims=True))]) < 0.01
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "missing = Equal(x, huge) y = Where(missing, one, x)",
+        "low = Less(x, huge) y = Where(low, one, x)",
+        "big = Greater(x, many) y = Where(big, huge, x)",
+    ],
+)
+def test_a_huge_constant_whose_size_matters_is_no_mask(nodes, tmp_path):
+    constants = "float huge = {-99999}, float one = {1}, float many = {1000}"
+    model = parse(f"g (float[n] x) => (float[n] y) <{constants}> {{ {nodes} }}")
+    report = lt.repair(model, {"x": normal(8)}, output=tmp_path / "m.onnx", to="float16")
+    feeds = {"x": np.float32([-99999, -29472, -40000, 2000, 0.5])}
+    (got,), (expected,) = (by_reference(x, feeds) for x in (tmp_path / "m.onnx", model))
+    assert not any("clamped" in x.remedy for x in report.changes)
+    np.testing.assert_allclose(got, expected, 2e-3)
+
+
+def test_a_copy_that_is_converted_afresh_is_not_called_unchanged(tmp_path):
+    text = "g ({0}[8] x) => ({0}[8] y) {{ [add] s = Add(x, tiny) y = Log(s) }}"
+    original = parse(text.format("float"), tiny=np.full(8, 2e-5, np.float32))
+    copy = parse(text.format("float16"), tiny=np.full(8, 1e-3, np.float16))
+    feeds = {"x": np.abs(normal(8, scale=1e-3))}
+    report = lt.repair(copy, feeds, output=tmp_path / "m.onnx", original=original)
+    assert (report.ok, "add" in report.changes[0].nodes) == (True, True)

@@ -1,18 +1,13 @@
+import threading
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import leantensor as lt
-from leantensor.auditor.walk import Walk
-from leantensor.backends.runner import Runner
-from leantensor.formats.onnx.reference import Reference
-from leantensor.formats.onnx.subject import OnnxSubject
-from leantensor.graph.loader import load_graph
-from leantensor.repairer import storage
-from leantensor.repairer.editor import Editor
 from leantensor.repairer.runtime import remedies, search
+from tests.auditor.planting import blamed, computing, editing, fuses
 from tests.repairer.models import (
     by_onnxruntime,
     by_openvino,
@@ -45,7 +40,9 @@ def test_a_case_is_right_on_its_runtime_with_default_settings(name, tmp_path):
     assert len(operators(tmp_path / "out.onnx")) < len(operators(model)) + 20
     onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
     if name == "ort_layernorm_keepdims0":
-        assert "onnxruntime:optimize=basic" in report.advice[0]
+        (advice,) = report.advice  # Its piece is right at "basic", and the whole model is not.
+        assert advice.endswith("onnxruntime:optimize=off.")
+        assert error(by_onnxruntime(model, feeds, optimised=False), expected) < 1e-5
 
 
 def test_a_fault_without_a_remedy_says_why(tmp_path):
@@ -100,77 +97,56 @@ def test_a_fault_in_a_branch_is_mended_for_every_size(tmp_path):
     assert error(by_onnxruntime(tmp_path / "out.onnx", feeds), by_reference(model, feeds)) == 0
 
 
-def reformed(edit, model, feeds):
-    """The model with one remedy applied to its last node."""
-    graph, exact = load_graph(model), Runner("exact")
-    *_, step = Walk(OnnxSubject(graph, feeds, Reference(exact, exact), exact))
-    editor = Editor(storage.open_model(model, graph))
-    shape = graph.value_types.get(step.node.inputs[0])
-    edit(remedies.Site(editor, editor.nodes[step.node.name], step, shape and shape.shape))
-    result = storage.ir.to_proto(editor.finish())
-    onnx.checker.check_model(result, full_check=True)
-    assert result.graph.node[-1:] != model.graph.node[-1:]
-    return result
+@pytest.mark.parametrize("stale", [False, True])
+@pytest.mark.parametrize("pool", ["AveragePool", "MaxPool"])
+def test_a_mended_pool_is_right_at_every_size(pool, stale, tmp_path):
+    declared = "<float[1, 2, 8, 8] a>" * stale
+    model = parse(f"""g (float[1, 2, h, w] x) => (float[1, 2, m, n] y) {declared} {{ a = Neg(x)
+        y = {pool}<auto_pad = "SAME_LOWER", kernel_shape = [2, 2], strides = [2, 2]>(a) }}""")
+
+    def kernel(node, operands, run):
+        has_auto_pad = any(x.name == "auto_pad" for x in node.payload.attribute)
+        return [x + has_auto_pad if has_auto_pad else x for x in run(operands)]
+
+    output = tmp_path / "out.onnx"
+    assert lt.repair(model, {"x": normal(1, 2, 8, 8)}, output=output, backend=computing(kernel)).ok
+    del model.graph.value_info[:]
+    feeds = {"x": normal(1, 2, 9, 9)}
+    assert error(by_onnxruntime(output, feeds, False), by_onnxruntime(model, feeds)) < 1e-6
 
 
-@settings(max_examples=15, deadline=None, derandomize=True)
-@given(
-    size=st.integers(5, 12),
-    width=st.integers(1, 3),
-    stride=st.integers(1, 3),
-    mode=st.sampled_from(["SAME_UPPER", "SAME_LOWER"]),
-    edit=st.sampled_from([remedies.explicit_pads, remedies.pad_node]),
-)
-def test_pads_stand_for_auto_pad(size, width, stride, mode, edit):
-    model = parse(
-        f"""g (float[1, 2, {size}] x) => (float[1, 3, n] y) {{
-            y = Conv<auto_pad = "{mode}", strides = [{stride}]>(x, w) }}""",
-        w=normal(3, 2, width),
-    )
-    feeds = {"x": normal(1, 2, size)}
-    expected = by_onnxruntime(model, feeds)
-    assert error(by_onnxruntime(reformed(edit, model, feeds), feeds), expected) < 1e-6
+def test_a_fusion_inside_a_loop_is_mended(tmp_path):
+    model = parse("""g (float[4] x) => (float[4] y) <int64 n = {3}, bool go = {1}> {
+        [loop] y = Loop(n, go, x) <body = b (int64 i, bool c, float[4] s) => (bool d, float[4] t) {
+            d = Identity(c) [sin] a = Sin(s) [relu] r = Relu(a) [sub] t = Sub(r, s) }> }""")
+
+    def edit(proto):
+        bodies = (x.g for node in proto.graph.node for x in node.attribute if x.HasField("g"))
+        for graph in (proto.graph, *bodies):
+            fuses("Sin", "Relu", "Abs")(SimpleNamespace(graph=graph))
+
+    options = {"inputs": {"x": np.float32([1, -1, 2, -2])}, "backend": editing(edit)}
+    assert blamed(lt.audit(model, **options)) == [("fusion", "loop/body/sin", "loop/body/relu")]
+    assert lt.repair(model, output=tmp_path / "out.onnx", **options).ok
 
 
-@pytest.mark.parametrize(
-    ("edit", "node", "rank", "weights"),
-    [
-        (remedies.first_maximum, "y = Hardmax<axis = 1>(x)", 3, {}),
-        (remedies.softplus_by_atanh, "y = Softplus(x)", 3, {}),
-        (remedies.function_body, "y = Selu<alpha = 1.5>(x)", 3, {}),
-        (remedies.function_body, "y = LayerNormalization(x, w)", 3, {"w": normal(5)}),
-        (remedies.wider_type, "y = Mul(x, w)", 3, {"w": normal(5)}),
-        (
-            remedies.scatter_by_rows,
-            'y = ScatterND<reduction = "add">(x, i, u)',
-            3,
-            {"i": np.array([[[0, 1], [-1, 3]], [[0, 1], [2, -4]]]), "u": normal(2, 2, 5)},
-        ),
-        (
-            remedies.masked_lengths,
-            "y = GRU<hidden_size = 2>(x, w, r, , n)",
-            4,
-            {"w": normal(1, 6, 5), "r": normal(1, 6, 2), "n": np.int32([3, 1, 2, 3])},
-        ),
-        (
-            remedies.masked_lengths,
-            "steps, y = LSTM<hidden_size = 2>(x, w, r, , n)",
-            3,
-            {"w": normal(1, 8, 5), "r": normal(1, 8, 2), "n": np.int32([3, 1, 2, 3])},
-        ),
-    ],
-)
-def test_a_form_is_equivalent(edit, node, rank, weights):
-    node, sizes = node.replace(", ,", ', "",'), ", ".join("abcd"[:rank])
-    model = parse(f"g (float[3, 4, 5] x) => (float[{sizes}] y) {{ {node} }}", **weights)
-    feeds = {"x": np.round(normal(3, 4, 5))}
-    expected = by_onnxruntime(model, feeds)
-    assert error(by_onnxruntime(reformed(edit, model, feeds), feeds), expected) < 1e-6
+def test_the_time_limit_holds_on_a_backend_that_hangs(tmp_path):
+    released = threading.Event()
+    model = parse("g (float[4] x) => (float[4] y) { y = Sin(x) }")
+    try:
+        report = lt.repair(
+            model, output=tmp_path / "out.onnx", backend=lambda *_: released.wait(), time_limit=0.5
+        )
+    finally:
+        released.set()
+    assert (report.ok, report.audit.partial) == (False, True)
 
 
-def test_unsigned_weights_give_the_exact_product():
-    weight = np.full((8, 3), 127, np.int8) * np.int8([1, -1, 1])
-    model = parse("g (uint8[2, 8] x) => (int32[2, 3] y) { y = MatMulInteger(x, w) }", w=weight)
-    feeds = {"x": np.full((2, 8), 255, np.uint8)}
-    (got,) = by_onnxruntime(reformed(remedies.unsigned_weights, model, feeds), feeds)
-    assert (got == np.int32(feeds["x"]) @ np.int32(weight)).all()
+def test_a_private_output_stays_private_and_a_link_stays_a_link(tmp_path):
+    target, link = tmp_path / "real.onnx", tmp_path / "link.onnx"
+    target.touch(0o600)
+    link.symlink_to(target)
+    model = parse("g (float[4] x) => (float[4] y) { y = Sin(x) }")
+    assert lt.repair(model, output=link, backend="numpy").ok
+    assert (link.is_symlink(), target.stat().st_mode & 0o777) == (True, 0o600)
+    assert operators(target) == ["Sin"]

@@ -2,6 +2,8 @@
 
 import copy
 import operator
+import os
+import sys
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from leantensor.torch import audit_compile
-from tests.torch_audit.modules import Around, blamed, line_of, rows
+from tests.torch_audit.modules import Around, Doing, blamed, line_of, rows
 
 GUILTY = [("compile", "block.0")]
 
@@ -195,3 +197,81 @@ def test_bad_arguments():
         audit_compile(Around(), rows(), modus="default")
     with pytest.raises(RuntimeError, match="Invalid backend"):
         audit_compile(Around(), rows(), backend="none")
+
+
+def remembering(target):
+    """That function keeps the last of its arguments from the first call of each graph."""
+
+    def backend(graph, example_inputs):
+        kept = []
+
+        def stale(*args):
+            kept.append(args[-1])
+            return target(*args[:-1], kept[0])
+
+        return replacing({target: stale})(graph, example_inputs)
+
+    return backend
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Doing(lambda pair: torch.mul(*pair))
+
+    def forward(self, x, gain):
+        return self.block((x.sin(), gain)).cos()
+
+
+def test_a_value_that_is_frozen_after_the_first_call():
+    args, backend = (*rows(), torch.full((8,), 2.0)), remembering(torch.mul)
+    assert audit_compile(Scaled(), args, calls=[], backend=backend).verdict == "clean"
+    for calls, name in ((None, "call 3"), ([args, args, (args[0], args[1] + 1)], "call 4")):
+        (culprit,) = audit_compile(Scaled(), args, calls=calls, backend=backend).culprits
+        assert (culprit.module, culprit.cause) == ("block", "stale_value")
+        assert f"output in {name}" in culprit.message
+
+
+def test_later_calls_may_have_other_shapes_and_find_the_earlier_state():
+    model = Around(nn.BatchNorm1d(8)).train()
+    report = audit_compile(model, rows(), calls=[rows(9), rows(4)], backend="aot_eager")
+    assert (report.verdict, model.block[0].num_batches_tracked) == ("clean", 0)
+    assert "output in call 3" in [x.name for x in report.outputs]
+    with pytest.raises(TypeError, match=r"calls\[0\] is a Tensor"):
+        audit_compile(model, rows(), calls=list(rows()))
+
+
+def test_a_result_that_shares_memory_with_a_buffer(tmp_path):
+    class Prior(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("prior", torch.ones(8))
+
+        def forward(self, x):
+            return x.view(-1), torch.mul(self.prior, 1.0)
+
+    model = nn.Sequential(Prior())
+    assert audit_compile(model, rows(), backend="aot_eager").verdict == "clean"
+    report = audit_compile(model, rows(), backend=replacing({torch.mul: lambda x, _: x}))
+    assert [(x.module, x.cause) for x in report.culprits] == [("0", "shared_memory")]
+    assert "shares memory with buffer 0.prior" in report.outputs[1].reason
+    # Inside the model it does no harm.
+    inner = Around(lambda x: torch.mul(x, 1.0))
+    assert audit_compile(inner, rows(), backend=replacing({torch.mul: lambda x, _: x})).ok
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs fork")
+def test_a_kernel_that_crashes_is_a_culprit():
+    backend = replacing({torch.sin: lambda x: os.abort()})
+    (culprit,) = audit_compile(Around(sine), rows(), backend=backend).culprits
+    assert (culprit.module, culprit.cause, "SIGABRT" in culprit.message) == ("block.0", "crash", 1)
+
+
+def test_the_backward_pass_runs_outside_autocast():
+    def product(x):
+        with torch.autocast("cpu", enabled=False):
+            return x.float() @ torch.eye(8).cumsum(0).sin()
+
+    with torch.autocast("cpu", torch.bfloat16):
+        report = audit_compile(Around(product), rows(), backward=True, backend="aot_eager")
+    assert blamed(report) == GUILTY

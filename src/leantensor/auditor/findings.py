@@ -102,6 +102,7 @@ class SafeLevels(NamedTuple):
     """The backend's optimisation levels at which no fusion spoils the outputs, in rising order."""
 
     levels: tuple[str, ...]
+    is_right: bool = False  # whether no other fault spoils them there either
 
 
 class Stopped(NamedTuple):

@@ -76,7 +76,10 @@ def decide(
         x.status for x in outputs
     ]:
         verdict = "incomplete"
-    safe = min((x.levels for x in all_of(SafeLevels)), key=len, default=())
+    levels = all_of(SafeLevels)
+    safe = SafeLevels(
+        min((x.levels for x in levels), key=len, default=()), all(x.is_right for x in levels)
+    )
     report = AuditReport(
         verdict=verdict,
         culprits=[_explained(x.culprit, safe, originals if x.is_ours else {}) for x in faults],
@@ -218,10 +221,10 @@ def _ranked(faults: list[Fault]) -> list[Fault]:
     return [x if x.culprit.impact is None else next(by_impact) for x in faults]
 
 
-def _explained(culprit: Culprit, safe: Sequence[str], originals: Originals) -> Culprit:
+def _explained(culprit: Culprit, safe: SafeLevels, originals: Originals) -> Culprit:
     """A converter drops what the exporter recorded, so the original may know the place better."""
-    if safe and culprit.optimization_level:
-        culprit = replace(culprit, safe_optimization_level=safe[-1])
+    if safe.levels and culprit.optimization_level:
+        culprit = replace(culprit, safe_optimization_level=safe.levels[-1])
     names = dict.fromkeys(x for name in culprit.nodes for x in _names(originals, name))
     ours, theirs = (
         Place(culprit.module, culprit.source),
@@ -237,7 +240,7 @@ def _explained(culprit: Culprit, safe: Sequence[str], originals: Originals) -> C
         source=place.source,
         original_module=theirs.module,
         original_source=theirs.source,
-        advice=for_culprit(culprit),
+        advice=for_culprit(culprit, safe.is_right),
     )
 
 

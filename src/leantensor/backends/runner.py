@@ -4,11 +4,9 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-import numpy as np
-from onnx import helper
-
 from leantensor.backends.deadline import Deadline
 from leantensor.backends.engine import Engine
+from leantensor.backends.first_trial import require_right_wiring, require_working
 from leantensor.backends.hosted import Choice, LocalEngine
 from leantensor.backends.registry import registered_names
 from leantensor.backends.remote import RemoteEngine
@@ -17,9 +15,9 @@ from leantensor.backends.runtimes.function import backend_of
 from leantensor.backends.specs import format_spec
 from leantensor.backends.stage import suit_piece
 from leantensor.backends.worker.process import BackendHangError
-from leantensor.graph.structure import Graph, node_of
+from leantensor.graph.structure import Graph
 from leantensor.program.errors import BackendCrashError, BackendError, list_names
-from leantensor.program.values import TensorSpec, Value
+from leantensor.program.values import Value
 
 __all__ = ["BackendCrashError", "BackendFunction", "Runner"]
 
@@ -38,7 +36,7 @@ class Runner:
         self._remote = self._engine if isinstance(self._engine, RemoteEngine) else None
         self.name, self.spec = self._engine.name, self._engine.spec
         self.deadline = Deadline()
-        self._has_worked = False
+        self._has_worked = self._has_been_tried = False
         self._nodes: dict[str, str] = {}  # A runtime names a node by itself or by an output.
 
     def __enter__(self) -> Self:
@@ -138,6 +136,9 @@ class Runner:
         self._nodes.update(
             (x, node.name) for node in graph.nodes for x in (*node.writes, node.name)
         )
+        if self.is_costly and not self._has_been_tried:
+            self._has_been_tried = True
+            require_right_wiring(self._engine)
         was_fresh = self._remote.is_fresh
         try:
             results = run()
@@ -152,20 +153,11 @@ class Runner:
             return self._guarded(graph, run)
         except BackendError as error:
             if type(error) is BackendError and not self._has_worked:
-                self._require_working()
+                require_working(self._engine)
+                self._has_worked = True
             raise
         self._has_worked = True
         return results
-
-    def _require_working(self) -> None:
-        """A backend that can run nothing says nothing about the model, so the audit ends."""
-        try:
-            self._engine.prepare(_SIMPLEST, purpose="once").run({"x": np.ones((1, 2), np.float32)})
-        except BackendError as error:
-            if type(error) is BackendError:
-                problem = str(error).partition(" the graph: ")[2]
-                raise ChildProcessError(f"{self.spec} cannot run even a Relu: {problem}") from None
-        self._has_worked = True
 
 
 def _engine_for(backend: str | BackendFunction) -> Engine:
@@ -176,13 +168,3 @@ def _engine_for(backend: str | BackendFunction) -> Engine:
     return LocalEngine(
         Choice(f"{name}()" if name in registered_names() else name, backend_of(backend))
     )
-
-
-_SIMPLEST = Graph(
-    nodes=(node_of(helper.make_node("Relu", ["x"], ["y"]), "relu"),),
-    inputs=(TensorSpec("x", np.dtype(np.float32), (1, 2)),),
-    outputs=(TensorSpec("y", np.dtype(np.float32), (1, 2)),),
-    weights={},
-    opsets={"": 13},
-    ir_version=7,
-)

@@ -119,11 +119,16 @@ def _staging(target: Path) -> Iterator[Path]:
     with unwinding_on_termination():
         try:
             yield staged
-            with suppress(OSError):  # A private file stays private.
-                shutil.copymode(target, staged)
-            staged.replace(target)
+            put_in_place(staged, target)
         finally:
             staged.unlink(missing_ok=True)
+
+
+def put_in_place(staged: Path, target: Path, like: Path | None = None) -> None:
+    """A private file stays private. A new one takes the permissions of `like`, if that exists."""
+    with suppress(OSError):
+        shutil.copymode(target if target.exists() else like or target, staged)
+    staged.replace(target)
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:

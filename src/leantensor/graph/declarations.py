@@ -49,6 +49,12 @@ def without(graph: Graph, names: Collection[str]) -> Graph:
     )
 
 
+def types_on_any_input(graph: Graph) -> dict[str, TensorSpec]:
+    """Only what follows from the inputs. Other declarations may be left from an earlier model."""
+    bare = without(graph, graph.value_types.keys() - {x.name for x in graph.inputs})
+    return {x.name: x for x in graph.inputs} | infer_types(bare)
+
+
 def objection(graph: Graph) -> str | None:
     """What ONNX's own inference has against the nodes, their attributes and their types."""
     context = checker.C.CheckerContext()

@@ -12,10 +12,10 @@ from leantensor.arrays.dtypes import named_dtype
 from leantensor.auditor.driver import run_audit
 from leantensor.auditor.findings import Progress
 from leantensor.auditor.gate import Gate
-from leantensor.auditor.numerics.deviation import is_half
+from leantensor.auditor.numerics.deviation import furthest, is_half
 from leantensor.auditor.report.audit_report import AuditReport
 from leantensor.backends.registry import is_installed
-from leantensor.backends.runner import BackendFunction, Runner
+from leantensor.backends.runner import BackendFunction
 from leantensor.feeds.sets import Inputs
 from leantensor.files.destinations import check_destinations
 from leantensor.files.input_paths import files_of_inputs
@@ -35,7 +35,7 @@ from leantensor.repairer.quantised.search import mend_regions
 from leantensor.repairer.report.data import Log, Measures
 from leantensor.repairer.report.repair_report import RepairReport
 from leantensor.repairer.runtime.search import work_round_faults
-from leantensor.repairer.trials import Clock, Trials
+from leantensor.repairer.trials import Clock, TimedRunner, Trials
 
 _HALF_TYPES = ("float16", "bfloat16")
 _HALF_ERROR = 0.01
@@ -104,7 +104,7 @@ class Job:
             raise ValueError(f"cannot write {str(self.output)!r}: the output must be a plain file")
         sources = self.inputs if isinstance(self.inputs, list | tuple) else [self.inputs]
         paths = [Path(x) for x in sources if isinstance(x, str | os.PathLike)]
-        data = None if self.output.is_dir() else storage.data_file_of(self.output)
+        data = None if self.output.is_dir() else storage.data_file_of(self.output.resolve())
         check_destinations(
             {"the output": self.output, "the output's external data": data, **others},
             {
@@ -124,7 +124,7 @@ def run_repair(job: Job, progress: Progress) -> RepairReport:
     if job.inputs is None:
         log.notes.append("The inputs were generated. Real ones may reach other values: give some.")
     backend = _backend_for(job, graph, log)
-    with Runner(backend) as runner, storage.staging(job.output) as staged:
+    with TimedRunner(backend, clock) as runner, storage.staging(job.output) as staged:
         model = storage.open_model(job.model, graph)
         halves = [] if job.to or _is_quantised(graph) else sorted(_half_types(graph))
         if halves and job.original is None:
@@ -140,7 +140,10 @@ def run_repair(job: Job, progress: Progress) -> RepairReport:
         problem = _checker_problem(staged)
         size = sum(x.stat().st_size for x in staged.parent.iterdir())
         before = measure(graph, _size_of(job.model), trials, held_out, is_strict=is_strict)
-        after = measure(storage.as_graph(model), size, trials, held_out, is_strict=is_strict)
+        mended = storage.as_graph(model)
+        if not (job.to or log.changes) and (names := _changed_nodes(graph, mended)):
+            log.record("converted afresh from float32", *names)
+        after = measure(mended, size, trials, held_out, is_strict=is_strict)
         storage.publish(staged, job.output)
     remaining = _remaining(report, after, mending.bound, problem)
     if clock.cut_short:
@@ -231,10 +234,10 @@ class _Mending:
         return self._run_proof()
 
     def _run_proof(self) -> AuditReport:
-        limit, trials = self._job.time_limit, self._trials
+        trials = self._trials
         return run_audit(
             self._proof,
-            Gate(self.bound, False, limit and max(limit - trials.clock.elapsed, limit / 5)),
+            Gate(self.bound, False, trials.clock.left),
             progress=lambda activity, *counts: trials.progress(f"audit: {activity}", *counts),
         )
 
@@ -268,6 +271,21 @@ def _check_convertible(graph: Graph, to: str) -> None:
     opset = graph.opsets.get("", 0)
     if to == "bfloat16" and opset < _FIRST_OPSET_WITH_BFLOAT16:
         raise ValueError(f"to is 'bfloat16', which needs opset 13 or later; the model has {opset}")
+
+
+def _changed_nodes(old: Graph, new: Graph) -> list[str]:
+    """Those that are gone, or that read other tensors or other weights."""
+    kept = {(x.name, x.op_type, x.inputs) for x in new.nodes}
+    weights = {
+        name
+        for name, x in old.weights.items()
+        if name not in new.weights or furthest(new.weights[name], x).error
+    }
+    return [
+        x.name
+        for x in old.nodes
+        if (x.name, x.op_type, x.inputs) not in kept or not weights.isdisjoint(x.reads)
+    ]
 
 
 def _checker_problem(path: Path) -> str | None:

@@ -1,6 +1,5 @@
 """Between a user's file, the form that is edited (onnx-ir's), and the form that runs (`Graph`)."""
 
-import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper, numpy
 from onnx.checker import MAXIMUM_PROTOBUF
 
 from leantensor.arrays.dtypes import Array
+from leantensor.files.destinations import put_in_place
 from leantensor.files.onnx_models import external_files, parse_model
 from leantensor.files.termination import unwinding_on_termination
 from leantensor.graph.element_types import onnx_type_of
@@ -165,6 +165,7 @@ def data_file_of(output: Path) -> Path:
 @contextmanager
 def staging(output: Path) -> Iterator[Path]:
     """A file of the same name, in a folder that is removed, on the disk that `output` is on."""
+    output = output.resolve()
     with (
         unwinding_on_termination(),
         tempfile.TemporaryDirectory(prefix=".leantensor-", dir=output.parent) as folder,
@@ -182,6 +183,8 @@ def save(model: ir.Model, path: Path) -> None:
 
 
 def publish(staged: Path, output: Path) -> None:
+    """A link stays a link, and the weights of a private file stay private."""
+    output = output.resolve()
     if data_file_of(staged).exists():
-        os.replace(data_file_of(staged), data_file_of(output))
-    os.replace(staged, output)
+        put_in_place(data_file_of(staged), data_file_of(output).resolve(), like=output)
+    put_in_place(staged, output)

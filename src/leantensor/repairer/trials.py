@@ -2,20 +2,22 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from leantensor.auditor.align.ends import pair_outputs
 from leantensor.auditor.findings import Progress
 from leantensor.auditor.numerics.deviation import output_error
+from leantensor.auditor.time_limit import finishes_by
 from leantensor.auditor.walk import outputs_of
-from leantensor.backends.runner import Runner
+from leantensor.backends.runner import BackendFunction, Runner
 from leantensor.formats.onnx.inputs import feeds_for, paired_inputs
 from leantensor.formats.onnx.reference import Reference
 from leantensor.formats.onnx.subject import OnnxSubject
 from leantensor.graph.structure import Graph
 from leantensor.program.errors import BackendError
-from leantensor.program.values import Values
+from leantensor.program.values import Value, Values
 
 MARGIN = 0.9
 """A search aims this far under the bound, since other inputs and devices round otherwise."""
@@ -31,11 +33,36 @@ class Clock:
     def elapsed(self) -> float:
         return time.monotonic() - self.start
 
+    @property
+    def left(self) -> float | None:
+        """How long one more step may take. The last ones get their turn even after the limit."""
+        return self.limit and max(self.limit - self.elapsed, self.limit / 5)
+
     def has_used(self, share: float) -> bool:
         """Whether a search that may take this share of the limit has to stop."""
         is_over = self.limit is not None and self.elapsed > share * self.limit
         self.cut_short |= is_over
         return is_over
+
+
+class TimedRunner(Runner):
+    """It waits for no run beyond the time limit, and after one such run for none at all."""
+
+    def __init__(self, backend: str | BackendFunction, clock: Clock) -> None:
+        super().__init__(backend)
+        self._clock, self._is_stuck = clock, False
+
+    def _guarded(
+        self, graph: Graph, run: Callable[[], list[dict[str, Value]]]
+    ) -> list[dict[str, Value]]:
+        results, left, guarded = list[dict[str, Value]](), self._clock.left, super()._guarded
+        deadline = left and time.monotonic() + left
+        if self._is_stuck or not finishes_by(
+            deadline, lambda: results.extend(guarded(graph, run)), self.cancel
+        ):
+            self._is_stuck = self._clock.cut_short = True
+            raise BackendError("the time ran out")
+        return results
 
 
 @dataclass
@@ -58,6 +85,11 @@ class Trials:
 
     def only(self, at: int) -> "Trials":
         return replace(self, sets=[self.sets[at]], _expected={0: self._right_outputs(at)})
+
+    @contextmanager
+    def on(self, spec: str) -> Iterator["Trials"]:
+        with TimedRunner(spec, self.clock) as runner:
+            yield replace(self, backend=runner)
 
     def against(self, right: Graph) -> "Trials":
         return replace(self, right=right, _expected={}, _outputs={})

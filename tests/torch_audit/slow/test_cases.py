@@ -11,8 +11,14 @@ from tests.torch_audit.modules import CASES, Around, blamed, line_of, load_case,
 @pytest.mark.parametrize("path", sorted(CASES.glob("*.py")), ids=lambda x: x.stem)
 def test_a_known_fault_is_found_in_its_module_and_reproduced(path, tmp_path):
     case = load_case(path)
+    if "aliases" in path.stem and torch.__version__ < (2, 14):
+        assert audit_compile(*case["build"]()).verdict == "clean"  # It came with 2.14.
+        return
     if case["KIND"] == "compile":
-        report, kind = audit_compile(*case["build"]()), "compile"
+        (module, args), kind = case["build"](), "compile"
+        calls = case["calls"](args) if "calls" in case else None
+        with torch.autocast("cpu", enabled=case.get("AUTOCAST", False)):
+            report = audit_compile(module, args, backward=case.get("BACKWARD", False), calls=calls)
     else:
         report = audit_export(*case["build"](), dynamo=case["DYNAMO"])
         kind = "export" if case["FAULT"] == "exporter" else "fusion"
@@ -21,7 +27,12 @@ def test_a_known_fault_is_found_in_its_module_and_reproduced(path, tmp_path):
     assert culprit.source.startswith(f"{path}:")
     if kind == "compile":
         assert set(case["GUILTY"].split(", ")) <= set(culprit.op_types)
-        assert ("AOTAutograd" if "decomposition" in path.stem else "Inductor") in culprit.message
+        if "calls" in case:
+            return  # It has no stage and no reproducer.
+        is_early = "decomposition" in path.stem or "grad" in path.stem
+        assert ("AOTAutograd" if is_early else "Inductor") in culprit.message
+    if culprit.cause == "crash":
+        return  # How its reproducer ends is up to the heap.
     (folder,) = report.write_reproducers(tmp_path)
     result = reproduce(folder)
     assert (result.returncode, "Traceback" in result.stderr) == (1, False)

@@ -140,7 +140,9 @@ class Break:
         types = list(dict.fromkeys(x.op_type for x in self.theirs))
         named = ", ".join(types[-_MOST_NAMED:]) + " and more" * (len(types) > _MOST_NAMED)
         if outcome and cause in ("code", "beyond_types"):
-            if not types:
+            if lacking := self._lacking:
+                outcome = f"it lacks the original's {lacking} before it, and {outcome}"
+            elif not types:
                 outcome = f"it does something here that the original does not, and {outcome}"
             elif not pair.region.working:
                 outcome = f"it lacks {named}, and {outcome}"
@@ -161,6 +163,15 @@ class Break:
             original_module=self.their_place.module,
             original_source=self.their_place.source,
         )
+
+    @property
+    def _lacking(self) -> str:
+        """The original's nodes that it does without, if it has all that come after them."""
+        ours = [x.op_type for x in self.pair.region.working]
+        theirs = self.cursor.original.working(x for x in self.pair.skipped if x.op_type)
+        if not ours or [x.op_type for x in theirs[-len(ours) :]] != ours:
+            return ""
+        return ", ".join(f"{x.op_type} {x.name!r}" for x in theirs[: -len(ours)][:_MOST_NAMED])
 
     def evidence(self) -> Evidence:
         name, got = self.pair.name, self.pair.got

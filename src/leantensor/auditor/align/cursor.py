@@ -5,6 +5,7 @@ it. One without leaves its region open.
 """
 
 import copy
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
@@ -92,11 +93,7 @@ class Cursor:
     def fork(self) -> Self:
         twin = copy.copy(self)
         for name, value in vars(self).items():
-            if isinstance(value, dict | set | list) and name not in (
-                "_dead",
-                "_verdicts",
-                "_parts",
-            ):
+            if isinstance(value, dict | set | list) and name not in ("_dead", "_verdicts"):
                 setattr(twin, name, value.copy())
         twin._headroom = Headroom(self.subject)
         twin._headroom.held.update(self._headroom.held)
@@ -158,6 +155,22 @@ class Cursor:
                 values[x] = self._kept.get(x, self.subject.given.get(x))
         constants = self.constants & values.keys()
         return self.subject.piece(nodes, {**values, **(others or {})}, constants, [name])
+
+    def whole(self, name: str, theirs: str, got: Value) -> Pair:
+        """An output with all that leads to it, on the copy's own values."""
+        nodes, traits = self.subject.program.upstream([name]), Trait.NONE
+        for each in (x for node in nodes for x in node.writes if x in self._open):
+            traits |= self._open[each][0] & ~Trait.SPLIT
+        region = Region(self.subject, nodes, nodes, {}, traits)
+        skipped = self.original.behind(theirs, ())
+        return Pair(name, theirs, region, skipped, got, self.original.value(theirs))
+
+    def is_explained(self, whole: Pair) -> bool:
+        """Where its regions lose to a narrow type, they have accounted for any finite error."""
+        if Trait.NARROW in whole.region.traits and whole.deviation.error < math.inf:
+            return True
+        piece = partial(self.piece, whole.region, whole.name)
+        return whole.fits(piece, self.original, THOROUGH)
 
     def _take(self, step: Step) -> None:
         node, held = step.node, self._headroom.held.keys()

@@ -3,6 +3,8 @@
 That is only rounding, and hardly shows in the whole output's error. But the part is then useless.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, Array
@@ -14,8 +16,8 @@ from leantensor.program.values import Value
 
 # A part is this much smaller than the rest, and is set off from the next larger values by a gap.
 _SMALLER, _GAP = 16, 4
-_NEGLIGIBLE = 2**14  # a part of a part that is this much smaller holds only values near zero
-_ENOUGH, _LEAST_SHARE, _WIPED = 8, 0.005, 0.5
+_NEGLIGIBLE = 2**14  # what is this much smaller may be dead channels, or scores near zero
+_ENOUGH, _LEAST_SHARE, _WIPED = 8, 0.05, 0.5
 
 
 def parts_of_outputs(subject: Subject) -> set[str]:
@@ -50,15 +52,15 @@ def wiped_part(got: Value, expected: Value) -> Diagnosis | None:
     return None
 
 
-def _small_parts(peaks: Array, width: int) -> list[Array]:
+def _small_parts(peaks: Array, width: int) -> Iterator[Array]:
     """Which slices are in each, the largest first."""
     ranked = np.unique(peaks[peaks > 0])[::-1]
     cuts = ranked[1:][(ranked[:-1] >= _GAP * ranked[1:]) & (_SMALLER * ranked[1:] <= ranked[:1])]
-    parts = (peaks <= x for at, x in enumerate(cuts) if not at or x * _NEGLIGIBLE >= ranked[0])
-    return [
-        x
-        for x in parts
-        if np.count_nonzero(x & (peaks > 0)) >= max(_ENOUGH / width, _LEAST_SHARE * len(peaks))
+    for at, peak in enumerate(cuts):
+        part, is_negligible = peaks <= peak, peak * _NEGLIGIBLE < ranked[0]
+        count = np.count_nonzero(part & (peaks > 0))
+        if count < max(_ENOUGH / width, _LEAST_SHARE * len(peaks)) or (at and is_negligible):
+            return
         # Single values are small by chance, unless they stand together.
-        and (width >= _ENOUGH or np.count_nonzero(np.diff(x)) <= 2)
-    ]
+        if np.count_nonzero(np.diff(part)) <= 2 or (width >= _ENOUGH and not is_negligible):
+            yield part

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from leantensor.auditor.checks.replay import Answer, Drift, replay, windows
+from leantensor.auditor.checks.stray_casts import stray_cast
 from leantensor.auditor.findings import Checked, Fault, Finding, Progress, Sampled, culprit_of
 from leantensor.auditor.numerics.deviation import Deviation, is_float, is_half, worst_of
 from leantensor.auditor.numerics.envelope import Leeway, judge_outputs
@@ -235,7 +236,12 @@ class _NodeCheck:
             text = f"it cannot run on these inputs: {cause}"
             self.survey.refusals.append(_fault(subject, step, "cannot_run", text))
         elif objection := subject.objection(step):
-            self.survey.refusals.append(_fault(subject, step, "invalid", f"invalid: {objection}"))
+            fault = _fault(subject, step, "invalid", f"invalid: {objection}")
+            if cast := stray_cast(subject, step):
+                text = f"its {cast.outputs[0].dtype} is never cast back, which makes "
+                text += f"{step.node.name!r} {fault.culprit.message}"
+                fault = replace(fault, culprit=_fault(None, cast, "invalid", text).culprit)
+            self.survey.refusals.append(fault)
         else:
             self.survey.refusals.append(
                 _fault(subject, step, "refusal", f"refused, though valid: {error}")

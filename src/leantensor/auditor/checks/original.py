@@ -19,10 +19,10 @@ from leantensor.auditor.findings import (
     Remark,
     culprit_of,
 )
-from leantensor.auditor.numerics.deviation import output_error
+from leantensor.auditor.numerics.deviation import Deviation, furthest, output_error
 from leantensor.auditor.numerics.headroom import Headroom
-from leantensor.auditor.numerics.limits import LARGE_ERROR
-from leantensor.auditor.report.data import Loss
+from leantensor.auditor.numerics.limits import LARGE_ERROR, NEGLIGIBLE_ERROR
+from leantensor.auditor.report.data import Loss, OutputResult
 from leantensor.auditor.subject import Subject
 from leantensor.auditor.walk import outputs_of
 from leantensor.program.errors import list_names
@@ -90,10 +90,34 @@ def check_original(
     # These come before their impacts, so that an audit that stops early has them.
     yield from counterpart.findings(found)
     yield from (Loss(nodes=x.nodes, error=x.pair.deviation.error) for x in found.losses)
-    if expected and (found.breaks or found.losses):
-        yield from _costs(
-            found, expected, output_error(outputs_of(copy, Headroom(copy)), expected), progress
-        )
+    is_near = got and output_error(got, expected) <= NEGLIGIBLE_ERROR
+    if expected and (found.breaks or found.losses or not is_near):
+        own = outputs_of(copy, Headroom(copy))
+        if not (found.breaks or found.doubts or own_faults):
+            yield from _too_far(found, own, got or {}, {x: outputs[x] for x in expected})
+        if found.breaks or found.losses:
+            yield from _costs(found, expected, output_error(own, expected), progress)
+
+
+def _too_far(
+    found: Alignment, own: Values, got: Values, outputs: Mapping[str, str]
+) -> Iterator[Finding]:
+    """Every region may pass on the original's values, and the whole still be wrong on its own."""
+    original = found.cursor.original
+    for name, theirs in outputs.items():
+        stray = furthest(got[name], original.outputs[theirs]) if name in got else Deviation()
+        whole = found.cursor.whole(name, theirs, own[name]) if name in own else None
+        # A runtime may make a NaN where the reference makes none, and be right to.
+        is_stray = stray.error == math.inf and stray.size and not stray.mismatch
+        if whole and not found.cursor.is_explained(whole):
+            text = whole.deviation.describe()
+        elif is_stray and whole and whole.deviation.error < math.inf and whole.beyond is None:
+            text = stray.describe()
+        else:
+            continue
+        reason = f"against the original, it {text}"
+        yield OutputResult(name=name, status="differs", reason=reason)
+        yield Remark(f"No culprit accounts for output {name!r}: {reason}.", "unexplained")
 
 
 def _costs(

@@ -44,8 +44,14 @@ _BY_CAUSE: dict[Cause, str] = {
     "passes over a name that does not match.",
     "gradient_cut": "Remove the detach(), no_grad() or requires_grad_(False) there, or wrap code "
     "that autograd cannot follow in a torch.autograd.Function.",
+    "shared_memory": "Return a clone of that result from outside the compiled code, and report it "
+    "to PyTorch.",
+    "stale_value": "Pass that value as a tensor, or keep that code eager with "
+    "torch.compiler.disable, and report it to PyTorch.",
     "failure": "Start from the error and the line that are given.",
 }
+_NAME_A_SETTING = ("race", "wiring", "fusion", "precision", "shared_memory", "stale_value")
+_UNTRIED = "That has not been tried on this model."
 _EXPORT = (
     "Write that line with other operations, or try the other exporter, and report it to PyTorch."
 )
@@ -55,21 +61,25 @@ _BY_KIND_AND_CAUSE = {
     ("export", "failure"): _EXPORT,
     ("compile", "wrong_result"): _COMPILE,
     ("compile", "failure"): _COMPILE,
+    ("compile", "crash"): _COMPILE,
     ("port", "code"): "Compare the code at the two places.",
 }
 _BY_VERDICT = {
     "clean": "This holds for these inputs and this backend.",
     "faulty": "Each culprit is wrong on right inputs, so none is blamed for an earlier node's "
-    "error. Start with the first. In an ONNX model, the repair command can mend many of them.",
-    "unexplained": "Audit again with the backend's optimisations off.",
+    "error. Start with the first. For an ONNX model, the repair command tries to mend them.",
+    "unexplained": "Audit again with the backend's optimisations off, which has not been tried.",
     "incomplete": "Unchecked does not mean right. The table of nodes gives the reasons.",
 }
 
 
-def for_culprit(culprit: Culprit) -> str:
+def for_culprit(culprit: Culprit, is_right: bool) -> str:
+    """`is_right` is of the whole model, at the safe level."""
     if (level := culprit.safe_optimization_level) and culprit.cause != "race":
-        return f"Run with optimize={level}, the highest safe level, and {_REPORT}"
-    return _BY_KIND_AND_CAUSE.get((culprit.kind, culprit.cause), _BY_CAUSE[culprit.cause])
+        result = "the whole model was right" if is_right else "only other culprits remained"
+        return f"Run with optimize={level}, the highest level at which {result}, and {_REPORT}"
+    text = _BY_KIND_AND_CAUSE.get((culprit.kind, culprit.cause), _BY_CAUSE[culprit.cause])
+    return f"{text} {_UNTRIED}" if culprit.cause in _NAME_A_SETTING or text == _COMPILE else text
 
 
 def for_report(report: ReportData) -> str:

@@ -13,7 +13,7 @@ Cause = Literal[
     "code", "beyond_types", "saturation", "wiped_out", "missing_output",
     "training_mode", "baked_value",
     "weight", "weight_transposed", "weight_permuted", "weight_misplaced", "weight_initial",
-    "gradient_cut", "failure",
+    "gradient_cut", "failure", "shared_memory", "stale_value",
 ]  # fmt: skip
 
 

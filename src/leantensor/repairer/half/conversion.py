@@ -11,13 +11,11 @@ from leantensor.auditor.numerics.deviation import is_half
 from leantensor.graph.element_types import onnx_type_of
 from leantensor.repairer import scopes
 from leantensor.repairer.editor import Editor, constant_of, declare, set_constant
-from leantensor.repairer.half.planner import Slots, mask_value
+from leantensor.repairer.half.planner import Slots
 from leantensor.repairer.storage import tensor_of
 
 _WAS_NEEDED = "leantensor.was_needed"  # marks a Cast that changed the type before the widening
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-_LEAST_POSITIVE_MASK = 1e9
-_MOST_MASK_ELEMENTS = 2**26
 
 
 @dataclass
@@ -174,7 +172,7 @@ def _has_borrowed_type(node: ir.Node) -> bool:
     return any(x.is_ref() for name, x in node.attributes.items() if name in ("to", "value"))
 
 
-def _constants(editor: Editor) -> Iterator[tuple[ir.Value, Array]]:
+def constants_of(editor: Editor) -> Iterator[tuple[ir.Value, Array]]:
     for value in editor.values:
         node, array = value.producer(), constant_of(value)
         if node is not None and node.op_type == "ConstantOfShape" and not _has_borrowed_type(node):
@@ -182,26 +180,6 @@ def _constants(editor: Editor) -> Iterator[tuple[ir.Value, Array]]:
             array = None if filler is None else filler.numpy()
         if array is not None:
             yield value, array
-
-
-def with_masks_clamped(
-    model: ir.Model, dtype: DType, skipped: Collection[str] = ()
-) -> tuple[ir.Model, list[str]]:
-    """A mask is a constant with one huge value, which stands for infinity. With their names."""
-    editor, names, limit = Editor(model), [], mask_value(dtype)
-    for value, array in _constants(editor):
-        if array.dtype != FLOAT32 or not 0 < array.size <= _MOST_MASK_ELEMENTS:
-            continue
-        if not max(array.max(), -array.min()) > limit or value.name in skipped:
-            continue
-        huge = np.abs(array) > limit
-        # An infinite mask works, unless it is multiplied by zero.
-        huge &= np.isfinite(array) | any(x.op_type == "Mul" for x in value.consumers())
-        distinct = np.unique(array[huge])
-        if len(distinct) == 1 and not 0 < distinct[0] < _LEAST_POSITIVE_MASK:
-            set_constant(value, np.where(huge, np.copysign(limit, array), array).astype(FLOAT32))
-            names.append(str(value.name))
-    return editor.finish(), names
 
 
 def widened(
@@ -215,8 +193,8 @@ def widened(
     graph = editor.model.graph
     ends = [str(x.name) for x in (*graph.inputs, *graph.outputs) if x.dtype in _HALVES]
     theirs = Editor(original) if original else None
-    namesakes = {x.name: array for x, array in _constants(theirs)} if theirs else {}
-    for value, array in _constants(editor):
+    namesakes = {x.name: array for x, array in constants_of(theirs)} if theirs else {}
+    for value, array in constants_of(editor):
         if is_half(array):
             true = namesakes.get(value.name)
             is_source = true is not None and true.shape == array.shape and _came_from(array, true)

@@ -9,9 +9,10 @@ import onnx_ir as ir
 from leantensor.arrays.dtypes import DType, kind_of
 from leantensor.auditor.minimise import minimise
 from leantensor.graph.structure import Graph
-from leantensor.repairer.half.conversion import Narrower, widened, with_masks_clamped
+from leantensor.repairer.half.conversion import Narrower, widened
 from leantensor.repairer.half.harms import harm_of_each
-from leantensor.repairer.half.planner import BETWEEN, Planner, mask_value
+from leantensor.repairer.half.masks import with_masks_clamped
+from leantensor.repairer.half.planner import BETWEEN, HEADROOM, Planner, mask_value
 from leantensor.repairer.half.survey import Ranges, survey_of
 from leantensor.repairer.report.data import Log, Trade
 from leantensor.repairer.storage import as_graph, size_of
@@ -66,6 +67,10 @@ def to_half(
         log.remaining.append(f"Even with every node in float32, the error is {least_error:.2g}.")
 
     error(more)
+    log.notes.append(
+        f"It assumes that later inputs give no tensor values over {HEADROOM} times the largest "
+        "that these did. Larger ones may overflow, or outweigh a clamped mask."
+    )
     log.trade += [replace(x, is_chosen=key == set(more)) for key, x in measured.items()]
     kept = planner.spans({*base, *more}, wide_outputs)
     reasons = dict.fromkeys(more, _SENSITIVE) | needed

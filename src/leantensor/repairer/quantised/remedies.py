@@ -24,6 +24,7 @@ from leantensor.repairer.editor import (
 from leantensor.repairer.quantised.levels import by_block, by_channel, covering
 
 FULL_SPAN, REDUCED_SPAN = 127, 63
+RECALIBRATED = "a recalibrated scale"
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 _LEAST_USED_SHARE = 0.2  # of a scale's range, below which it is too coarse
 _SMALL_BLOCK = 32
@@ -278,7 +279,7 @@ class Adjustment(NamedTuple):
 REMEDIES = (
     Adjustment("a scale for each channel", 0, per_channel),
     Adjustment("a scale for each row of the table", 0, per_row_table),
-    Adjustment("a recalibrated scale", 0, recalibrated),
+    Adjustment(RECALIBRATED, 0, recalibrated),
     Adjustment("recalibrated block scales", 0, _reblock(None, None)),
     Adjustment("scales for each channel and each row of activations", 1, per_row_activations),
     Adjustment("activations restored to float; the weights stay in 8 bits", 2, float_activations),

@@ -11,7 +11,12 @@ import onnx_ir as ir
 from leantensor.graph.structure import Graph
 from leantensor.repairer.editor import Editor, InapplicableError
 from leantensor.repairer.quantised.regions import RESTORED, Option, Stretch, Surveyor, extents_of
-from leantensor.repairer.quantised.remedies import FULL_SPAN, REDUCED_SPAN, align_biases
+from leantensor.repairer.quantised.remedies import (
+    FULL_SPAN,
+    RECALIBRATED,
+    REDUCED_SPAN,
+    align_biases,
+)
 from leantensor.repairer.report.data import Log, Trade
 from leantensor.repairer.storage import as_graph, size_of, without_functions
 from leantensor.repairer.trials import MARGIN, Trials, shortest_prefix
@@ -22,6 +27,7 @@ _WORTHWHILE = 0.9  # A remedy must leave less than this share of the error.
 _MENDED = 0.15  # the most error that a region may keep from a break
 _MOST_SETS = 4
 _MOST_RANKED = 400
+_ASSUMED = "A recalibrated scale assumes inputs like these. It clips values a quarter larger."
 _REDUCED = "a reduced range, with a scale for each channel"
 
 
@@ -144,6 +150,8 @@ class _AdjustmentSearch:
                 option.apply(editor, self._span)
                 is_reduced = self._span == REDUCED_SPAN and option.text.endswith("each channel")
                 log.record(_REDUCED if is_reduced else option.text, region.name)
+                if option.text == RECALIBRATED and _ASSUMED not in log.notes:
+                    log.notes.append(_ASSUMED)
                 if option.text == RESTORED or "float" in option.text:
                     log.block_list += [x for x in region.theirs if x not in log.block_list]
         align_biases(editor)

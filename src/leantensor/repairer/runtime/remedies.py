@@ -78,7 +78,7 @@ class Site:
 def explicit_pads(site: Site) -> None:
     node, mode = site.node, setting(site.node, "auto_pad", "NOTSET")
     require(mode != "NOTSET")
-    kernel = setting(node, "kernel_shape") or site.step.operands[1].shape[2:]
+    kernel = _kernel_of(site)
     ones = [1] * len(kernel)
     strides, dilations = setting(node, "strides", ones), setting(node, "dilations", ones)
     sizes = site.shape[2:] if site.shape else [None] * len(kernel)
@@ -88,7 +88,7 @@ def explicit_pads(site: Site) -> None:
         last = (size - 1) % stride + 1 if isinstance(size, int) else 1
         totals.append(0 if mode == "VALID" else max(0, (width - 1) * dilation + 1 - last))
     starts = [(x + (mode == "SAME_LOWER")) // 2 for x in totals]
-    del node.attributes["auto_pad"]
+    _drop_auto_pad(node)
     site.set(pads=[*starts, *(x - start for x, start in zip(totals, starts, strict=True))])
 
 
@@ -96,7 +96,7 @@ def pad_node(site: Site) -> None:
     """The pads of `auto_pad`, computed from the input's size when the model runs."""
     node, b, mode = site.node, site.build, setting(site.node, "auto_pad", "NOTSET")
     require(mode.startswith("SAME") and not any(x.uses() for x in node.outputs[1:]))
-    kernel = np.array(setting(node, "kernel_shape") or site.step.operands[1].shape[2:])
+    kernel = np.array(_kernel_of(site))
     ones = np.ones_like(kernel)
     reach = b.constant([1, 1, *((kernel - 1) * setting(node, "dilations", ones) + 1)])
     strides, one = b.constant([1, 1, *setting(node, "strides", ones)]), b.constant(1)
@@ -106,8 +106,28 @@ def pad_node(site: Site) -> None:
     pads = b("Concat", starts, b("Sub", totals, starts), axis=0)
     require(is_float(site.x))
     filler = site.number(-np.inf if node.op_type == "MaxPool" else 0)
-    node.replace_input_with(0, b("Pad", site.input(0), pads, filler))
+    x = site.input(0)
+    node.replace_input_with(0, b("Pad", x, pads, filler))
+    _drop_auto_pad(node)
+    if node.op_type == "AveragePool" and not setting(node, "count_include_pad"):
+        # The zeros now count, so divide by the share of each window that is not padding.
+        inside = b("Pad", b("Expand", site.number(1), b("Shape", x)), pads, filler)
+        shares = b.add(ir.Node("", node.op_type, [inside], [*node.attributes.values()]), "shares")
+        after = site.editor.after(node)
+        after.replace(node.outputs[0], after("Div", node.outputs[0], shares.outputs[0]))
+
+
+def _kernel_of(site: Site) -> Sequence[int]:
+    if kernel := setting(site.node, "kernel_shape"):
+        return tuple(kernel)
+    require(site.step.node.inputs[1] in site.step.constants)
+    return tuple(site.step.operands[1].shape[2:])
+
+
+def _drop_auto_pad(node: ir.Node) -> None:
+    """It fixes the result's size by itself, so `ceil_mode` meant nothing beside it."""
     del node.attributes["auto_pad"]
+    node.attributes.pop("ceil_mode", None)
 
 
 def float_activations(site: Site) -> None:

@@ -14,14 +14,11 @@ from leantensor.auditor.report.audit_report import AuditReport
 from leantensor.auditor.report.data import Culprit
 from leantensor.auditor.subject import Step
 from leantensor.auditor.walk import Walk, outputs_of
-from leantensor.backends.registry import BUILT_IN
-from leantensor.backends.resolution import choose
 from leantensor.backends.runner import BackendFunction, Runner
-from leantensor.backends.specs import format_spec, name_in
 from leantensor.formats.onnx.api import audit
 from leantensor.formats.onnx.reference import Reference
 from leantensor.formats.onnx.subject import OnnxEvidence, OnnxSubject
-from leantensor.graph.inferred_types import infer_types
+from leantensor.graph.declarations import types_on_any_input
 from leantensor.graph.protos import to_proto, with_outputs
 from leantensor.graph.structure import Graph
 from leantensor.program.errors import BackendError, ModelError
@@ -29,11 +26,13 @@ from leantensor.program.values import TensorSpec, Values, count_bytes
 from leantensor.repairer.editor import Editor, InapplicableError, given
 from leantensor.repairer.report.data import Log
 from leantensor.repairer.runtime.remedies import BARRIERS, REMEDIES, Barrier, Remedy, Site
+from leantensor.repairer.runtime.settings import settings_that_help
 from leantensor.repairer.storage import as_graph, from_graph
 from leantensor.repairer.trials import Trials
 
 RUNTIME_KINDS = ("op", "fusion", "precision")
 _MOST_ROUNDS = 24  # an audit names only so many groups at a time
+_OTHER_SIZES = 3
 _ROUNDINGS = 64  # that an equivalent form may be off by
 
 
@@ -64,10 +63,10 @@ def work_round_faults(
     if not any(x.kind in RUNTIME_KINDS for x in report.culprits):
         return model, report
     graph = as_graph(model)
-    types = {**graph.value_types, **infer_types(graph)}
+    types = types_on_any_input(graph)
     known = Editor(model).nodes.keys()
     faults: list[_Case] = []
-    mended, applied, advised = model, list[Edit](), set[object]()
+    mended, applied, first = model, list[Edit](), report
     for _ in range(_MOST_ROUNDS):
         for done, (culprit, evidence) in enumerate(
             zip(report.culprits, report._evidence, strict=True)
@@ -83,9 +82,6 @@ def work_round_faults(
             ):
                 piece = _Piece(culprit, _as_used(evidence, graph), types, backend, trials)
                 faults.append(fault := _Case(culprit, piece.remedies(), piece.why_not))
-                if tuple(culprit.op_types) not in advised:
-                    advised.add(tuple(culprit.op_types))
-                    log.advice += piece.advice()
             if fault and not fault.is_hopeless:
                 # A narrower type is the runtime's choice for many nodes, and not one node's fault.
                 is_local = culprit.kind != "precision" or len(culprit.nodes) <= _MOST_ROUNDS // 2
@@ -102,6 +98,7 @@ def work_round_faults(
             ):  # The audit tells if two edits got in each other's way.
                 edit.apply(editor)
         report = audit_again(mended := editor.finish())
+    log.advice += settings_that_help(graph, first, backend, trials)
     for edit in applied:
         log.record(edit.text, edit.node)
     for fault in faults:
@@ -162,7 +159,7 @@ class _Piece:
                 graph = as_graph(editor.finish())
                 if self._is_equivalent(graph):
                     self.tried += 1
-                    if self._is_right(graph, self.backend):
+                    if self._is_right(graph):
                         yield edit
 
     def why_not(self) -> str:
@@ -173,25 +170,6 @@ class _Piece:
         if not self.tried:
             return f"no equivalent form of this {self.culprit.op_types[0]} is known"
         return f"the runtime gets each of the {self.tried} equivalent forms wrong too"
-
-    def advice(self) -> list[str]:
-        """The mildest setting under which these nodes are right."""
-        if callable(self.backend) or name_in(self.backend) in BUILT_IN:
-            return []
-        if self._is_right(self.evidence.piece, self.backend):
-            return []  # The fault shows only in the whole model, so a pass would prove nothing.
-        choice = choose(self.backend)
-        allowed = choice.backend.option_values
-        levels = allowed.get("optimize") if self.culprit.kind == "fusion" else None
-        settings = [("precision", "f32")] * (self.culprit.kind == "precision")
-        settings += [("optimize", x) for x in (levels[-2::-1] if isinstance(levels, tuple) else ())]
-        for key, value in [*settings, ("threads", "1")]:
-            if key in allowed and choice.options.get(key) != value:
-                spec = format_spec(choice.name, {**choice.options, key: value})
-                if self._is_right(self.evidence.piece, spec):
-                    where = f"{self.culprit.nodes[0]} ({self.culprit.op_types[0]})"
-                    return [f"Without any edit, {spec} avoids the fault at {where}."]
-        return []
 
     @cached_property
     def _steps(self) -> list[Step]:
@@ -228,13 +206,8 @@ class _Piece:
             yield Edit(text, name, partial(_interpose, barrier, name, slot))
 
     def _is_equivalent(self, graph: Graph) -> bool:
-        """On the inputs that showed the fault, and on others."""
-        rng, feeds = np.random.default_rng(0), self.evidence.feeds
-        others = {
-            name: np.asarray(rng.standard_normal(x.shape), x.dtype) if is_float(x) else x
-            for name, x in feeds.items()
-        }
-        for values in (feeds, others):
+        """On the inputs that showed the fault, on other values, and on other sizes."""
+        for values in (self.evidence.feeds, *map(self._other_feeds, range(_OTHER_SIZES + 1))):
             got, expected = (
                 outputs_of(self._subject(x, values)) for x in (graph, self.evidence.piece)
             )
@@ -244,17 +217,31 @@ class _Piece:
                     return False
         return True
 
-    def _is_right(self, graph: Graph, backend: str | BackendFunction) -> bool:
-        feeds, expected = self.evidence.feeds, self.evidence.expected
-        try:
-            if backend is self.backend:  # One run shows most failures, far sooner than an audit.
-                error = output_error(self.trials.backend.run(graph, feeds), expected)
-                if error > 0 and error >= self.culprit.error / 2:
-                    return False
-            report = audit(to_proto(graph), dict(feeds), backend=backend)
+    def _other_feeds(self, growth: int) -> Values:
+        """Each axis that the model leaves open is this much longer."""
+        rng, feeds = np.random.default_rng(growth), dict(self.evidence.feeds)
+        for name, x in feeds.items():
+            dims = self.types[name].shape if name in self.types else None
+            for axis in range(x.ndim if isinstance(x, np.ndarray) and x.size else 0):
+                if not (dims and isinstance(dims[axis], int)) and (is_float(x) or x.size > 8):
+                    x = x.take(range(x.shape[axis] + growth), axis, mode="wrap")
+            feeds[name] = np.asarray(rng.standard_normal(x.shape), x.dtype) if is_float(x) else x
+        return feeds
+
+    def _is_right(self, graph: Graph) -> bool:
+        feeds, expected, left = self.evidence.feeds, self.evidence.expected, self.trials.clock.left
+        try:  # One run shows most failures, far sooner than an audit.
+            error = output_error(self.trials.backend.run(graph, feeds), expected)
+            if error > 0 and error >= self.culprit.error / 2:
+                return False
+            report = audit(to_proto(graph), dict(feeds), backend=self.backend, time_limit=left)
         except (BackendError, ModelError):
             return False
-        return report.ok and all(x.status != "unchecked" for x in report.outputs)
+        return (
+            report.ok
+            and not report.partial
+            and all(x.status != "unchecked" for x in report.outputs)
+        )
 
     def _subject(self, graph: Graph, feeds: Values) -> OnnxSubject:
         backend = self.trials.backend

@@ -60,6 +60,7 @@ def audit_compile(
     *,
     kwargs: Mapping[str, Any] | None = None,
     backward: bool = False,
+    calls: Sequence[tuple[Any, ...]] | None = None,
     inputs: "ArgumentSets | None" = None,
     expected: "Inputs | None" = None,
     max_error: float | None = None,
@@ -77,6 +78,8 @@ def audit_compile(
         args: Its positional arguments.
         kwargs: Its keyword arguments.
         backward: Judge the gradients too. This turns grad mode on for the audit.
+        calls: The positional arguments of later calls, which are made in order after `args`, on
+            the same compiled code. By default there are two, with the same shapes.
         inputs: Sets of inputs to audit in place of `args`: tuples like it, or mappings or files
             as for `leantensor.audit`.
         expected, max_error, strict, time_limit: As for `leantensor.audit`.
@@ -87,7 +90,7 @@ def audit_compile(
     if not callable(module):
         raise TypeError(f"module is a {type(module).__name__}; it must be a module or a function")
     audit = CompileAudit(
-        module, Arguments.checked(args, kwargs), inputs, bool(backward), compile_options
+        module, Arguments.checked(args, kwargs), inputs, bool(backward), compile_options, calls
     )
     return _run(audit, expected, max_error, strict, time_limit)
 

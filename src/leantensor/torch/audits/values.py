@@ -3,6 +3,7 @@
 import copy
 import inspect
 import types
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from leantensor.arrays.views import as_numpy, as_tensor
 from leantensor.program.values import Value
@@ -62,6 +64,24 @@ def leaves(value: object, name: str, depth: int = 0) -> Iterator[tuple[str, Any]
 
 def tensors_in(value: object, depth: int = 0) -> list[Tensor]:
     return [x for _, x in leaves(value, "", depth) if isinstance(x, Tensor)]
+
+
+def sharing(outputs: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> dict[str, list[str]]:
+    """For each output, the others and the earlier outputs that a change to it would reach."""
+    by_storage, found = defaultdict[int, list[tuple[str, Tensor]]](list), {}
+    with _disable_current_modes():
+        for name, x in (*others.items(), *outputs.items()):
+            if is_plain(x) and x.numel():
+                known = by_storage[x.untyped_storage().data_ptr()]
+                found[name] = [other for other, y in known if _overlap(x, y)]
+                known.append((name, x))
+    return {name: found[name] for name in outputs if name in found}
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    if a.device.type != "cpu" or a.is_conj() or b.is_conj():
+        return a.data_ptr() == b.data_ptr()
+    return bool(np.shares_memory(to_array(a), to_array(b)))
 
 
 class Arguments(NamedTuple):

@@ -1,6 +1,6 @@
 """`torch.compile` held to the eager code: the whole, groups of nodes, and each node."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,11 +16,13 @@ from leantensor.auditor.report.data import OutputResult
 from leantensor.program.nodes import Program
 from leantensor.program.values import TensorSpec, Values
 from leantensor.torch.audits.compiled import graphs
+from leantensor.torch.audits.compiled.calls import given_calls, stay_as_near, with_usual_calls
 from leantensor.torch.audits.compiled.compiler import DYNAMO, Captured, Compiler, compiling_afresh
 from leantensor.torch.audits.compiled.dynamo import blame_dynamo
 from leantensor.torch.audits.compiled.search import GraphCall
+from leantensor.torch.audits.compiled.stale import blame_earlier_call
 from leantensor.torch.audits.compiled.yardstick import Yardstick, wrong_ones
-from leantensor.torch.audits.eager.invocation import Invocation, Modes
+from leantensor.torch.audits.eager.invocation import Invocation, Modes, Observed, stem_of
 from leantensor.torch.audits.failures import blame_failure, explain
 from leantensor.torch.audits.sets import ArgumentSets, argument_sets
 from leantensor.torch.audits.values import Arguments, to_array
@@ -35,6 +37,7 @@ class CompileAudit(Audit):
     inputs: ArgumentSets | None
     backward: bool
     options: dict[str, Any]
+    calls: Sequence[Any] | None = None
 
     def open(self, stack: ExitStack) -> Heading:
         target = getattr(self.target, "_orig_mod", self.target)
@@ -42,7 +45,8 @@ class CompileAudit(Audit):
             target = getattr(target, "_torchdynamo_orig_callable", target)
         modes = Modes.now()._replace(grad=True, inference=False) if self.backward else Modes.now()
         self._example = Invocation(target, self.arguments, modes, self.backward, with_state=True)
-        self._compiler = Compiler(self.options)
+        self._compiler = Compiler(self.options, self.backward)
+        self._later = given_calls(self.calls, self.arguments)
         self._sets = argument_sets(target, self.arguments, self.inputs)
         return Heading(
             model=getattr(target, "__name__", type(target).__name__),
@@ -54,8 +58,9 @@ class CompileAudit(Audit):
         )
 
     def check(self, at: int, progress: Progress) -> Iterator[Finding]:
-        invocation = replace(self._example, arguments=self._sets[at][1]())
-        return _Compilation(invocation, self._compiler, progress).findings()
+        arguments = self._sets[at][1]()
+        invocation = replace(self._example, arguments=arguments, later=self._later or ())
+        return _Compilation(invocation, self._compiler, progress).findings(self._later is None)
 
     def program(self) -> Program:
         return Program(outputs=tuple(map(TensorSpec, self._example.run())))
@@ -67,16 +72,16 @@ class _Compilation:
         self._locator, self._yardstick = invocation.state.locator, Yardstick(invocation)
         self._graphs: list[Captured] = []
 
-    def findings(self) -> Iterator[Finding]:
-        yardstick = self._yardstick
-        yield Listed((), names := [x for x in yardstick.eager if x.startswith("output")])
+    def findings(self, adds_calls: bool) -> Iterator[Finding]:
+        yield Listed((), names := [x for x in self._yardstick.eager if x.startswith("output")])
         self._progress("compiling", 0, 1)
-        got = self._run(self._compiler)
+        got = self._run_several_times() if adds_calls else self._run(self._compiler)
+        yardstick = self._yardstick
         if isinstance(got, Exception):
             yield from (
                 OutputResult(name=x, status="unchecked", reason=explain(got)) for x in names
             )
-            yield from (found := list(self._search(True, has_failed=True)))
+            yield from (found := list(self._search(True, has_failed=True, is_shared=False)))
             if not any(isinstance(x, Fault) for x in found):
                 yield blame_failure(got, "compile", "compiling", yardstick.tape, self._locator)
             return
@@ -89,24 +94,52 @@ class _Compilation:
             wrong = {}
         yield from self._describe(got, outcomes)
         is_explained = not wrong
-        for finding in self._search(bool(wrong), has_failed=False):
+        for finding in self._search(bool(wrong), False, bool(yardstick.wrongly_shared(got))):
             is_explained |= isinstance(finding, Fault)
             yield finding
-        yield from [Remark(_UNEXPLAINED, "unexplained")] * (not is_explained)
+        for name in list(wrong)[:1] if not is_explained else ():
+            text = f"{name} {wrong[name].describe()}"
+            is_later = name != stem_of(name)
+            stale = is_later and blame_earlier_call(self._invocation, self._compiler, text)
+            yield stale or Remark(_UNEXPLAINED, "unexplained")
 
-    def _run(self, compiler: Compiler) -> Values | Exception:
-        self._graphs = []
+    def _run_several_times(self) -> Observed | Exception:
+        """The later calls are audited only if they are further from eager than the first."""
+        single, first = self._invocation, self._yardstick.eager
+        if any(x.payload.operator.random for x in self._yardstick.tape.nodes):
+            return self._run(self._compiler)
+        self._invocation, eager = with_usual_calls(single)
+        got = self._run(self._compiler)
+        if isinstance(got, Observed) and self._invocation.later:
+            outcomes = self._yardstick.judge(got)
+            if wrong_ones(outcomes) or stay_as_near(got, eager, first, len(self._invocation.later)):
+                self._invocation, self._graphs = single, self._first_graphs
+                for name in eager.keys() - first.keys():
+                    got.pop(name, None)
+                return got
+        self._yardstick = Yardstick(self._invocation)
+        return got
+
+    def _run(self, compiler: Compiler) -> Observed | Exception:
+        self._graphs, self._first_graphs = [], list[Captured]()
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = compiled(*args, **kwargs)
+            if not self._first_graphs:
+                self._first_graphs = [replace(x, calls=list(x.calls)) for x in self._graphs]
+            return result
+
         try:
             with compiling_afresh():
                 compiled = compiler.compile(self._invocation.target, self._graphs, self._locator)
-                return self._invocation.run(compiled)
+                return self._invocation.run(call)
         except Exception as error:  # the same code has just run eagerly
             return error
 
-    def _search(self, is_wrong: bool, has_failed: bool) -> Iterator[Finding]:
+    def _search(self, is_wrong: bool, has_failed: bool, is_shared: bool) -> Iterator[Finding]:
         stages, yardstick = self._compiler.stages(), self._yardstick
         dynamo = stages.pop(DYNAMO)
-        traced = self._run(dynamo) if is_wrong else {}
+        traced = self._run(dynamo) if is_wrong else Observed()
         if isinstance(traced, Exception):
             yield blame_failure(
                 traced, "compile", f"tracing by {DYNAMO}", yardstick.tape, self._locator
@@ -120,6 +153,7 @@ class _Compilation:
             self._progress,
             bool(self._invocation.backward),
             has_failed,
+            is_shared,
         )
         calls = [
             GraphCall(graph, at, graphs.nodes_of(graph, at, self._locator), *options)
@@ -128,12 +162,11 @@ class _Compilation:
         ]
         yield from (Listed(x.nodes) for x in calls)
         has_draws = any(x.payload.operator.random for x in yardstick.tape.nodes)
+        is_single = len(calls) == 1 and not self._invocation.later
         for call in calls:
             yield from call.unchecked() if has_draws else ()
             if is_wrong or has_draws:
-                yield from call.groups(
-                    call.nodes, False, is_wrong and len(calls) == 1 and not has_draws
-                )
+                yield from call.groups(call.nodes, False, is_wrong and is_single and not has_draws)
         for call in calls if not has_failed else ():
             yield from call.each_node()
 
@@ -146,7 +179,8 @@ class _Compilation:
         before = {f"input {n}": x for n, x in invocation.named().items()}
         before |= {f"buffer {n}": x for n, x in invocation.state.buffers().items()}
         for name, (status, deviation, reason, *_) in outcomes.items():
-            if status == "matches" and name in before and _is_same(got[name], before[name]):
+            stem = stem_of(name)
+            if status == "matches" and stem in before and _is_same(got[name], before[stem]):
                 continue
             reason = deviation.describe() if status == "differs" else reason
             error = None if status == "unchecked" else deviation.error

@@ -5,22 +5,26 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo import convert_frame, eval_frame, pgo
 from torch._dynamo.backends import registry
+from torch._functorch import config as functorch_config
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
+from leantensor.torch.audits.compiled.safety import guarding_memory, try_in_a_child
 from leantensor.torch.audits.eager.invocation import Modes
 from leantensor.torch.audits.places import Locator
-from leantensor.torch.audits.values import Copier
+from leantensor.torch.audits.values import Copier, tensors_in
 
 DYNAMO = "Dynamo"
-_AOT = "AOTAutograd and its decompositions"
+_AOT = "AOTAutograd's decompositions or partitions"
 _BACKENDS_OPTIONS = ("backend", "mode", "options")
+_AT_ONCE = "force_non_lazy_backward_lowering"
 _MOST_KEPT_CALLS = 2  # of one graph, which may serve many layers or turns of a loop
 
 
@@ -34,15 +38,19 @@ class Captured:
     calls: list[tuple[list[Any], Modes]] = field(default_factory=list)
 
 
+# From a graph, and a function that compiles it as usual, to what runs in its place.
+Lowering = Callable[[Captured, Callable[[], Any]], Any]
+
+
 class Compiler:
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, options: dict[str, Any], backward: bool = False) -> None:
         allowed = list(inspect.signature(torch.compile).parameters)[1:]
         if unknown := sorted(options.keys() - allowed):
             raise TypeError(
                 f"torch.compile has no option {unknown[0]!r}; it has {', '.join(allowed)}"
             )
         torch.compile(lambda: None, **copy.copy(options))  # bad options are no finding
-        self.options = options
+        self.options, self._backward = options, backward
         self.backend = options.get("backend") or registry.get_default_backend()
         self.name = getattr(self.backend, "__name__", str(self.backend))
 
@@ -54,9 +62,10 @@ class Compiler:
         stages = {DYNAMO: Compiler(rest | {"backend": "eager"})}
         if self.backend == "inductor":
             decomposing = Compiler(rest | {"backend": "aot_eager_decomp_partition"})
-            return stages | {_AOT: decomposing, "Inductor": self}
+            plain = Compiler(rest | {"backend": "aot_eager"})
+            return stages | {"AOTAutograd": plain, _AOT: decomposing, "Inductor": self}
         if isinstance(self.backend, str) and self.backend.startswith("aot_eager"):
-            return stages | {_AOT: self}
+            return stages | {"AOTAutograd" if self.backend == "aot_eager" else _AOT: self}
         return stages | {f"the backend {self.name!r}": self}
 
     def compile(
@@ -64,26 +73,32 @@ class Compiler:
         target: Callable[..., Any],
         graphs: list[Captured],
         locator: Locator,
-        lower: Callable[[Captured], Any] | None = None,
+        lower: Lowering | None = None,
     ) -> Callable[..., Any]:
         """`graphs` grows as the result runs. Each keeps the inputs of its first calls."""
 
         def capture(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
             graph = Captured(GraphModule(module, copy.deepcopy(module.graph)), len(graphs))
             graphs.append(graph)
-            compiled = lower(graph) if lower else self.lower(module, example_inputs)
+            usual = partial(self.lower, module, example_inputs)
+            compiled = lower(graph, usual) if lower else usual()
 
             def run(*inputs: Any) -> Any:
                 if len(graph.owners) < _MOST_KEPT_CALLS:
                     graph.owners.append(locator.here().module)
-                    copies = pytree.tree_map_only(Tensor, Copier(), list(inputs))
-                    graph.calls.append((copies, Modes.now()))
+                    graph.calls.append((copied(inputs), Modes.now()))
                 return compiled(*inputs)
 
             return run
 
         rest = {k: x for k, x in self.options.items() if k not in _BACKENDS_OPTIONS}
         return torch.compile(target, backend=capture, **rest)
+
+    def compile_piece(self, module: GraphModule) -> Callable[..., Any]:
+        if any(x.op == "get_attr" for x in module.graph.nodes):  # Dynamo cannot trace these again
+            twin = GraphModule(module, module.graph.__deepcopy__())
+            return lambda *inputs: self.lower(twin, inputs)(*inputs)
+        return torch.compile(module, backend=self.lower, dynamic=self.options.get("dynamic"))
 
     def lower(self, module: GraphModule, example_inputs: Sequence[Any]) -> Any:
         """Call the backend as `torch.compile` does."""
@@ -93,7 +108,31 @@ class Compiler:
             wrapper: Any = torch._TorchCompileInductorWrapper(mode, options, dynamic)
         else:
             wrapper = torch._TorchCompileWrapper(self.backend, mode, options, dynamic)
-        return wrapper(module, example_inputs)
+        # The child below has no threads to compile a backward pass with.
+        at_once = [_AT_ONCE] * (self._backward and hasattr(functorch_config, _AT_ONCE))
+        with functorch_config.patch(dict.fromkeys(at_once, True)):
+            compiled, is_new = wrapper(module, example_inputs), True
+        if isinstance(self.backend, str) and "eager" in self.backend:
+            return compiled
+
+        def run(*inputs: Any) -> Any:
+            nonlocal is_new
+            if is_new and all(x.device.type == "cpu" for x in tensors_in(inputs)):
+                is_new = False
+                try_in_a_child(partial(self._exercise, compiled, inputs, Modes.now()))
+            return compiled(*inputs)
+
+        return run
+
+    def _exercise(self, compiled: Callable[..., Any], inputs: Sequence[Any], modes: Modes) -> None:
+        with modes.entered():
+            results = [x for x in tensors_in(compiled(*copied(inputs))) if x.requires_grad]
+        if self._backward and results:
+            torch.autograd.backward(results, list(map(torch.ones_like, results)))
+
+
+def copied(inputs: Sequence[Any]) -> list[Any]:
+    return list(pytree.tree_map_only(Tensor, Copier(), list(inputs)))
 
 
 @contextmanager
@@ -108,7 +147,7 @@ def compiling_afresh() -> Iterator[None]:
     pgo._CODE_STATE = None
     limits = {"recompile_limit": 2**10, "accumulated_recompile_limit": 2**12}
     try:
-        with torch._dynamo.config.patch({"suppress_errors": False, **limits}):
+        with torch._dynamo.config.patch({"suppress_errors": False, **limits}), guarding_memory():
             yield
     finally:
         pgo._CODE_STATE = sizes_seen

@@ -33,7 +33,7 @@ def blame_dynamo(
         names.update(dict.fromkeys(tape.nodes[start:], graphs.name_of(graph, node)))
         return result
 
-    def lower(graph: Captured) -> Any:
+    def lower(graph: Captured, _: object) -> Any:
         return graphs.Observing(graph, partial(record, graph)).run
 
     with compiling_afresh():

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from leantensor.program.nodes import Node, Place
-from leantensor.torch.audits.compiled.compiler import Captured
+from leantensor.torch.audits.compiled.compiler import Captured, copied
 from leantensor.torch.audits.eager.invocation import Modes
 from leantensor.torch.audits.places import Locator, best_source, lines_in
 from leantensor.torch.audits.values import Copier, describe_tensor, tensors_in
@@ -76,7 +76,7 @@ class Observing(fx.Interpreter):
 
     def observe(self, inputs: list[Any], modes: Modes) -> None:
         with modes.entered():
-            self.run(*pytree.tree_map_only(Tensor, Copier(), inputs))
+            self.run(*copied(inputs))
 
 
 def cut(

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import fx
 
 from leantensor.auditor.checks.groups import GroupSearch, Nodes
 from leantensor.auditor.findings import Checked, Fault, Finding, Progress, culprit_of
 from leantensor.auditor.numerics.deviation import Deviation, worst_of
-from leantensor.auditor.report.data import NodeResult
+from leantensor.auditor.report.data import Cause, NodeResult
 from leantensor.program.nodes import Node
 from leantensor.program.values import Values
 from leantensor.torch.audits.compiled import graphs
 from leantensor.torch.audits.compiled.compiler import Captured, Compiler, compiling_afresh
+from leantensor.torch.audits.compiled.safety import KernelCrashError
 from leantensor.torch.audits.compiled.yardstick import Yardstick, wrong_ones
 from leantensor.torch.audits.eager.invocation import Invocation
 from leantensor.torch.audits.eager.tape import Tape
@@ -33,6 +33,7 @@ class _Wrong(NamedTuple):
     text: str
     expected: Values
     got: Values | None  # None if compiling fails
+    cause: Cause = "wrong_result"
 
 
 @dataclass
@@ -46,6 +47,7 @@ class GraphCall:
     progress: Progress
     backward: bool
     failing_counts: bool
+    sharing_counts: bool  # A piece has results that the whole keeps to itself.
     left_out: set[Node] = field(default_factory=set)  # random ones, and the culprits so far
     _tried: dict[object, _Wrong | str | None] = field(default_factory=dict)
 
@@ -97,7 +99,7 @@ class GraphCall:
         key = stage, is_apart, frozenset(nodes)
         if nodes and key not in self._tried:
             self.progress("compiling parts of the graph", len(self._tried), len(self._tried) + 1)
-            self._tried[key] = self._judge(*self.cut(nodes, is_apart), self.stages[stage])
+            self._tried[key] = self._judge(*self.cut(nodes, is_apart), self.stages[stage], is_apart)
         return self._tried.get(key)
 
     def cut(self, nodes: Nodes, is_apart: bool) -> tuple[fx.GraphModule, list[Any]]:
@@ -116,7 +118,7 @@ class GraphCall:
                 yield from self._apart(half)
 
     def _judge(
-        self, module: fx.GraphModule, inputs: list[Any], compiler: Compiler
+        self, module: fx.GraphModule, inputs: list[Any], compiler: Compiler, is_apart: bool
     ) -> _Wrong | str | None:
         backward = self.backward and any(x.requires_grad for x in tensors_in(inputs))
         modes = self.graph.calls[self.call][1]
@@ -129,13 +131,14 @@ class GraphCall:
             return f"it does not run on its own: {explain(error)}"
         try:
             with compiling_afresh():
-                got = invocation.run(_compiled(module, compiler))
+                got = invocation.run(compiler.compile_piece(module))
         except Exception as error:
-            failure = _Wrong(
-                Deviation(math.inf, mismatch="?"), f"fails: {explain(error)}", {}, None
-            )
-            return failure if self.failing_counts else f"on its own, compiling it {failure.text}"
-        outcomes = yardstick.judge(got)
+            crashes = isinstance(error, KernelCrashError)
+            text = str(error) if crashes else f"fails: {explain(error)}"
+            cause: Cause = "crash" if crashes else "failure"
+            failure = _Wrong(Deviation(math.inf, mismatch="?"), text, {}, None, cause)
+            return failure if self.failing_counts else f"on its own, when compiled: {text}"
+        outcomes = yardstick.judge(got, self.sharing_counts and not is_apart)
         if not (wrong := wrong_ones(outcomes)):
             return next(
                 (
@@ -149,7 +152,9 @@ class GraphCall:
         name = next(name for name, x in wrong.items() if x is deviation)
         what = {"output": "it", "input": "changed in place, an input", "gradient": "its gradient"}
         text = f"{what.get(name.replace('.', ' ').split()[0], name)} {deviation.describe()}"
-        return _Wrong(deviation, text, {name: yardstick.expected[name]}, {name: got.get(name)})
+        cause = "shared_memory" if name in yardstick.wrongly_shared(got) else "wrong_result"
+        expected = {name: yardstick.expected.get(name)}
+        return _Wrong(deviation, text, expected, {name: got.get(name)}, cause)
 
 
 class _StageSearch(GroupSearch[_Wrong]):
@@ -177,7 +182,7 @@ class _StageSearch(GroupSearch[_Wrong]):
         culprit = culprit_of(
             nodes,
             "compile",
-            "failure" if shown.got is None else "wrong_result",
+            shown.cause,
             shapes=" -> ".join(filter(None, sides)),
             error=shown.deviation.error,
             message=f"the fault enters in {self._stage}: {shown.text}",
@@ -190,18 +195,11 @@ class _StageSearch(GroupSearch[_Wrong]):
             "options": options,
             "left_out": sorted(compiler.options.keys() - options.keys()),
             "backward": owner.backward,
+            "sharing": shown.cause == "shared_memory",
         }
         functions = {"inputs": Excerpt(module.graph, inputs)}
         script = Script(shown.expected, shown.got, "compile.py.jinja", functions.copy, settings)
         return Fault(replace(culprit, op_types=types), script)
-
-
-def _compiled(module: fx.GraphModule, compiler: Compiler) -> Any:
-    if any(x.op == "get_attr" for x in module.graph.nodes):  # Dynamo cannot trace these again
-        twin = fx.GraphModule(module, module.graph.__deepcopy__())
-        return lambda *inputs: compiler.lower(twin, inputs)(*inputs)
-    options: dict[str, Any] = {**compiler.options, "fullgraph": False}
-    return torch.compile(module, **options)
 
 
 def _checked(node: Node, status: str, reason: str | None = None) -> Checked:

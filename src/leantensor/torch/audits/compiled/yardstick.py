@@ -1,5 +1,6 @@
 """Judge a compiled run against float64, with the eager run as the graph."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from leantensor.auditor.walk import Walk
 from leantensor.program.errors import BackendError
 from leantensor.program.nodes import Node
 from leantensor.program.values import Values
-from leantensor.torch.audits.eager.invocation import Invocation
+from leantensor.torch.audits.eager.invocation import Invocation, Observed
 
 _FAR_WORSE = 4  # times the compiled error; then it is eager that users will see to be off
 
@@ -29,7 +30,7 @@ class Yardstick:
         self._has_checked_eager = False
         self._compute()
 
-    def judge(self, got: Values) -> dict[str, Outcome]:
+    def judge(self, got: Observed, with_sharing: bool = True) -> dict[str, Outcome]:
         outcomes = self._judge(got)
         if not self._has_checked_eager and any(self._doubts_eager(*x) for x in outcomes.items()):
             self._has_checked_eager = True
@@ -40,7 +41,18 @@ class Yardstick:
                     node.payload.operator.keeps_its_types = True
                 self._compute()
                 outcomes = self._judge(got)
-        return outcomes
+        return outcomes | (self.wrongly_shared(got) if with_sharing else {})
+
+    def wrongly_shared(self, got: Observed) -> dict[str, Outcome]:
+        """Their values may be right, but a caller's change to one would do something else."""
+        found = {}
+        for name in got.sharing.keys() & self.eager.sharing.keys():
+            ours, theirs = set(got.sharing[name]), set(self.eager.sharing[name])
+            for other in sorted(ours ^ theirs)[:1]:
+                how = "shares" if other in ours else "does not share"
+                text = f"{how} memory with {other}, unlike in eager"
+                found[name] = Outcome("differs", Deviation(math.inf, mismatch=text))
+        return found
 
     def _compute(self) -> None:
         walk, has_halves = Walk(self.subject), False

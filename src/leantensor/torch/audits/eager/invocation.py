@@ -16,7 +16,7 @@ from leantensor.torch.audits.eager.subject import EagerSubject
 from leantensor.torch.audits.eager.tape import Tape, WatchingExits
 from leantensor.torch.audits.places import run_users_code
 from leantensor.torch.audits.state import State
-from leantensor.torch.audits.values import Arguments, is_plain, leaves, to_array
+from leantensor.torch.audits.values import Arguments, is_plain, leaves, sharing, to_array
 
 
 class Modes(NamedTuple):
@@ -49,6 +49,22 @@ class Gradients(NamedTuple):
     parts: Mapping[str, tuple[str, Callable[[Tensor], Tensor]]]  # by label: whose, and which part
 
 
+class Observed(dict[str, Value]):
+    """What a run gives and changes. `sharing` has what each output shares memory with."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sharing: dict[str, list[str]] = {}
+
+
+def of_call(at: int, name: str) -> str:
+    return f"{name} in call {at + 1}" if at else name
+
+
+def stem_of(name: str) -> str:
+    return name.partition(" in call ")[0]
+
+
 @dataclass
 class Invocation:
     """Code with its arguments. Every run starts from the same state, and leaves it as it was."""
@@ -58,6 +74,7 @@ class Invocation:
     modes: Modes
     backward: bool | Gradients = False
     with_state: bool = False  # whether numbers, and changed inputs and buffers, are results too
+    later: Sequence[Arguments] = ()  # of further calls, which find the state that the last one left
     state: State = field(init=False)
 
     def __post_init__(self) -> None:
@@ -65,33 +82,45 @@ class Invocation:
 
     def run(
         self, function: Callable[..., Any] | None = None, tape: Tape | None = None
-    ) -> dict[str, Value]:
+    ) -> "Observed":
         """The outputs, then the inputs and buffers as they are afterwards, then the gradients.
 
         With a `tape`, it is the target that is recorded, or else whatever `function` puts there.
         """
+        observed, earlier = Observed(), dict[str, Tensor]()
         with self.modes.entered(), self.state.preserved(), ExitStack() as recording:
-            arguments = self.arguments.copied()
-            inputs = {n: x for n, x in arguments.named(self.target).items() if torch.is_tensor(x)}
-            wanted = self._wanted(inputs) if self.backward else {}
-            if tape:
-                tape.inputs = {path: tape.name_of(x) for path, x in inputs.items()}
+            calls = [x.copied() for x in (self.arguments, *self.later)]
+            inputs = [_tensors(x.named(self.target)) for x in calls]
+            wanted = [self._wanted(x) if self.backward else {} for x in inputs]
+            for at, each in enumerate(inputs if tape else ()):
+                assert tape
+                tape.inputs |= {of_call(at, path): tape.name_of(x) for path, x in each.items()}
             if tape and function is None:
                 if not (self.modes.grad or self.with_state):  # then operators arrive whole
                     recording.enter_context(torch._C._AutoDispatchBelowAutograd())
                 recording.enter_context(tape.recording())
-            with WatchingExits(tape) if tape and not self.with_state else nullcontext():
-                result = run_users_code(self.target if function is None else function, *arguments)
-            found = outputs = {
-                n: x for n, x in leaves(result, "output") if self.with_state or torch.is_tensor(x)
-            }
-            if self.with_state:
-                after = arguments.named(self.target).items()
-                found = outputs | {f"input {n}": x for n, x in after if torch.is_tensor(x)}
-                found |= {f"buffer {n}": x for n, x in self.state.buffers().items()}
-                found |= self._changed_parameters()
-            found = found | self._gradients(outputs, wanted)
-            return {name: _kept(name, x, tape) for name, x in found.items()}
+            function = self.target if function is None else function
+            for at, arguments in enumerate(calls):
+                with WatchingExits(tape) if tape and not self.with_state else nullcontext():
+                    outputs = dict(leaves(run_users_code(function, *arguments), "output"))
+                found = outputs = outputs if self.with_state else _tensors(outputs)
+                if self.with_state:
+                    held = self._held(arguments)
+                    found = outputs | held | self._changed_parameters()
+                    held |= {f"parameter {n}": x for n, x in self.state.parameters().items()}
+                    own = {of_call(at, n): x for n, x in _tensors(outputs).items()}
+                    observed.sharing |= sharing(own, held | earlier)
+                    # CUDA graphs give the same memory again on purpose.
+                    earlier |= {name: x for name, x in own.items() if x.device.type == "cpu"}
+                with self.modes._replace(autocast={}).entered():  # as users run a backward pass
+                    found = found | self._gradients(outputs, wanted[at])
+                for name, value in found.items():
+                    observed[of_call(at, name)] = _kept(of_call(at, name), value, tape)
+        return observed
+
+    def _held(self, arguments: Arguments) -> dict[str, Tensor]:
+        inputs = {f"input {n}": x for n, x in _tensors(arguments.named(self.target)).items()}
+        return inputs | {f"buffer {n}": x for n, x in self.state.buffers().items()}
 
     def named(self) -> dict[str, Any]:
         return self.arguments.named(self.target)
@@ -143,7 +172,7 @@ class Invocation:
 class Recording(NamedTuple):
     invocation: Invocation
     tape: Tape
-    results: dict[str, Value]
+    results: Observed
 
     def subject(
         self,
@@ -160,6 +189,10 @@ class Recording(NamedTuple):
         given = {name: to_array(x) for name, x in self.tape.given.items()}
         constants = frozenset(given.keys() - self.tape.inputs.values())
         return EagerSubject(program, given, constants, is_exact)
+
+
+def _tensors(values: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {name: x for name, x in values.items() if torch.is_tensor(x)}
 
 
 def _leaf(tensor: Tensor) -> Tensor:
