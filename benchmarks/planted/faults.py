@@ -28,7 +28,7 @@ def _find(graph: onnx.GraphProto, name: str) -> list[onnx.NodeProto]:
     return [x for x in graph.node if x.name.rpartition("/")[2].partition("#")[0] == name]
 
 
-def _append(graph: onnx.GraphProto, node: onnx.NodeProto, *steps: tuple[Any, ...]) -> None:
+def append(graph: onnx.GraphProto, node: onnx.NodeProto, *steps: tuple[Any, ...]) -> None:
     """Pass its result through more nodes, each given as an operator, a constant and attributes."""
     at, result = list(graph.node).index(node) + 1, node.output[0]
     names = [f"{result}_{n}" for n in range(len(steps))] + [result]
@@ -45,7 +45,7 @@ def _append(graph: onnx.GraphProto, node: onnx.NodeProto, *steps: tuple[Any, ...
 
 
 def _scale(graph: onnx.GraphProto, node: onnx.NodeProto, kind: str, size: float) -> None:
-    _append(graph, node, ("Mul", np.asarray(1 + size, "f2" if kind == "float16" else "f4"), {}))
+    append(graph, node, ("Mul", np.asarray(1 + size, "f2" if kind == "float16" else "f4"), {}))
 
 
 def _backend(plant: Callable[[onnx.GraphProto], None]) -> Callable[..., Any]:
@@ -58,7 +58,7 @@ def _backend(plant: Callable[[onnx.GraphProto], None]) -> Callable[..., Any]:
     return run
 
 
-def _fused(site: Site, plant: Callable[[onnx.GraphProto, Any], None]) -> Callable[..., Any]:
+def fused(site: Site, plant: Callable[[onnx.GraphProto, Any], None]) -> Callable[..., Any]:
     """It goes wrong only where it has both nodes, and the tensor between them is no output."""
 
     def edit(graph: onnx.GraphProto) -> None:
@@ -118,7 +118,7 @@ def wrong_node(seed: int, kind: str) -> Result:
 def wrong_fusion(seed: int, kind: str) -> Result:
     network = Network(seed, kind)
     site, size = _site(network, seed), _SIZES["float32" if kind == "float32" else "float16"]
-    backend = _fused(site, lambda graph, node: _scale(graph, node, kind, size))
+    backend = fused(site, lambda graph, node: _scale(graph, node, kind, size))
     return _judged(lt.audit(network.model, network.feeds, backend=backend), site.second)
 
 
@@ -139,11 +139,11 @@ def truncating_fusion(seed: int, kind: str) -> Result | None:
 
     def plant(graph: onnx.GraphProto, node: onnx.NodeProto) -> None:
         if kind == "float16":
-            return _append(graph, node, *steps)
+            return append(graph, node, *steps)
         first = next(x for x in graph.node if x.output[0] == node.input[0])
-        return _append(graph, first, ("Sub", scales[f"{site.first}_scale"] / 2, {}))
+        return append(graph, first, ("Sub", scales[f"{site.first}_scale"] / 2, {}))
 
-    report = lt.audit(network.model, network.feeds, backend=_fused(site, plant))
+    report = lt.audit(network.model, network.feeds, backend=fused(site, plant))
     return _judged(report, site.first, site.second)
 
 
@@ -170,7 +170,7 @@ def other_operator(seed: int, kind: str) -> Result:
 def leftover_cast(seed: int, kind: str) -> Result:
     own = TensorProto.FLOAT16 if kind == "float16" else TensorProto.FLOAT
     casts = [("Cast", None, {"to": x}) for x in (TensorProto.INT32, own)]
-    return _converted(seed, kind, lambda graph, node: _append(graph, node, *casts))
+    return _converted(seed, kind, lambda graph, node: append(graph, node, *casts))
 
 
 CASES: dict[str, Callable[[int, str], Result | None]] = {

@@ -5,7 +5,7 @@ import pytest
 from benchmarks.planted.faults import CASES
 from benchmarks.planted.graphs import TYPES, Network
 
-SEEDS = (0, 3, 5)
+SEEDS = (0, 7, 10)
 
 
 def test_the_seeds_cover_masks_mixed_scales_and_bodies():

@@ -25,7 +25,8 @@ LAYOUTS = {
 
 
 def levels(source, target, scale):
-    return f"{target}8 = QuantizeLinear({source}, {scale}) {target} = DequantizeLinear({target}8, {scale})"
+    rounded = f"{target}8 = QuantizeLinear({source}, {scale})"
+    return f"{rounded} {target} = DequantizeLinear({target}8, {scale})"
 
 
 def detector(kind, layout="200, 40", fine="fine"):
@@ -168,7 +169,8 @@ def test_a_group_in_int8_may_tip_only_ties(shifts):
     model = parse(
         """g (float[16, 32] x) => (float[16, 32] y) { [product] a = MatMul(x, w)
             [round] q = QuantizeLinear(a, step, zero) d = DequantizeLinear(q, step, zero)
-            m = MatMul(d, w) r = QuantizeLinear(m, step, zero) y = DequantizeLinear(r, step, zero) }""",
+            m = MatMul(d, w) r = QuantizeLinear(m, step, zero)
+            y = DequantizeLinear(r, step, zero) }""",
         19,
         w=normal(32, 32) / 6,
         step=np.float32(0.03),
@@ -197,7 +199,7 @@ def test_a_clipped_outlier_excuses_only_itself():
         assert blamed(lt.audit(model, **options)) == [("conversion", "gain")] * (gain != 1)
 
 
-def test_an_output_far_from_the_original_is_not_clean_without_a_culprit():
+def test_a_nan_on_one_side_only_is_never_rounding():
     """The runtime may keep a NaN that the reference drops, but the original has none."""
     text = "g (float[4] x) => (float[4] y) {{ {} y = Where(ok, r, x) }}"
     original = parse(text.format("a = Abs(x) r = Sqrt(a) ok = Equal(a, x)"))
@@ -209,14 +211,22 @@ def test_an_output_far_from_the_original_is_not_clean_without_a_culprit():
 
     assert lt.audit(model, backend="numpy", **options).ok
     report = lt.audit(model, backend=computing(kernel), **options)
-    assert (report.ok, report.outputs[0].error_to_original) == (False, np.inf)
+    assert (blamed(report), report.outputs[0].error_to_original) == ([("op", "Equal_1")], np.inf)
+
+
+def test_small_differences_that_the_model_magnifies():
+    text = "g (float[64] x) => (float[64] y) {{ a = Mul(x, k) b = Sub(a, x) y = Mul(b, big) }}"
+    model, original = (
+        parse(text.format(), k=np.float32(k), big=np.float32(1e6)) for k in (1 + 2**-21, 1)
+    )
+    assert not lt.audit(model, original=original, backend="numpy").ok
 
 
 def test_sampled_iterations_are_called_so():
     def audit(count):
         text = """g (float[4] x) => (float[4] y) <int64 n = {%d}, bool go = {1}> {
-            [loop] y = Loop(n, go, x) <body = b (int64 i, bool c, float[4] s) => (bool d, float[4] t)
-                { d = Identity(c) [sin] t = Sin(s) }> }"""
+            [loop] y = Loop(n, go, x) <body = b (int64 i, bool c, float[4] s)
+                => (bool d, float[4] t) { d = Identity(c) [sin] t = Sin(s) }> }"""
         report = lt.audit(parse(text % count), backend="numpy")
         return report.notes, next(x.reason for x in report.nodes if x.name == "loop/body/sin")
 

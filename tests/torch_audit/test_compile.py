@@ -51,7 +51,7 @@ def test_a_right_model_is_compiled_whole_and_node_by_node_and_left_as_it_was():
     state, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     settings = torch._dynamo.config.get_config_copy()
     report = audit_compile(model, args, backward=True, backend=lambda g, _: compiled.append(g) or g)
-    assert (report.verdict, len(compiled)) == ("clean", 2)
+    assert (report.verdict, len(compiled)) == ("clean", 4)  # for each new count, and apart
     assert {x.name for x in report.outputs} == {
         *("output", "input x", "gradient of norm.weight", "gradient of norm.bias", "buffer total"),
         *(f"buffer norm.{x}" for x in ("running_mean", "running_var", "num_batches_tracked")),

@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from leantensor.torch import audit_export
+from tests.auditor.planting import replacing
 from tests.torch_audit.modules import (
     CASES,
     Around,
@@ -259,3 +261,13 @@ def test_bad_arguments(tmp_path):
 def test_the_auditor_is_imported_on_first_use():
     script = "import sys, leantensor.torch; print('onnx' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+
+
+def test_the_modules_treatment_of_nan_is_the_right_one():
+    module, (x,) = Doing(torch.relu), rows()
+    x[0, 0] = torch.nan
+    assert audit_export(module, x, backend="numpy", dynamo=False).verdict == "clean"
+    drops = replacing("Relu", lambda xs, _: [np.fmax(xs[0], 0)])
+    (culprit,) = audit_export(module, x, backend=drops, dynamo=False).culprits
+    assert (culprit.kind, culprit.op_types) == ("op", ["Relu"])
+    assert culprit.message == "gives 0 for nan at [0, 0]"

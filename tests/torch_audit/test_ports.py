@@ -376,3 +376,11 @@ def test_bad_arguments():
         audit_modules(Around(), "model", rows())
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         audit_modules(Around(), Around(), torch.ones(2, 3))
+
+
+def test_a_residual_branch_that_gives_zeros():
+    port, original, args = transformer()
+    port[1].mix.out.weight.data.zero_(), port[1].mix.out.bias.data.zero_()
+    assert causes(audit_modules(port, original, args)) == [("1.mix.out", "weight_initial")]
+    original[1].dense.load_state_dict(port[1].mix.out.state_dict())
+    assert audit_modules(port, original, args).verdict == "clean"

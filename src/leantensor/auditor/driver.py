@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from leantensor.auditor.checks.backend import check_backend
 from leantensor.auditor.checks.levels import check_levels
-from leantensor.auditor.checks.original import Counterpart, check_original
+from leantensor.auditor.checks.original import Behaviour, Counterpart, check_original
 from leantensor.auditor.findings import (
     Begun,
     Checked,
@@ -17,6 +17,7 @@ from leantensor.auditor.findings import (
     Finding,
     Listed,
     Matched,
+    OverNan,
     Progress,
     Ran,
     Stopped,
@@ -81,20 +82,23 @@ class Checks:
     def of(
         self, subject: Subject, original: Counterpart | None, progress: Progress
     ) -> Iterator[Finding]:
-        got: Values = {}
-        own_faults: list[Fault] = []
+        seen = Behaviour()
         yield Listed(subject.nodes, subject.outputs)
         for finding in check_backend(subject, progress):
-            got = finding.outputs if isinstance(finding, Ran) else got
             if isinstance(finding, Fault):
                 self.faulty_levels.update(filter(None, [finding.culprit.optimization_level]))
                 # Only the comparison can tell whether the model's own faults came with the copying.
                 if original and finding.culprit.kind == "model":
-                    own_faults.append(finding := replace(finding, is_provisional=True))
+                    finding = replace(finding, is_provisional=True)
+                is_own = finding.is_provisional
+                seen.own_faults += [finding] * is_own
+                seen.has_culprits |= not is_own
+            if isinstance(finding, OverNan):
+                seen.over_nan.append(finding.fault)
+                continue
+            seen.outputs = finding.outputs if isinstance(finding, Ran) else seen.outputs
             yield finding
-        for finding in (
-            check_original(subject, original, got, own_faults, progress) if original else ()
-        ):
+        for finding in check_original(subject, original, seen, progress) if original else ():
             yield finding
             if isinstance(finding, Matched) and subject.offers == "taps":
                 for node in (x for x in subject.nodes if x.name in finding.errors and x.op_type):

@@ -25,6 +25,12 @@ class Fault:
     is_ours: bool = True  # or else its nodes are the original's
 
 
+class OverNan(NamedTuple):
+    """A node that treats NaN otherwise than the reference. Only an original makes that a fault."""
+
+    fault: Fault
+
+
 class Diagnosis(NamedTuple):
     cause: Cause
     text: str = ""
@@ -113,6 +119,7 @@ class Stopped(NamedTuple):
 
 Finding: TypeAlias = (
     Fault
+    | OverNan
     | Begun
     | Listed
     | Ran

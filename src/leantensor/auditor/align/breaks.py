@@ -148,6 +148,8 @@ class Break:
                 outcome = f"it lacks {named}, and {outcome}"
             elif types != [x.op_type for x in self.nodes]:
                 outcome = f"in place of {named}, it {outcome}"
+        if types and cause == "not_finite" and types != [x.op_type for x in self.nodes]:
+            outcome = f"in place of {named}, it {outcome}"
         first = [x for x in self._steps if [x.node] == self.nodes]
         given = self.piece.given.items() if pair.region.nodes else ()
         fed = {name: x for name, x in given if name not in self.piece.constants}

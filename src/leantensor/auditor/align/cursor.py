@@ -206,11 +206,12 @@ class Cursor:
         if not (telling := is_telling(got)):
             near = {x: error for x, error in near.items() if not error or x in named}
         elif may_rearrange and min(near.values(), default=1) > limit / 10:
-            starts = (
-                original.program.position_of(original.base(x)) for x in region.entries.values()
-            )
-            near |= original.nearest_rearranged(got, limit, max(starts, default=-1))
+            start = max(map(self._position_of, region.entries.values()), default=-1)
+            near |= original.nearest_rearranged(got, limit, start)
         found = [x for x in near if not near[x] or self._is_free(x, region)]
+        if found and any(self.subject.model_of(x).multiplies for x in region.varying):
+            # A residual branch that gives only zeros leaves its stream as it was.
+            found = [x for x in found if x not in region.entries.values()]
         found.sort(key=lambda x: (x not in named, near[x], original.base(x) in self.claimed))
         if is_narrow and is_float(got):  # a coarse type can explain any distance
             found += [x for x in named if original.shapes.get(x) == got.shape]
@@ -233,6 +234,9 @@ class Cursor:
         if found and is_float(got):
             self.near_misses[name], self._open[name] = found[0], (traits, misses + 1)
         return None
+
+    def _position_of(self, theirs: str) -> int:
+        return self.original.program.position_of(self.original.base(theirs))
 
     def _is_free(self, theirs: str, region: Region) -> bool:
         """A tensor that is taken may be near for another reason, as a residual stream is."""

@@ -110,7 +110,8 @@ class SwapSearch:
         best, merit = None, (0, 0)
         for cursor, swap in islice(self._trials(lost, pool), _MOST_TRIALS):
             if best and swap.position > best.position:
-                if merit[1] == -1 or swap.position > best.position + _LOOKAHEAD:
+                is_plain = merit[1] == -1 and best.name not in self._ahead.meanings
+                if is_plain or swap.position > best.position + _LOOKAHEAD:
                     break
                 if swap.name not in self._nodes[best.position].writes:
                     continue

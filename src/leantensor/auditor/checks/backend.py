@@ -37,6 +37,7 @@ def check_backend(subject: Subject, progress: Progress) -> Iterator[Finding]:
     trial = run_whole(subject, survey)
     yield from outputs.describe_outputs(subject, survey, trial)
     yield Ran(trial.got or {})
+    yield from survey.over_nan
 
     blamed = set(survey.faulty)
     if survey.has_infinite_halves:

@@ -10,7 +10,15 @@ import numpy as np
 
 from leantensor.auditor.checks.replay import Answer, Drift, replay, windows
 from leantensor.auditor.checks.stray_casts import stray_cast
-from leantensor.auditor.findings import Checked, Fault, Finding, Progress, Sampled, culprit_of
+from leantensor.auditor.findings import (
+    Checked,
+    Fault,
+    Finding,
+    OverNan,
+    Progress,
+    Sampled,
+    culprit_of,
+)
 from leantensor.auditor.numerics.deviation import Deviation, is_float, is_half, worst_of
 from leantensor.auditor.numerics.envelope import Leeway, judge_outputs
 from leantensor.auditor.numerics.judgement import Judgement, differs_only_through_nan, judge
@@ -31,6 +39,7 @@ from leantensor.program.values import Values, count_bytes, describe_value
 
 _ITERATIONS, _NESTED_ITERATIONS = 8, 2
 _ITERATIONS_OF_A_SUSPECT = 256
+_MOST_OVER_NAN = 8  # each holds its tensors
 
 
 @dataclass
@@ -50,6 +59,7 @@ class Survey:
     # Both are faults only if the untouched model goes wrong. The second is by tensor.
     refusals: list[Fault] = field(default_factory=list)
     contradictions: dict[str, Fault] = field(default_factory=dict)
+    over_nan: list[OverNan] = field(default_factory=list)
     shapes: dict[str, str] = field(default_factory=dict)  # of those that give floats or levels
     is_coarse: bool = False  # whether the outputs would hide a small error
     result_bytes: int = 0  # of all nodes together
@@ -203,6 +213,9 @@ class _NodeCheck:
             return _result(step, "ok", error=deviation.error, score=judgement.excess), None
         if not step.has_bodies and differs_only_through_nan(step, got):
             reason = "its inputs hold NaN, and the results differ only where that reaches"
+            if len(self.survey.over_nan) < _MOST_OVER_NAN:
+                fault = _fault(subject, step, "wrong_result", deviation.describe(), got=got)
+                self.survey.over_nan.append(OverNan(fault))
             return _result(step, "unchecked", reason=reason), None
         varies = len(answer) > 1
         text = "varies from run to run, and once " * varies + deviation.describe()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from leantensor.auditor.align.alignment import Alignment, align
 from leantensor.auditor.align.breaks import Break
@@ -19,7 +19,7 @@ from leantensor.auditor.findings import (
     Remark,
     culprit_of,
 )
-from leantensor.auditor.numerics.deviation import Deviation, furthest, output_error
+from leantensor.auditor.numerics.deviation import output_error
 from leantensor.auditor.numerics.headroom import Headroom
 from leantensor.auditor.numerics.limits import LARGE_ERROR, NEGLIGIBLE_ERROR
 from leantensor.auditor.report.data import Loss, OutputResult
@@ -52,6 +52,16 @@ class Counterpart:
         return ()
 
 
+@dataclass
+class Behaviour:
+    """What the check of the backend has shown of the copy."""
+
+    outputs: Values = field(default_factory=dict)
+    own_faults: list[Fault] = field(default_factory=list)  # what is wrong with it on any runtime
+    has_culprits: bool = False  # of the runtime
+    over_nan: list[Fault] = field(default_factory=list)
+
+
 def align_with(copy: Subject, counterpart: Counterpart, progress: Progress) -> Alignment:
     progress("running the original", 0, 1)
     original = Original(counterpart.subject)
@@ -68,11 +78,10 @@ def align_with(copy: Subject, counterpart: Counterpart, progress: Progress) -> A
 def check_original(
     copy: Subject,
     counterpart: Counterpart,
-    got: Values | None,
-    own_faults: Sequence[Fault],
+    seen: Behaviour,
     progress: Progress,
 ) -> Iterator[Finding]:
-    """`got` has the runtime's outputs, and `own_faults` what is wrong with the copy on its own."""
+    got, own_faults = seen.outputs, seen.own_faults
     found = align_with(copy, counterpart, progress)
     original, outputs, kind = found.cursor.original, counterpart.outputs or {}, counterpart.kind
     yield Matched({x.name: error for x, error in found.matched.items()}, found.originals)
@@ -81,8 +90,8 @@ def check_original(
 
     steady = original.outputs.keys() - original.by_chance
     expected = {name: original.outputs[x] for name, x in outputs.items() if x in steady}
-    for name in expected.keys() & (got or {}):
-        yield Figure("error_to_original", name, output_error(got or {}, {name: expected[name]}))
+    for name in expected.keys() & got:
+        yield Figure("error_to_original", name, output_error(got, {name: expected[name]}))
     if extra := [x for x in copy.outputs if x not in outputs]:
         text = f"The original has no output for {list_names(extra)} to be compared with."
         yield Remark(text, "incomplete" if outputs else "vacuous")
@@ -94,28 +103,28 @@ def check_original(
     if expected and (found.breaks or found.losses or not is_near):
         own = outputs_of(copy, Headroom(copy))
         if not (found.breaks or found.doubts or own_faults):
-            yield from _too_far(found, own, got or {}, {x: outputs[x] for x in expected})
+            yield from _too_far(found, own, seen, {x: outputs[x] for x in expected})
         if found.breaks or found.losses:
             yield from _costs(found, expected, output_error(own, expected), progress)
 
 
 def _too_far(
-    found: Alignment, own: Values, got: Values, outputs: Mapping[str, str]
+    found: Alignment, own: Values, seen: Behaviour, outputs: Mapping[str, str]
 ) -> Iterator[Finding]:
     """Every region may pass on the original's values, and the whole still be wrong on its own."""
-    original = found.cursor.original
-    for name, theirs in outputs.items():
-        stray = furthest(got[name], original.outputs[theirs]) if name in got else Deviation()
-        whole = found.cursor.whole(name, theirs, own[name]) if name in own else None
-        # A runtime may make a NaN where the reference makes none, and be right to.
-        is_stray = stray.error == math.inf and stray.size and not stray.mismatch
-        if whole and not found.cursor.is_explained(whole):
-            text = whole.deviation.describe()
-        elif is_stray and whole and whole.deviation.error < math.inf and whole.beyond is None:
-            text = stray.describe()
-        else:
-            continue
-        reason = f"against the original, it {text}"
+    for name, theirs in (x for x in outputs.items() if x[0] in own):
+        whole = found.cursor.whole(name, theirs, own[name])
+        if found.cursor.is_explained(whole):
+            # A format may leave open what becomes of NaN. The original does not.
+            ran = replace(whole, got=seen.outputs.get(name, whole.got))
+            if ran.deviation.error < math.inf or whole.deviation.error == math.inf:
+                continue
+            names = {x.name for x in whole.region.nodes}
+            yield from (faults := [x for x in seen.over_nan if x.culprit.nodes[0] in names])
+            if faults or seen.has_culprits or ran.deviation.mismatch:
+                continue
+            whole = ran
+        reason = f"against the original, it {whole.deviation.describe()}"
         yield OutputResult(name=name, status="differs", reason=reason)
         yield Remark(f"No culprit accounts for output {name!r}: {reason}.", "unexplained")
 

@@ -238,7 +238,7 @@ class Noise:
         eps, _, typical = node_limits(step, dtype)
         size = eps * (typical / 2 if dtype.itemsize >= 4 else _NARROW_NOISE)
         noisy = jitter(x, size, self._rng, dtype)
-        if step.model.near_one and dtype.itemsize >= 4:
+        if step.model.near_one and self._stored and dtype.itemsize >= 4:
             noisy = noisy + eps * self._rng.uniform(-1, 1, x.shape) * (x != 0)
         if step.model.tabulates and self._reads_steps(step, 0):
             noisy = noisy + self._rng.uniform(-1, 1, x.shape) / 255 * x.max(initial=0)

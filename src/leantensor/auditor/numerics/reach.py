@@ -27,8 +27,9 @@ from leantensor.program.values import Value
 
 _FEW_ELEMENTS = 4096
 _JUMP = 2.0**-7  # a larger move is a tie that tipped, and says nothing of other elements
-# In steps of a half-precision type. Truncating leans by 0.5; a good approximation by far less.
-_LEAST_LEAN, _STANDARD_ERRORS, _ENOUGH_TO_LEAN = 0.2, 3.5, 16
+# In steps of a half-precision type. Truncating leans by 0.5, or by half of that where many
+# results are exact, as sums of two are.
+_LEAST_LEAN, _STANDARD_ERRORS, _ENOUGH_TO_LEAN = 0.1, 3.5, 16
 
 
 class Excess(NamedTuple):
