@@ -76,14 +76,14 @@ def test_a_long_call_is_logged_and_can_be_cut_short(tmp_path, flags, status):
         "from leantensor.backends.runner import Runner\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "terminal._FIRST_LOG_SECONDS = 0.1\n"
-        "Runner.run = lambda *_: __import__('time').sleep(600)\n"
+        "Runner.run = lambda *_: __import__('time').sleep(100)\n"
         "main.main()"
     )
     save(dense_layer(), tmp_path / "m.onnx")
     arguments = ["audit", "m.onnx", "--backend", "numpy", "--json", "r.json", "--html", "r.html"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": tmp_path}
     with subprocess.Popen([sys.executable, "-c", script, *arguments, *flags], **pipes) as process:
-        assert any("replaying nodes: 0 of" in line for line in process.stderr)
+        assert "replaying nodes: 0 of" in process.stderr.readline()
         if not flags:
             process.send_signal(signal.SIGINT)
         out, _ = process.communicate(timeout=60)

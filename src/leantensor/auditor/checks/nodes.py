@@ -113,7 +113,7 @@ def check_nodes(
     """
     check, walk, drift = _NodeCheck(seconds, search), Walk(subject), Drift(subject)
     sizes: dict[Any, int] = {}
-    done = 0
+    progress("replaying nodes", done := 0, len(subject.nodes))
     for window in windows(walk, subject.is_costly):
         for step, answer in replay(subject, window, set(), seconds):
             yield from check.node(subject, step, answer, None)
