@@ -51,23 +51,35 @@ def test_gradcheck_and_sparse_equals_dense(mode):
         assert torch.equal(a, b.to_dense())
 
 
-def test_second_derivatives_work_or_raise():
-    table, weights = leaves("mean")
-    assert torch.autograd.gradgradcheck(lambda x: forms("mean")[2](x, weights.detach()), (table,))
-    for mode in ("mean", "max"):
-        table, weights = leaves(mode)
-        (first,) = torch.autograd.grad(
-            forms(mode)[0](table, weights).square().sum(), table, create_graph=True
-        )
-        with pytest.raises(RuntimeError, match="second derivatives"):
-            first.sum().backward()
+@pytest.mark.parametrize("mode", MODES)
+def test_second_derivatives_and_forward_mode(mode):
+    given = leaves(mode)
+    wanted = [x for x in given if x is not None]
+    for dense, sparse in zip(forms(mode), forms(mode, sparse=True), strict=True):
+        assert torch.autograd.gradgradcheck(dense, given, fast_mode=True)
+        assert torch.autograd.gradcheck(dense, given, check_forward_ad=True, fast_mode=True)
+        found = []
+        for form in (dense, sparse):
+            first = torch.autograd.grad(form(*given).sin().sum(), wanted, create_graph=True)
+            penalty = sum(x.to_dense().square().sum() for x in first)
+            found.append([x.to_dense() for x in torch.autograd.grad(penalty, wanted)])
+        lt.assert_close(*found)
 
 
-def test_forward_mode_is_refused_not_dropped():
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
-        lt.embedding_bag(
-            IDS, torch.autograd.forward_ad.make_dual(torch.ones(6, 4), torch.ones(6, 4)), OFFSETS
-        )
+def test_second_derivatives_of_attention():
+    def attend(scores, values):
+        weights = lt.segment_softmax(scores, SEGMENTS)
+        return lt.sparse_segment_sum(values, IDS, SEGMENTS, weights=weights).sin().sum()
+
+    def by_hand(scores, values):
+        own = (torch.arange(4)[:, None] == SEGMENTS).double()
+        weights = scores.exp() / (own.T @ own @ scores.exp())
+        return torch.einsum("se,eh,ehc->shc", own, weights, values[IDS]).sin().sum()
+
+    given = torch.randn(6, 2).double(), torch.randn(5, 2, 3).double()
+    expected = torch.autograd.functional.hessian(by_hand, given)
+    lt.assert_close(torch.autograd.functional.hessian(attend, given), expected)
+    lt.assert_close(torch.func.hessian(attend, (0, 1))(*given), expected)
 
 
 @pytest.mark.parametrize(

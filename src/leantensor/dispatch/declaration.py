@@ -50,6 +50,7 @@ class Declaration:
         xla: `(operation, *arguments)` on JAX arrays: it deals with bad values, and chooses between
             `cpu` and `portable`. By default, `portable`.
         gradient: `(wanted, result, *arguments)` gives the `Pullback` for the names in `wanted`.
+            Without one, torch differentiates `portable`.
         differentiable: How many of the results, from the first, have a gradient.
         waits: Whether `gpu` reads something back, which a CUDA graph cannot capture.
     """

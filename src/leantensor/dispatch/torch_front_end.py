@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from leantensor.arrays import views
-from leantensor.arrays.tensors import check_not_freed, has_tangent, wants_gradient
+from leantensor.arrays.tensors import check_not_freed, wants_gradient
 from leantensor.dispatch.declaration import Declaration
 from leantensor.dispatch.front_end import FrontEnd
 from leantensor.dispatch.torch_operators import WithGradient, compute
 from leantensor.dispatch.torch_standard import STANDARD
+from leantensor.dispatch.torch_transforms import UNDER_TRANSFORMS, is_transformed
 from leantensor.dispatch.tracing import is_exporting, is_ordinary, torch_is_watching
 
 Tensor = torch.Tensor
@@ -38,9 +39,16 @@ class TorchFrontEnd(FrontEnd):
             return compute(operation, *arguments)
         if operation.portable is not None and is_exporting(torch):
             return operation.portable(STANDARD, *arguments)
-        if any(has_tangent(x) for x in tensors):  # torch would silently drop it
-            raise NotImplementedError("leantensor's operators have no forward-mode derivatives")
-        return getattr(torch.ops.leantensor, operation.name).default(*arguments)
+        operator = getattr(torch.ops.leantensor, operation.name).default
+        if not is_transformed(tensors):
+            return operator(*arguments)
+        if operation.portable is None:  # torch would silently drop the derivative
+            raise NotImplementedError(
+                f"leantensor::{operation.name} has no derivative in forward mode or torch.func"
+            )
+        if not operation.writes:  # a portable form checks no values, so the kernel does
+            operator(*[x.detach() if isinstance(x, Tensor) else x for x in arguments])
+        return operation.portable(UNDER_TRANSFORMS, *arguments)
 
     def wants_gradient(self, array: Any) -> bool:
         return wants_gradient(array)

@@ -13,6 +13,7 @@ from leantensor.arrays.views import as_numpy, as_tensor
 from leantensor.dispatch.declaration import Declaration, Result, for_each_declaration
 from leantensor.dispatch.devices import on_host
 from leantensor.dispatch.torch_standard import STANDARD
+from leantensor.dispatch.torch_transforms import portable_pullback
 
 Tensor = torch.Tensor
 _LIBRARY = torch.library.Library("leantensor", "FRAGMENT")
@@ -39,17 +40,19 @@ def compute(operation: Declaration, *arguments: Any) -> Any:
 
 
 def _remember(operation: Declaration, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    if operation.gradient is None:
+    ctx.pull = None
+    if operation.gradient is None and (operation.portable is None or isinstance(output, tuple)):
         return
+    gradient = operation.gradient or partial(portable_pullback, operation)
     ctx.wanted = wanted = set(compress(operation.argument_names, ctx.needs_input_grad))
-    ctx.pull, arrays, ctx.settings = operation.gradient(wanted, output, *inputs)
+    ctx.pull, arrays, ctx.settings = gradient(wanted, output, *inputs)
     ctx.save_for_backward(*arrays)
     if isinstance(output, tuple):
         ctx.mark_non_differentiable(*output[operation.differentiable :])
 
 
 def _pull_back(operation: Declaration, ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-    if operation.gradient is None:
+    if ctx.pull is None:
         raise RuntimeError(
             f"leantensor::{operation.name} has no derivative, so this gradient has none either"
         )
@@ -102,6 +105,21 @@ def _unknown_size(even_if_discouraged: bool) -> Any:
     return torch._library.fake_impl.allocate_size(context._shape_env)
 
 
+def _item_by_item(operation: Declaration, info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
+    """Under `vmap`. torch's own fallback does the same, with a warning."""
+    operator = getattr(torch.ops.leantensor, operation.name).default
+    columns = [
+        x.unbind(axis) if isinstance(axis, int) else [x] * info.batch_size
+        for x, axis in zip(arguments, axes, strict=True)
+    ]
+    results = [operator(*item) for item in zip(*columns, strict=True)]
+    if not results:
+        raise RuntimeError(f"leantensor::{operation.name} cannot be mapped over an axis of size 0")
+    if isinstance(results[0], Tensor):
+        return torch.stack(results), 0
+    return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])
+
+
 def _register(operation: Declaration) -> None:
     tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * operation.waits]
     name = f"leantensor::{operation.name}"
@@ -115,6 +133,7 @@ def _register(operation: Declaration) -> None:
             setup_context=partial(_remember, operation),
             lib=_LIBRARY,
         )
+        torch.library.register_vmap(name, partial(_item_by_item, operation), lib=_LIBRARY)
 
 
 for_each_declaration(_register)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from leantensor.dispatch.torch_errors import also
 from leantensor.kernels import update_rules as rules
 from leantensor.kernels.update_rules import Coefficients
 
@@ -36,7 +37,8 @@ def checked_number(
     try:
         number = float(value.item() if hasattr(value, "item") else value + 0.0)
     except (TypeError, ValueError, RuntimeError):
-        raise TypeError(f"{name} is {value!r}; it must be one real number") from None
+        fault = also(ValueError, TypeError(f"{name} is {value!r}; it must be one real number"))
+        raise also(RuntimeError, fault) from None  # torch has each of the three for some option
     if not (number >= lowest and (below is None or number < below)):
         allowed = f"[{lowest:g}, inf]" if below is None else f"[{lowest:g}, {below:g})"
         raise ValueError(f"{name} is {number}; it must be in {allowed}")
@@ -104,7 +106,8 @@ def _adam(options: Options, step: float) -> Recipe:
     try:
         first, second = options["betas"]
     except (TypeError, ValueError):
-        raise TypeError(f"betas is {options['betas']!r}; it must be a pair of numbers") from None
+        fault = TypeError(f"betas is {options['betas']!r}; it must be a pair of numbers")
+        raise also(IndexError, also(ValueError, fault)) from None
     first = checked_number("betas[0]", first, below=1)
     second = checked_number("betas[1]", second, below=1)
     if options["decoupled_weight_decay"]:

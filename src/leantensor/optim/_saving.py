@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
+from leantensor.dispatch.torch_errors import also
 from leantensor.optim._methods import Method, Options, Recipe, checked_number
 from leantensor.optim._operands import Library, state_dtype
 from leantensor.optim._planning import check_shape, state_shape
@@ -27,7 +28,8 @@ def restore(
     """Each group's options, and copies of the states by parameter number. Changes nothing."""
     check_format(saved)
     if not {"state", "param_groups"} <= saved.keys():
-        raise ValueError(f"state_dict has keys {list(saved)}; it needs 'state' and 'param_groups'")
+        fault = f"state_dict has keys {list(saved)}; it needs 'state' and 'param_groups'"
+        raise also(KeyError, ValueError(fault))
     found, sizes = ([len(x["params"]) for x in side] for side in (saved["param_groups"], groups))
     if found != sizes:
         raise ValueError(f"state_dict has groups of {found} parameters; they must be of {sizes}")
@@ -53,7 +55,7 @@ def _check_complete(method: Method, recipe: Recipe, entries: State, name: str) -
     # Later states are optional, and may have been switched on since the last step.
     needed = ["step"] * method.counts_steps + list(recipe.states[:1])
     if not entries.keys() >= set(needed):
-        raise ValueError(f"{name} has {list(entries)}; this optimiser needs {needed}")
+        raise also(KeyError, ValueError(f"{name} has {list(entries)}; this optimiser needs {needed}"))
 
 
 def _copy(library: Library, recipe: Recipe, parameter: Any, entries: State, name: str) -> State:

@@ -19,6 +19,12 @@ def parameter_name(group: Options, group_number: int, position: int) -> str:
     return f"parameter {position} of group {group_number}"
 
 
+def new_state(library: Library, recipe: Recipe, parameter: Any, name: str) -> Any:
+    library.check_writable(library.local(parameter), name)
+    shape, dtype = state_shape(recipe, parameter), state_dtype(parameter, name)
+    return library.full(parameter, shape, dtype, recipe.initial)
+
+
 def take_step(
     library: Library, method: Method, groups: Sequence[Options], gradients: Sequence[Any],
     state_of: Callable[[int], Mapping[str, Any]], store: Callable[[int, State], object],
@@ -102,7 +108,8 @@ class _Tracker:
         self._length += 1
         for key in self._recipe.states:
             if (array := state.get(key)) is None:
-                array = new[key] = self._new_state(position)
+                parameter, name = self._step.parameters[position], self._step.name(position)
+                array = new[key] = new_state(self._library, self._recipe, parameter, name)
             self._step.states.append(array)
         if self._is_captured:
             self._check_replay(position, new)
@@ -127,12 +134,6 @@ class _Tracker:
             counter = new["step"] = counted.to(parameter.device)
         self._counting.append(partial(counter.add_, 1))  # type: ignore[union-attr]
         return counter.double() + 1  # type: ignore[union-attr]
-
-    def _new_state(self, position: int) -> Any:
-        parameter, name = self._step.parameters[position], self._step.name(position)
-        self._library.check_writable(self._library.local(parameter), name)
-        shape, dtype = state_shape(self._recipe, parameter), state_dtype(parameter, name)
-        return self._library.full(parameter, shape, dtype, self._recipe.initial)
 
     def _check_replay(self, position: int, new: State) -> None:
         """A CUDA graph repeats the same launches with the same numbers."""

@@ -83,21 +83,32 @@ def _reduce_backward(
     return gradients
 
 
-def _second_gradient(wanted: set[str], _: Any, grad: Any, *rest: Any) -> Pullback:
-    request = Request(*rest[-_FIELDS:])._replace(segments=grad.shape[0])
-    return Pullback(_second_backward, request[:3], (request[3:], "weights" in wanted))
+def _second_gradient(
+    wanted: set[str], result: Any, grad: Any, data: Any, rows: int, *fields: Any
+) -> Pullback:
+    request = Request(*fields)._replace(segments=grad.shape[0])
+    kept = (
+        result[0] if isinstance(result, tuple) else None,
+        grad if "weights" in wanted else None,
+        data if request.mode in ("max", "min") else None,
+    )
+    return Pullback(_second_backward, (*kept, *request[:3]), (request[3:], wanted, rows))
 
 
-def _second_backward(
-    grad: Any, indices: Any, bounds: Any, weights: Any, settings: tuple[Any, ...], for_weights: bool
-) -> dict[str, Any]:
+def _second_backward(*given: Any) -> dict[str, Any]:
     """The gradient is the forward pass transposed, so its own gradient is the forward pass."""
-    request = Request(indices, bounds, weights, *settings)
-    if request.mode in ("max", "min") or for_weights:
-        raise RuntimeError("second derivatives need mode sum, mean or sqrt_n, and constant weights")
+    *_, table, used, grad, data, indices, bounds, weights, settings, wanted, rows = given
+    request, xp = Request(indices, bounds, weights, *settings), standard_for(table)
+    if used is not None:  # a sparse gradient, whose own gradient has only the rows that were used
+        table = xp.scatter("sum", table, used, rows, 0)
     if request.grouping == LOOKUP:  # as bags of one, which leave the padding out
         request = request._replace(indices=indices[:, None], grouping=ROWS)
-    return {"grad": reduce(grad, request, False)}
+    if data is not None:  # the winners stay as they are, so `data` itself has no gradient
+        return {"grad": portable.at_extremes(xp, table, xp.constant(data), request)}
+    gradients = {"grad": reduce(table, request, False)} if "grad" in wanted else {}
+    if "weights" in wanted:
+        gradients["weights"] = WEIGHTS_GRADIENT(grad, table, *request)
+    return gradients
 
 
 def _rows_like(grad: Any, data: Any, rows: int | None) -> Result:
@@ -132,6 +143,8 @@ SPARSE_GRADIENT = Operation(
     shapes=lambda grad, data, *_: [Result((None,), "int64"), _rows_like(grad, data, None)],
     cpu=_by_head(lambda grad, data, rows, x: backward.table_gradient(grad, data, rows, x, True)),
     gpu=_by_head(lambda *arguments: _device().table_gradient(*arguments, sparse=True)),
+    gradient=_second_gradient,
+    differentiable=2,
     waits=True,
 )
 WEIGHTS_GRADIENT = Operation(

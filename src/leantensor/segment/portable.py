@@ -25,11 +25,9 @@ def reduce(xp: Standard, data: Any, sparse: bool, request: Request) -> Any:
     if request.grouping == ROWS and request.mode not in ("max", "min"):
         return _reduce_even_bags(xp, data, sparse, request)
     entries = list_entries(xp, request, request.segments)
-    values = _summable(xp, data if entries.rows is None else xp.take(data, entries.rows, sparse))
+    values = _gathered(xp, data, entries, sparse)
     if request.mode in ("max", "min"):
-        nothing = xp.full((1, *values.shape[1:]), 0, values)
-        winners = _winners(xp, xp.constant(values), entries, request.mode)
-        return xp.cast_like(xp.take_along(xp.concatenate([values, nothing]), winners), data)
+        return xp.cast_like(_chosen(xp, values, xp.constant(values), entries, request.mode), data)
     if entries.weights is not None:
         if request.padding != NO_PADDING or request.grouping == CLOSED_OFFSETS:
             values = xp.where(_counts(entries, values), values, 0)  # for the weights' gradient
@@ -39,6 +37,13 @@ def reduce(xp: Standard, data: Any, sparse: bool, request: Request) -> Any:
         divisors = _divisors(xp, entries, request.mode, totals)
         totals = xp.divide(totals, trailing(divisors, totals.ndim))
     return xp.cast_like(totals, data)
+
+
+def at_extremes(xp: Standard, table: Any, data: Any, request: Request) -> Any:
+    """For each segment and column, what `table` holds where `data` has its extreme."""
+    entries = list_entries(xp, request, request.segments)
+    values, ranked = (_gathered(xp, x, entries) for x in (table, data))
+    return xp.cast_like(_chosen(xp, values, ranked, entries, request.mode), table)
 
 
 def table_gradient(xp: Standard, grad: Any, data: Any, rows: Any, request: Request) -> Any:
@@ -127,6 +132,15 @@ def _reduce_even_bags(xp: Standard, data: Any, sparse: bool, request: Request) -
         sums = xp.sum(factors if request.mode == "mean" else factors * factors, [1])
         totals = xp.divide(totals, trailing(_divisor(xp, sums, request.mode), totals.ndim))
     return xp.cast_like(xp.squeeze(totals, [1]), data)
+
+
+def _gathered(xp: Standard, data: Any, entries: Entries, sparse: bool = False) -> Any:
+    return _summable(xp, data if entries.rows is None else xp.take(data, entries.rows, sparse))
+
+
+def _chosen(xp: Standard, values: Any, ranked: Any, entries: Entries, mode: str) -> Any:
+    nothing = xp.full((1, *values.shape[1:]), 0, values)
+    return xp.take_along(xp.concatenate([values, nothing]), _winners(xp, ranked, entries, mode))
 
 
 def _summable(xp: Standard, values: Any) -> Any:

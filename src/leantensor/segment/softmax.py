@@ -104,6 +104,13 @@ def _portable(xp: Standard, data: Any, ids: Any, segments: Any) -> Any:
     return xp.cast_like(powers / xp.take(totals, ids), data)
 
 
+def _portable_gradient(xp: Standard, grad: Any, result: Any, ids: Any, segments: Any) -> Any:
+    entries = portable.list_entries(xp, Request(None, ids, None, segments, IDS, "sum"), segments)
+    products = xp.widened(grad) * result
+    totals = xp.scatter("sum", products, entries.segments, entries.count, 0)
+    return xp.cast_like(products - result * xp.take(totals, entries.segments), result)
+
+
 def _in_c_order(array: Any, *_: Any) -> Result:
     return Result(tuple(array.shape), dtype_name(array))
 
@@ -127,5 +134,6 @@ _GRADIENT: Operation = Operation(
     shapes=lambda grad, result, *_: _in_c_order(result),
     cpu=_gradient,
     gpu=_gradient_on_device,
+    portable=_portable_gradient,
     waits=True,
 )

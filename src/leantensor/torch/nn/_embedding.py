@@ -10,13 +10,16 @@ from leantensor.arrays.checks import FLOATS
 from leantensor.arrays.pages import prefer_huge_pages
 from leantensor.arrays.tensors import check_not_freed, plain_address
 from leantensor.arrays.views import as_numpy, dtype_name
+from leantensor.dispatch.torch_errors import RUNTIME, also, raising_also
 from leantensor.dispatch.tracing import torch_is_watching
-from leantensor.segment.bags import embedding_bag, look_up
-from leantensor.segment.checks import check_mode
+from leantensor.segment import bags
+from leantensor.segment.checks import check_mode, check_weights
 from leantensor.segment.plans import follow_plan
 from leantensor.segment.request import CLOSED_OFFSETS, LOOKUP, OFFSETS, ROWS, check_rows
 
 Tensor = torch.Tensor
+look_up = raising_also(RUNTIME, bags.look_up)
+embedding_bag = raising_also(RUNTIME, bags.embedding_bag)
 
 
 class _Table:
@@ -144,8 +147,15 @@ def _pool(
             raise ValueError("offsets were given with a nested input, which has its own")
         if ids.lengths() is not None:
             raise ValueError("input has gaps between its bags; pass its .contiguous()")
+        if factors is not None and not factors.is_nested:
+            fault = ValueError("per_sample_weights is not nested; it must be, as input is")
+            raise also(RuntimeError, fault)
         ids, offsets, closed = ids.values(), ids.offsets(), True
         factors = None if factors is None else factors.values()
+    if factors is not None and mode in ("max", "min"):
+        raising_also({ValueError: NotImplementedError}, check_weights)(
+            "per_sample_weights", factors, tuple(ids.shape), weight, mode
+        )
     result = embedding_bag(
         ids, weight, offsets, mode=mode, per_sample_weights=factors, padding_idx=padding_idx,
         include_last_offset=closed, sparse=sparse, check_indices=check,

@@ -9,10 +9,14 @@ from leantensor import masked
 from leantensor.arrays.checks import INTEGERS
 from leantensor.arrays.tensors import check_not_freed
 from leantensor.arrays.views import as_tensor_like, dtype_name
+from leantensor.dispatch.torch_errors import RUNTIME, raising_also
+from leantensor.dispatch.torch_transforms import layers_of
 from leantensor.masked._normalising import normalise, update_running
 from leantensor.masked._synchronised import batch_norm_across_ranks, has_other_ranks
 
 Tensor = torch.Tensor
+NORM_ERRORS = {**RUNTIME, TypeError: NotImplementedError}  # as torch's norms raise
+_normalise = raising_also(NORM_ERRORS, normalise)
 # What a batch norm's `forward` reads, besides `training`.
 _ATTRIBUTES = (
     "weight", "bias", "running_mean", "running_var", "num_batches_tracked",
@@ -59,7 +63,7 @@ class _MaskedBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
         mask = _with_channel_axis(input, 1, mask, lengths) if is_masked else None
         from_batch = self.training or self.running_mean is None
         running = (self.running_mean, self.running_var)
-        out, batch = normalise(
+        out, batch = _normalise(
             input, mask, *running, self.weight, self.bias, 1, from_batch, self.eps, across_ranks
         )
         if self.training and self.track_running_stats and self.num_batches_tracked is not None:
@@ -198,13 +202,19 @@ def _from_lengths(lengths: Tensor, shape: tuple[int, ...], device: torch.device)
         raise ValueError(f"lengths is {given}; it must be integers of shape {shape[:1]}")
     check_not_freed(lengths, "lengths")
     lengths = lengths.long()
-    bad = (lengths < 0) | (lengths > shape[1])
     if torch.compiler.is_compiling() or not lengths.is_cpu:
+        bad = (lengths < 0) | (lengths > shape[1])
         torch._assert_async(~bad.any(), "lengths must lie between 0 and the input's time steps")
-    elif bad.any():
-        position = int(bad.nonzero()[0])
-        raise ValueError(
-            f"lengths[{position}] is {int(lengths[position])}; it must be in [0, {shape[1]}]"
-        )
+    else:
+        _check_lengths([*layers_of(lengths)][-1], shape[1])  # `vmap` lets no item be looked at
     kept = torch.arange(shape[1], device=device) < lengths.to(device)[:, None]
     return kept.reshape(*kept.shape, *[1] * (len(shape) - 2))
+
+
+def _check_lengths(lengths: Tensor, steps: int) -> None:
+    if (bad := (lengths < 0) | (lengths > steps)).any():
+        place = tuple(bad.nonzero()[0].tolist())
+        raise ValueError(
+            f"lengths[{', '.join(map(str, place))}] is {int(lengths[place])}; it must be in "
+            f"[0, {steps}]"
+        )

@@ -5,10 +5,14 @@ from typing import Any, cast
 import torch
 
 from leantensor import masked
+from leantensor.dispatch.torch_errors import raising_also
 from leantensor.masked._normalising import normalise_groups, update_running
-from leantensor.torch.nn._masked import _with_channel_axis
+from leantensor.torch.nn._masked import NORM_ERRORS, _with_channel_axis
 
 Tensor = torch.Tensor
+_by_group, _by_instance, _by_running_statistics = (
+    raising_also(NORM_ERRORS, x) for x in (masked.group_norm, normalise_groups, masked.batch_norm)
+)
 
 
 class MaskedGroupNorm(torch.nn.GroupNorm):
@@ -26,7 +30,7 @@ def _group_norm(
     input: Tensor, mask: Any, lengths: Any, groups: int, weight: Any, bias: Any, eps: float
 ) -> Tensor:
     mask = _with_channel_axis(input, 1, mask, lengths)
-    return cast(Tensor, masked.group_norm(input, mask, groups, weight, bias, eps=eps))
+    return cast(Tensor, _by_group(input, mask, groups, weight, bias, eps=eps))
 
 
 class _MaskedInstanceNorm(torch.nn.modules.instancenorm._InstanceNorm):
@@ -43,11 +47,11 @@ class _MaskedInstanceNorm(torch.nn.modules.instancenorm._InstanceNorm):
         kept = _with_channel_axis(input, 1, mask, lengths)
         running, affine = (self.running_mean, self.running_var), (self.weight, self.bias)
         if self.track_running_stats and not self.training:
-            out = masked.batch_norm(
+            out = _by_running_statistics(
                 input, kept, *running, *affine, axis=1, training=False, eps=self.eps
             )
             return cast(Tensor, out)
-        out, means, variances = normalise_groups(input, kept, None, *affine, 1, self.eps)
+        out, means, variances = _by_instance(input, kept, None, *affine, 1, self.eps)
         if self.track_running_stats:
             counts = masked.sum((kept != 0).expand_as(input[:, :1]), None, list(range(2, rank)))
             unbiased = variances * counts / (counts - 1).clamp(min=1)

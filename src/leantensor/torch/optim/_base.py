@@ -7,6 +7,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from leantensor.dispatch.devices import on_host
+from leantensor.dispatch.torch_errors import RUNTIME, also, raising_also
 from leantensor.optim._methods import Method
 from leantensor.optim._saving import FORMAT, FORMAT_KEY, check_format, restore
 from leantensor.optim._stepping import State, take_step
@@ -14,6 +15,7 @@ from leantensor.torch.optim._tensors import TENSORS
 
 # These say how a step is computed, not what: saved state does not bring them along.
 _IMPLEMENTATIONS = ("foreach", "fused", "capturable")
+_take_step, _restore = raising_also(RUNTIME, take_step), raising_also(RUNTIME, restore)
 
 
 def _refuse_unsupported(options: Mapping[str, Any]) -> None:
@@ -23,7 +25,8 @@ def _refuse_unsupported(options: Mapping[str, Any]) -> None:
             "optimisers; leave it out or pass False"
         )
     if options.get("capturable") and any(map(on_host, options.get("params", ()))):
-        raise ValueError("capturable=True is for CUDA graphs, but a parameter is on the CPU")
+        fault = ValueError("capturable=True is for CUDA graphs, but a parameter is on the CPU")
+        raise also(AssertionError, fault)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -72,7 +75,7 @@ class Optimizer(torch.optim.Optimizer):
         was_enabled = torch.is_grad_enabled()
         try:
             torch._C._set_grad_enabled(False)
-            take_step(
+            _take_step(
                 TENSORS, self._method, self.param_groups, gradients,
                 lambda number: self.state.get(parameters[number], {}),
                 lambda number, new: self.state[parameters[number]].update(new),
@@ -91,7 +94,7 @@ class Optimizer(torch.optim.Optimizer):
         # torch would round the state to the parameter's dtype. So it is taken out after the
         # caller's pre-hooks, and put in before the caller's post-hooks.
         def take_out(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, copies = restore(TENSORS, self._method, self.param_groups, saved)
+            groups, copies = _restore(TENSORS, self._method, self.param_groups, saved)
             for group, stored, own in zip(
                 groups, saved["param_groups"], self.param_groups, strict=True
             ):

@@ -1,12 +1,14 @@
 """Clip dense and row-sparse gradients as torch clips dense ones."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from leantensor.arrays.tensors import is_sharded
+from leantensor.dispatch.torch_errors import RUNTIME, raising_also
 from leantensor.dispatch.torch_front_end import TORCH
 from leantensor.optim._methods import checked_number
 from leantensor.optim._norms import checked_order, clip_factor, norm_is_zero
@@ -55,6 +57,7 @@ def clip_grad_value_(
     _change(_summed(parameters), clamp)
 
 
+@partial(raising_also, RUNTIME)
 def _summed(parameters: Tensor | Iterable[Tensor]) -> list[tuple[Tensor, Gradient]]:
     gradients = []
     for number, parameter in enumerate([parameters] if torch.is_tensor(parameters) else parameters):

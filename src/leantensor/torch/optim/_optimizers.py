@@ -4,7 +4,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from leantensor.optim import _methods
+from leantensor.optim._stepping import new_state, parameter_name
 from leantensor.torch.optim._base import Optimizer
+from leantensor.torch.optim._tensors import TENSORS
 
 
 class SGD(Optimizer):
@@ -65,6 +67,17 @@ class Adagrad(Optimizer):
             initial_accumulator_value=initial_accumulator_value, eps=eps, foreach=foreach,
             maximize=maximize, differentiable=differentiable, fused=fused, lazy=lazy,
         )  # fmt: skip
+
+    def share_memory(self) -> None:
+        """Move the accumulators to shared memory, making those that no step has made yet."""
+        for number, group in enumerate(self.param_groups):
+            recipe = self._method.recipe(group, 1)
+            for position, parameter in enumerate(group["params"]):
+                if "sum" not in (state := self.state[parameter]):
+                    name = parameter_name(group, number, position)
+                    state["sum"] = new_state(TENSORS, recipe, parameter, name)
+                    state.setdefault("step", TENSORS.counter(0))
+                state["sum"].share_memory_()
 
 
 class RowwiseAdagrad(Adagrad):
