@@ -133,7 +133,8 @@ def test_a_training_program_keeps_its_gradients_and_statistics():
     exported = torch.export.export(copy.deepcopy(model), example).module()
     for each in (model, exported):
         sum(out.sin().sum() for out in each(*example)).backward()
-    lt.assert_close(exported.state_dict(), model.state_dict())
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    lt.assert_close(dict(exported.state_dict()), tensors, check_type=False)
     lt.assert_close(
         *({name: x.grad for name, x in each.named_parameters()} for each in (exported, model)),
         sparse_by_value=True,

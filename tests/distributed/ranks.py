@@ -1,6 +1,7 @@
-"""Two worker processes, joined by Gloo over loopback, that run scenarios by name."""
+"""Worker processes, joined by Gloo over loopback, that run scenarios by name."""
 
 import datetime
+import importlib
 import multiprocessing
 import os
 import sys
@@ -12,15 +13,14 @@ import pytest
 TIMEOUT = datetime.timedelta(seconds=240)
 
 
-def _serve(rank, store, connection):
+def _serve(module, rank, count, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     import torch
 
-    from tests.distributed import scenarios
-
+    scenarios = importlib.import_module(f"tests.distributed.{module}")
     torch.set_num_threads(1)
     torch.distributed.init_process_group(
-        "gloo", init_method=store, rank=rank, world_size=2, timeout=TIMEOUT
+        "gloo", init_method=store, rank=rank, world_size=count, timeout=TIMEOUT
     )
     while True:
         name, options = connection.recv()
@@ -33,7 +33,8 @@ def _serve(rank, store, connection):
 
 
 class Ranks:
-    def __init__(self, folders):
+    def __init__(self, folders, count=2, module="scenarios"):
+        self.count, self.module = count, module
         self.folders, self.processes, self.connections = folders, [], []
 
     def run(self, name, **options):
@@ -56,9 +57,10 @@ class Ranks:
     def _start(self):
         context = multiprocessing.get_context("spawn")
         store = (self.folders.mktemp("ranks") / "store").as_uri()
-        for rank in range(2):
+        for rank in range(self.count):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, store, theirs), daemon=True)
+            given = (self.module, rank, self.count, store, theirs)
+            process = context.Process(target=_serve, args=given, daemon=True)
             process.start()
             theirs.close()
             self.processes.append(process)

@@ -83,6 +83,12 @@ def training():
     )()
 
 
+def rounding():
+    for dtype, key in ((torch.bfloat16, 5), (torch.float16, torch.tensor(5))):
+        table, coefficients = torch.ones(9, 16, dtype=dtype), update_rules.Coefficients(lr=0.1)
+        prepare_update(update_rules.SGD, coefficients, table, [], table, None, False, key)()
+
+
 def masked_rows():
     mask = torch.ones(4, 64, 1) > 0
     for dtype in (torch.bfloat16, torch.float64):
@@ -133,6 +139,6 @@ for target in TARGETS:
     triton.runtime.driver.set_active(AbsentGpu(target))
     report[target] = {
         work.__name__: list(map(facts, compiled_launches(work)))
-        for work in (segment_sums, training, masked_rows, masked_others, comparisons)
+        for work in (segment_sums, training, rounding, masked_rows, masked_others, comparisons)
     }
 print(json.dumps(report))

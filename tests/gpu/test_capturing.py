@@ -83,6 +83,22 @@ def test_a_replayed_step_counts_and_follows_its_rate(name, portable, monkeypatch
     assert captured.state[ours]["step"] == 5
 
 
+@pytest.mark.parametrize("capturable", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_device_draws_what_the_cpu_draws(device, dtype, capturable):
+    """The steps are powers of two, so that only the rounding could differ."""
+    start = (torch.randn(9, 1030) * 2.0 ** torch.arange(-16, 2, 2)[:, None]).to(dtype)
+    gradient = torch.ones_like(start).index_fill(0, torch.tensor(4), 0).to_sparse(1)
+    options = {"lr": 2**-18, "alpha": 0, "eps": 0, "lazy": True, "rounding": "stochastic"}
+    ours, theirs = device.put(start), start.clone()
+    ours.grad, theirs.grad = gradient.to(device.name), gradient
+    optim.RMSprop([theirs], **options).step()
+    with device.running("_update"):
+        optim.RMSprop([ours], capturable=capturable, **options).step()
+    assert torch.equal(ours.cpu(), theirs)
+    assert not torch.equal(theirs, (start.float() - 2**-18 * gradient.to_dense()).to(dtype))
+
+
 def test_the_kernel_reads_a_capturable_steps_coefficients(device):
     ours = device.put(torch.rand(4, 3))
     ours.grad = torch.rand_like(ours)
@@ -104,6 +120,10 @@ def test_a_step_that_a_replay_would_get_wrong_is_refused(portable, monkeypatch):
         warm.step()
     with pytest.raises(RuntimeError, match="no state yet"):
         optim.SGD([parameter], momentum=0.9).step()
+    half = torch.ones(3).bfloat16()
+    half.grad = half.clone()
+    with pytest.raises(RuntimeError, match="draws by the step count"):
+        optim.SGD([half], rounding="stochastic").step()
 
 
 def test_where_triton_cannot_run_torch_serves(interpreter, monkeypatch):

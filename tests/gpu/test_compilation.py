@@ -26,6 +26,8 @@ def test_compiled_kernels():
 
 
 def check_target(launches):
+    hashing = launches.pop("rounding")  # its noise, unlike an offset, is computed in 32 bits
+    assert [(x["kernel"], x["atomics"]) for x in hashing] == [("_update", [])] * 2
     everything = [launch for group in launches.values() for launch in group]
     kernels = {launch["kernel"] for launch in everything}
     assert kernels == {"_reduce", "_add_row_dots", "_update", "_sweep", "_summarise"}

@@ -11,7 +11,7 @@ from tests.optim.cases import NAMES, assert_same, parameters_from, step
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_arguments_are_torchs_plus_lazy(name):
+def test_arguments_are_torchs_plus_ours(name):
     ours, theirs = (
         [
             (x.name, x.kind, x.default)
@@ -19,7 +19,8 @@ def test_arguments_are_torchs_plus_lazy(name):
         ]
         for m in (optim, torch.optim)
     )
-    assert ours == [*theirs, ("lazy", inspect.Parameter.KEYWORD_ONLY, False)]
+    by_name = inspect.Parameter.KEYWORD_ONLY
+    assert ours == [*theirs, ("lazy", by_name, False), ("rounding", by_name, "nearest")]
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean"])

@@ -79,7 +79,7 @@ def test_format_1_is_read_and_still_written():
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda x: x.update(leantensor_format=2), "format 2.*upgrade"),
+        (lambda x: x.update(leantensor_format=3), "format 3.*upgrade"),
         (lambda x: x["param_groups"][0]["params"].append(1), r"groups of \[2\]"),
         (lambda x: x["state"][0].update(exp_avg=[1.0]), r"'exp_avg' .* has shape \(1,\)"),
         (lambda x: x["state"][0].pop("exp_avg"), "this optimiser needs"),

@@ -1,4 +1,4 @@
-"""A handler written for torch's module or optimiser catches ours, and so does one for the release."""
+"""A handler written for torch's modules and optimisers catches our errors, as old ones do."""
 
 import pickle
 
@@ -71,7 +71,7 @@ OPTIMISERS = {
 def test_an_error_is_of_torchs_type_and_of_the_releases(name):
     released, call = (MODULES | OPTIMISERS)[name]
     theirs, ours = (torch.nn, nn) if name in MODULES else (torch.optim, optim)
-    with pytest.raises(Exception, match=".") as expected:
+    with pytest.raises(Exception, match=r".") as expected:
         call(theirs)
     with pytest.raises(expected.type) as raised:
         call(ours)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
-Arguments, Outcome = ParamSpec("Arguments"), TypeVar("Outcome")
+Arguments = ParamSpec("Arguments")
+Outcome = TypeVar("Outcome")
 Kind = type[Exception]
 
 # What torch's C++ raises for nearly every bad input.
@@ -37,7 +38,7 @@ def raising_also(
     return call
 
 
-def _make(kinds: tuple[Kind, ...], arguments: tuple[Any, ...]) -> Exception:
+def _make(kinds: Any, arguments: tuple[Any, ...]) -> Exception:
     return _joined(kinds)(*arguments)
 
 

@@ -3,6 +3,10 @@
 import warnings
 from weakref import WeakSet
 
+UNDER_FSDP = (
+    "sparse=True and lazy=True are ignored under fully_shard, which takes only dense gradients; "
+    "leantensor.torch.distributed.shard_tables keeps a collection's sparse"
+)
 _warned: WeakSet[object] = WeakSet()
 
 

@@ -60,13 +60,12 @@ def portable_pullback(
     settings = {name: x for name, x in given.items() if not isinstance(x, Tensor)}
     kept = [name for name in names if name not in settings]
 
-    def pull(upstream: Tensor, *arrays: Tensor) -> dict[str, Tensor]:
+    def pull(upstream: Tensor, *arrays: Tensor) -> Any:
         known = settings | dict(zip(kept, arrays, strict=True))
 
         def form(moving: dict[str, Tensor]) -> Any:
             return portable(STANDARD, *((known | moving)[name] for name in names))
 
-        found: dict[str, Tensor]
         (found,) = torch.func.vjp(form, {name: known[name] for name in wanted})[1](upstream)
         return found
 

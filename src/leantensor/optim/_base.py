@@ -6,9 +6,9 @@ from itertools import count
 from typing import Any, ClassVar, TypeAlias
 
 from leantensor.arrays.dtypes import Array
-from leantensor.optim._methods import Method
+from leantensor.optim._methods import Method, without_default_rounding
 from leantensor.optim._operands import NUMPY, state_dtype
-from leantensor.optim._saving import FORMAT, FORMAT_KEY, restore
+from leantensor.optim._saving import FORMAT_KEY, format_of, restore
 from leantensor.optim._stepping import State, parameter_name, take_step
 
 Parameters: TypeAlias = Iterable[Array] | Mapping[str, Array] | Iterable[Mapping[str, Any]]
@@ -47,7 +47,7 @@ class Optimizer:
                 + ", ".join(defaults)
             )
         arrays = listed(given.get("params"), f"'params' of group {number}")
-        group = {**defaults, **given, "params": arrays}
+        group = {**without_default_rounding(defaults), **given, "params": arrays}
         if isinstance(given["params"], Mapping):
             group["param_names"] = list(given["params"])
         self._method.recipe(group, 1)
@@ -91,7 +91,7 @@ class Optimizer:
             for group in self.param_groups
         ]
         states = {number: dict(state) for number, state in self._states.items()}
-        return {"state": states, "param_groups": groups, FORMAT_KEY: FORMAT}
+        return {"state": states, "param_groups": groups, FORMAT_KEY: format_of(groups)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take the options and a copy of the state. If it raises, nothing has changed."""

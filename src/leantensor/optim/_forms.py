@@ -11,7 +11,7 @@ from leantensor.arrays.dtypes import FLOAT64, Array
 from leantensor.dispatch.declaration import Routine
 from leantensor.kernels.cpu.update_plan import Fit, Launch, Member
 from leantensor.optim._chunked import update_in_blocks
-from leantensor.optim._methods import Recipe
+from leantensor.optim._methods import Options, Recipe
 from leantensor.optim._operands import Gradient, Library
 
 Job = Callable[[], object]
@@ -22,7 +22,12 @@ class Run(NamedTuple):
 
     length: int
     recipe: Recipe
-    skip_absent: bool
+    group: Options
+    count: Any  # the number of the step, as `Method.recipe` took it
+
+    @property
+    def skip_absent(self) -> bool:
+        return self.recipe.rests or bool(self.group["lazy"])
 
 
 class Step(NamedTuple):
@@ -34,6 +39,8 @@ class Step(NamedTuple):
     parameters: list[Any]
     states: list[Any]  # each parameter's, one after another
     name: Callable[[int], str]
+    keys: dict[int, Any]  # by position, of those that are rounded at random
+    owner: int  # tells the steps of one optimiser from those of another
 
 
 class Target(NamedTuple):
@@ -68,7 +75,7 @@ def _on_cpu(_: Library, targets: Sequence[Target]) -> Jobs:
         coefficients = np.array([step.runs[x].recipe.coefficients for x in runs], FLOAT64)
         # Parameters that share memory take turns, as they do in torch.
         launches = [Launch([x]) for x in members] if memory.is_shared else together
-        return [launch.prepare(memory.addresses, memory.rows, coefficients) for launch in launches]
+        return [x.prepare(memory.addresses, memory.rows, coefficients, step.keys) for x in launches]
 
     return jobs
 
@@ -78,14 +85,15 @@ def _one_by_one(kernels: str | None, library: Library, targets: Sequence[Target]
     prepare = importlib.import_module(kernels).prepare_update if kernels else lambda *_: None
 
     def job(step: Step, target: Target) -> Job:
-        (_, recipe, skip_absent), (position, _, *rest) = step.runs[target.run], target.places
+        run, (position, _, *rest) = step.runs[target.run], target.places
+        recipe, skip_absent, key = run.recipe, run.skip_absent, step.keys.get(position)
         parameter, values = step.parameters[position], step.values[position]
         states = [step.states[x - 2 * len(step.values)] for x in rest]
         rows = None if target.rows is None else step.sparse[position].rows.reshape(-1)
-        operands = (parameter, states, values, rows, skip_absent)
+        operands = (parameter, states, values, rows, skip_absent, key)
         gradient = Gradient(values, rows, tuple(parameter.shape))
         return prepare(recipe.rule, recipe.coefficients, *operands) or partial(
-            update_in_blocks, library, recipe, parameter, states, gradient, skip_absent
+            update_in_blocks, library, recipe, parameter, states, gradient, skip_absent, key
         )
 
     return lambda step, _: [job(step, target) for target in targets]

@@ -45,11 +45,23 @@ def checked_number(
     return number
 
 
+def rounds_at_random(options: Options) -> bool:
+    if (rounding := options.get("rounding", "nearest")) not in ("nearest", "stochastic"):
+        raise ValueError(f"rounding is {rounding!r}; it must be 'nearest' or 'stochastic'")
+    return bool(rounding == "stochastic")
+
+
+def without_default_rounding(defaults: Options) -> dict[str, Any]:
+    """So a program that does not use the option saves, and can load, what 0.1.0 did."""
+    return {k: x for k, x in defaults.items() if k != "rounding" or rounds_at_random(defaults)}
+
+
 def _number(options: Options, name: str) -> float:
     return checked_number(name, options[name])
 
 
 def _common(options: Options) -> Coefficients:
+    rounds_at_random(options)
     sign = -1.0 if options["maximize"] else 1.0
     # A captured step reads a rate that is a tensor at each replay, and must not wait for it now.
     is_live = options.get("capturable") and hasattr(options["lr"], "double")

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from leantensor.arrays.dtypes import FLOAT32, FLOAT64, INT64, Array, DType, accumulator_of
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array, DType, accumulator_of
 from leantensor.arrays.layout import in_order
 from leantensor.arrays.views import address_of, as_numpy, dtype_name
 from leantensor.dispatch.devices import Route
 from leantensor.kernels.cpu.grouping import is_increasing
+from leantensor.kernels.stochastic_rounding import Bits
 from leantensor.kernels.update_rules import Functions
 from leantensor.sparse.slices import IndexedSlices
 from leantensor.sparse.summing import coalesce_rows
@@ -98,6 +99,9 @@ class Library:
     """How to handle ndarrays. The PyTorch front end has a subclass for tensors."""
 
     functions = Functions(np.sqrt, np.maximum, lambda flag, a, b: a if flag else b)
+    bits = Bits(
+        lambda x: x.astype(INT32), lambda x: x.view(INT32), lambda x: x.view(FLOAT32), np.where
+    )
 
     def watch(self, arrays: list[Any], varying: list[int]) -> Watch:
         """For arrays that have passed the checks. Those at `varying` may have any length."""
@@ -174,6 +178,10 @@ class Library:
 
     def round_like(self, array: Any, model: Any) -> Any:
         return array.astype(model.dtype, copy=False)
+
+    def count_up(self, span: slice, like: Any) -> Any:
+        """The numbers in `span`, as int64."""
+        return np.arange(span.start, span.stop, dtype=INT64)
 
     def count_below(self, rows: Any, row: int) -> int:
         return int(np.searchsorted(rows, row))

@@ -8,6 +8,7 @@ class SGD(Optimizer):
     """Stochastic gradient descent, with optional momentum, as `torch.optim.SGD`.
 
     A sparse gradient acts as its dense form would. With `lazy=True` only its rows are updated.
+    With `rounding="stochastic"`, half precision keeps small updates on average.
     """
 
     _method = _methods.SGD
@@ -23,10 +24,11 @@ class SGD(Optimizer):
         *,
         maximize: bool = False,
         lazy: bool = False,
+        rounding: str = "nearest",
     ) -> None:
         super().__init__(
             params, lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay,
-            nesterov=nesterov, maximize=maximize, lazy=lazy,
+            nesterov=nesterov, maximize=maximize, lazy=lazy, rounding=rounding,
         )  # fmt: skip
 
 
@@ -34,6 +36,7 @@ class Adagrad(Optimizer):
     """Adagrad, as `torch.optim.Adagrad`.
 
     A sparse gradient acts as its dense form would. With `lazy=True` only its rows are updated.
+    With `rounding="stochastic"`, half precision keeps small updates on average.
     """
 
     _method = _methods.ADAGRAD
@@ -49,11 +52,12 @@ class Adagrad(Optimizer):
         *,
         maximize: bool = False,
         lazy: bool = False,
+        rounding: str = "nearest",
     ) -> None:
         super().__init__(
             params, lr=lr, lr_decay=lr_decay, weight_decay=weight_decay,
             initial_accumulator_value=initial_accumulator_value, eps=eps, maximize=maximize,
-            lazy=lazy,
+            lazy=lazy, rounding=rounding,
         )  # fmt: skip
 
 
@@ -70,6 +74,7 @@ class RMSprop(Optimizer):
     """RMSprop, as `torch.optim.RMSprop`.
 
     A sparse gradient acts as its dense form would. With `lazy=True` only its rows are updated.
+    With `rounding="stochastic"`, half precision keeps small updates on average.
     """
 
     _method = _methods.RMSPROP
@@ -86,10 +91,11 @@ class RMSprop(Optimizer):
         *,
         maximize: bool = False,
         lazy: bool = False,
+        rounding: str = "nearest",
     ) -> None:
         super().__init__(
             params, lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum,
-            centered=centered, maximize=maximize, lazy=lazy,
+            centered=centered, maximize=maximize, lazy=lazy, rounding=rounding,
         )  # fmt: skip
 
 
@@ -97,6 +103,7 @@ class Adam(Optimizer):
     """Adam, as `torch.optim.Adam`.
 
     A sparse gradient acts as its dense form would. With `lazy=True` only its rows are updated.
+    With `rounding="stochastic"`, half precision keeps small updates on average.
     """
 
     _method = _methods.ADAM
@@ -113,10 +120,12 @@ class Adam(Optimizer):
         maximize: bool = False,
         decoupled_weight_decay: bool = False,
         lazy: bool = False,
+        rounding: str = "nearest",
     ) -> None:
         super().__init__(
             params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad,
             maximize=maximize, decoupled_weight_decay=decoupled_weight_decay, lazy=lazy,
+            rounding=rounding,
         )  # fmt: skip
 
 
@@ -124,6 +133,7 @@ class AdamW(Optimizer):
     """Adam with decoupled weight decay, as `torch.optim.AdamW`.
 
     A sparse gradient acts as its dense form would. With `lazy=True` only its rows are updated.
+    With `rounding="stochastic"`, half precision keeps small updates on average.
     """
 
     _method = _methods.ADAMW
@@ -139,8 +149,9 @@ class AdamW(Optimizer):
         *,
         maximize: bool = False,
         lazy: bool = False,
+        rounding: str = "nearest",
     ) -> None:
         super().__init__(
             params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad,
-            maximize=maximize, lazy=lazy, decoupled_weight_decay=True,
+            maximize=maximize, lazy=lazy, rounding=rounding, decoupled_weight_decay=True,
         )  # fmt: skip

@@ -44,7 +44,7 @@ def prepare_jobs(library: Library, step: Step) -> list[Job]:
     step, plan, addresses, rows = _planned(library, step)
     are_aliased, endangered = plan.spans.find_overlaps(addresses, rows)
     if are_aliased:
-        _check_distinct(step)
+        check_distinct(step)
     if endangered:  # a gradient would change while it is being read
         values = list(step.values)
         for position in endangered:
@@ -60,7 +60,7 @@ def prepare_jobs(library: Library, step: Step) -> list[Job]:
 def _planned(library: Library, step: Step) -> tuple[Step, _Plan, Array, Array]:
     """The step on arrays that a kernel may use, its plan, addresses, and `Unpacked.rows`."""
     kinds = [(x.length, x.recipe.rule, len(x.recipe.states), x.skip_absent) for x in step.runs]
-    key = (id(step.parameters[0]), *kinds)
+    key = (step.owner, *kinds, *step.keys)
     watch, plan = _plans.get(key) or (None, None)
 
     def if_known() -> Array | None:
@@ -77,7 +77,7 @@ def _planned(library: Library, step: Step) -> tuple[Step, _Plan, Array, Array]:
                 step.sparse[position] = gradient
         addresses = if_known()
     if addresses is None:
-        _check_distinct(step)
+        check_distinct(step)
         step = _checked(library, step)
         addresses = if_known()
     if plan is None or addresses is None:
@@ -88,7 +88,7 @@ def _planned(library: Library, step: Step) -> tuple[Step, _Plan, Array, Array]:
     return step, plan, addresses, rows
 
 
-def _check_distinct(step: Step) -> None:
+def check_distinct(step: Step) -> None:
     identities = list(map(id, step.parameters))
     if len(set(identities)) < len(identities):
         twice = next(n for n, x in enumerate(identities) if identities.index(x) < n)
@@ -163,7 +163,8 @@ def _plan(library: Library, step: Step) -> _Plan:
         layouts = [described[place] for place in places]
         route, fitted = layouts[1].route, None
         if all(x.route == "cpu" for x in layouts):
-            fitted = fit(run.recipe.rule, walk, shape, *[x[:2] for x in layouts])
+            at_random = places[0] in step.keys
+            fitted = fit(run.recipe.rule, walk, at_random, shape, *[x[:2] for x in layouts])
         route = "portable" if route == "cpu" and not fitted else route
         targets.setdefault(route, []).append(Target(number, places, rows, fitted))
     shapes = [(1, *x.shape[1:]) if n in step.sparse else x.shape for n, x in enumerate(arrays)]

@@ -5,12 +5,18 @@ from copy import deepcopy
 from typing import Any
 
 from leantensor.dispatch.torch_errors import also
-from leantensor.optim._methods import Method, Options, Recipe, checked_number
+from leantensor.optim._methods import Method, Options, Recipe, checked_number, rounds_at_random
 from leantensor.optim._operands import Library, state_dtype
 from leantensor.optim._planning import check_shape, state_shape
 from leantensor.optim._stepping import State, parameter_name
 
-FORMAT_KEY, FORMAT = "leantensor_format", 1
+FORMAT_KEY, FORMAT = "leantensor_format", 2
+TABLE_LAYOUTS, TABLE_OPTIONS = "table_layouts", "table_options"  # in a group of tensors
+
+
+def format_of(groups: Sequence[Options]) -> int:
+    """The oldest that says it all: a reader of format 1 would ignore these two options."""
+    return 2 if any(rounds_at_random(x) or x.get(TABLE_OPTIONS) for x in groups) else 1
 
 
 def check_format(saved: Mapping[str, Any]) -> None:
@@ -37,6 +43,11 @@ def restore(
     for group_number, (group, stored) in enumerate(zip(groups, saved["param_groups"], strict=True)):
         # An option that was not saved, such as `lazy` by torch, stays as it is.
         options = {**group, **deepcopy(stored), "params": group["params"]}
+        if stored.get(TABLE_OPTIONS) and TABLE_LAYOUTS not in group:
+            raise ValueError(
+                f"group {group_number} was saved with {TABLE_OPTIONS}; it must then hold the "
+                "parameters of an EmbeddingBagCollection"
+            )
         recipe = method.recipe(options, 1)
         for position, key in enumerate(stored["params"]):
             name = f"the saved state of {parameter_name(group, group_number, position)}"
@@ -54,8 +65,11 @@ def restore(
 def _check_complete(method: Method, recipe: Recipe, entries: State, name: str) -> None:
     # Later states are optional, and may have been switched on since the last step.
     needed = ["step"] * method.counts_steps + list(recipe.states[:1])
-    if not entries.keys() >= set(needed):
-        raise also(KeyError, ValueError(f"{name} has {list(entries)}; this optimiser needs {needed}"))
+    is_bare_count = not method.counts_steps and entries.keys() == {"step"}  # for the rounding
+    if not (is_bare_count or entries.keys() >= set(needed)):
+        raise also(
+            KeyError, ValueError(f"{name} has {list(entries)}; this optimiser needs {needed}")
+        )
 
 
 def _copy(library: Library, recipe: Recipe, parameter: Any, entries: State, name: str) -> State:

@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
+from leantensor.arrays.views import dtype_name
 from leantensor.kernels.interrupts import uninterrupted
+from leantensor.kernels.stochastic_rounding import HALF_DTYPES, key_of
 from leantensor.optim._forms import Job, Run, Step
-from leantensor.optim._methods import Method, Options, Recipe, checked_number
+from leantensor.optim._methods import Method, Options, Recipe, checked_number, rounds_at_random
 from leantensor.optim._operands import Library, state_dtype
 from leantensor.optim._planning import prepare_jobs, state_shape
 
@@ -28,13 +30,15 @@ def new_state(library: Library, recipe: Recipe, parameter: Any, name: str) -> An
 def take_step(
     library: Library, method: Method, groups: Sequence[Options], gradients: Sequence[Any],
     state_of: Callable[[int], Mapping[str, Any]], store: Callable[[int, State], object],
+    refine: Callable[[Step], Step] | None = None,
 ) -> None:  # fmt: skip
     """Update the parameters that have a gradient, and `store` what is new in their states.
 
     `gradients` and the numbers given to the two functions count the parameters through all groups.
+    `refine` may give the same update on other arrays, such as views of these.
     """
     numbers: list[int] = []
-    step = Step([], [], {}, [], [], lambda position: _name(groups, numbers[position]))
+    step = Step([], [], {}, [], [], lambda position: _name(groups, numbers[position]), {}, 0)
     news: dict[int, State] = {}
     counting: list[Job] = []
     first = 0
@@ -48,18 +52,20 @@ def take_step(
         start = len(numbers)
         numbers += own
         step.parameters.extend(chosen)
-        if not method.counts_steps and not (recipe := method.recipe(group, 1)).states:
-            step.runs.append(Run(len(own), recipe, recipe.rests or bool(group["lazy"])))
+        is_uncounted = not (method.counts_steps or rounds_at_random(group))
+        if is_uncounted and not (recipe := method.recipe(group, 1)).states:
+            step.runs.append(Run(len(own), recipe, group, 1))
             continue
         tracker = _Tracker(library, method, group, step, counting)
         for position, number in enumerate(own, start):
-            if new := tracker.add(position, state_of(number)):
+            if new := tracker.add(position, number, state_of(number)):
                 news[number] = new
         tracker.end_run()
     if not numbers:
         return
     step.values.extend(gradients if len(numbers) == first else [gradients[n] for n in numbers])
-    jobs = prepare_jobs(library, step) + counting
+    step = step._replace(owner=id(step.parameters[0]))
+    jobs = prepare_jobs(library, refine(step) if refine else step) + counting
 
     def write() -> None:
         library.written(step.parameters + step.states)
@@ -88,20 +94,25 @@ class _Tracker:
         self._library, self._method, self._group = library, method, group
         self._step, self._counting = step, counting
         self._is_capturable, self._is_captured = group.get("capturable"), library.is_capturing()
+        self._at_random = rounds_at_random(group)
         self._count: Any = None
         self._length = 0
         self._recipe: Recipe
 
-    def add(self, position: int, state: Mapping[str, Any]) -> State:
+    def add(self, position: int, number: int, state: Mapping[str, Any]) -> State:
         """Returns the entries that are to be replaced in the state, or added."""
         new: State = {}
-        if not self._method.counts_steps:
-            count: Any = 2 if state else 1
-        elif self._is_capturable:
-            count = self._count_on_device(position, state, new)
-        else:
+        at_random = self._at_random and dtype_name(self._step.parameters[position]) in HALF_DTYPES
+        if self._is_capturable and self._method.counts_steps:
+            count: Any = self._count_on_device(position, state, new)
+        elif self._method.counts_steps or at_random:
             count = self._counted(position, state) + 1
             new["step"] = self._library.counter(count)
+        if at_random:
+            is_live = hasattr(count, "long")
+            self._step.keys[position] = key_of(number, count.long() if is_live else int(count))
+        if not self._method.counts_steps:
+            count = 2 if len(state) > ("step" in state) else 1
         if self._is_capturable or count != self._count:
             self.end_run()
             self._count, self._recipe = count, self._method.recipe(self._group, count)
@@ -117,8 +128,7 @@ class _Tracker:
 
     def end_run(self) -> None:
         if self._length:
-            skip_absent = self._recipe.rests or bool(self._group["lazy"])
-            self._step.runs.append(Run(self._length, self._recipe, skip_absent))
+            self._step.runs.append(Run(self._length, self._recipe, self._group, self._count))
         self._length = 0
 
     def _counted(self, position: int, state: Mapping[str, Any]) -> float:
@@ -141,6 +151,11 @@ class _Tracker:
             raise RuntimeError(
                 f"{self._step.name(position)} has no state yet, and each replay would reset it; "
                 "take a step before capturing"
+            )
+        if not self._is_capturable and position in self._step.keys:
+            raise RuntimeError(
+                "rounding='stochastic' draws by the step count, which a CUDA graph would freeze; "
+                "use an optimiser with capturable=True"
             )
         if not self._is_capturable and self._recipe != self._method.recipe(
             self._group, self._count + 1

@@ -130,7 +130,7 @@ def _reduce_even_bags(xp: Standard, data: Any, sparse: bool, request: Request) -
     totals = xp.sum(values if weights is None else values * trailing(factors, values.ndim), [1])
     if request.mode != "sum":
         sums = xp.sum(factors if request.mode == "mean" else factors * factors, [1])
-        totals = xp.divide(totals, trailing(_divisor(xp, sums, request.mode), totals.ndim))
+        totals = xp.divide(totals, trailing(divisor_of(xp, sums, request.mode), totals.ndim))
     return xp.cast_like(xp.squeeze(totals, [1]), data)
 
 
@@ -163,14 +163,14 @@ def _for_each_entry(xp: Standard, per_segment: Any, entries: Entries) -> Any:
 def _divisors(xp: Standard, entries: Entries, mode: str, model: Any) -> Any:
     if entries.weights is None:
         ones = xp.full(entries.segments.shape, 1, entries.segments)
-        return _divisor(xp, xp.cast_like(_add_up(xp, ones, entries), model), mode)
+        return divisor_of(xp, xp.cast_like(_add_up(xp, ones, entries), model), mode)
     weights = xp.cast_like(entries.weights, model)
-    return _divisor(
+    return divisor_of(
         xp, _add_up(xp, weights if mode == "mean" else weights * weights, entries), mode
     )
 
 
-def _divisor(xp: Standard, sums: Any, mode: str) -> Any:
+def divisor_of(xp: Standard, sums: Any, mode: str) -> Any:
     if mode == "mean":
         return sums
     return xp.where(sums == 0, 0, xp.sqrt(xp.where(sums == 0, 1, sums)))  # a finite slope at 0

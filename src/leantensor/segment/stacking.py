@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,9 @@ from leantensor.segment.request import as_ids, check_offsets
 
 
 def check_ids_by_table(
-    ids: Array, offsets: Array, batch: int, tables: Sequence[int], sizes: Sequence[int]
-) -> None:
+    ids: Array, offsets: Array, batch: int, tables: Sequence[int], sizes: Sequence[int],
+    names: Sequence[str] | None = None,
+) -> None:  # fmt: skip
     """`ids` has the shape in which it was given."""
     check_offsets(offsets, ids.size)
     for table, size in zip(tables, sizes, strict=True):
@@ -28,7 +30,7 @@ def check_ids_by_table(
             place = np.unravel_index(start + bad.argmax(), ids.shape)
             raise IndexError(
                 f"input[{', '.join(map(str, place))}] is {ids[place]}; it must be in [0, {size}), "
-                f"the rows of table {table}"
+                f"the rows of table {names[table] if names else table}"
             )
 
 
@@ -43,11 +45,23 @@ def _on_host(
     return stacked
 
 
+def _shared_on_host(*arguments: Any) -> tuple[Array, Array, Array]:
+    *_, batch, _, sizes, _, firsts = arguments
+    rows, starts, positions = _on_host(*arguments[:-1])
+    shifts = np.subtract(firsts, _one_below_another(sizes), dtype=INT64)
+    rows[: starts[-1]] += np.tile(shifts, batch).repeat(np.diff(starts))
+    return rows, starts, positions
+
+
+def _one_below_another(sizes: list[int]) -> list[int]:
+    return [0, *itertools.accumulate(sizes[:-1])]
+
+
 def _portable(
     xp: Standard, ids: Any, offsets: Any, batch: Any,
-    tables: list[int], sizes: list[int], weighted: bool,
+    tables: list[int], sizes: list[int], weighted: bool, firsts: list[int] | None = None,
 ) -> tuple[Any, Any, Any]:  # fmt: skip
-    """A bad id becomes one past the stack's last row, and bad offsets give bad offsets."""
+    """A bad id becomes a row past the stack's last, and bad offsets give bad offsets."""
     ids, offsets = xp.cast(ids, "int64").reshape(-1), xp.cast(offsets, "int64")
     count, zero, spare = ids.shape[0], xp.full((1,), 0, ids), sum(sizes)
     bags = (xp.arange(batch, ids)[:, None] + xp.integers(tables, ids) * batch).reshape(-1)
@@ -63,13 +77,13 @@ def _portable(
     is_good = is_inside & (rows >= 0) & (rows < xp.take(xp.integers(sizes, ids), place))
     is_disordered = xp.concatenate([offsets[:1] != 0, offsets[1:] < offsets[:-1]])
     faults = xp.sum(xp.cast(is_disordered, "int64"), [0])
-    firsts = xp.integers([0, *itertools.accumulate(sizes[:-1])], ids)
-    rows = xp.where(is_good, rows + xp.take(firsts, place), spare)
+    first_rows = xp.integers(firsts or _one_below_another(sizes), ids)
+    rows = xp.where(is_good, rows + xp.take(first_rows, place), spare)
     return rows, starts + faults, positions if weighted else positions[:0]
 
 
 def _shapes(
-    ids: Any, offsets: Any, batch: Any, tables: list[int], sizes: list[int], weighted: bool
+    ids: Any, offsets: Any, batch: Any, tables: list[int], sizes: list[int], weighted: bool, *_: Any
 ) -> list[Result]:
     count = math.prod(ids.shape)
     lengths = (count, batch * len(tables) + 1, count if weighted else 0)
@@ -85,4 +99,11 @@ STACK_IDS = Operation(
     shapes=_shapes,
     cpu=_on_host,
     portable=_portable,
+)
+# The same where features share a table, or come in another order: `firsts` has their first rows.
+STACK_SHARED_IDS = replace(
+    STACK_IDS,
+    name="stack_shared_ids",
+    signature=STACK_IDS.signature.replace("weighted)", "weighted, int[] firsts)"),
+    cpu=_shared_on_host,
 )

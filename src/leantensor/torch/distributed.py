@@ -1,14 +1,63 @@
-"""Row-sparse gradients under DistributedDataParallel, without a sparse all-reduce."""
+"""Tables on several ranks, replicated or sharded, whose gradients stay row-sparse."""
+
+from collections import Counter
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
+from leantensor.arrays.tensors import is_sharded
+from leantensor.torch._shards import shard_by_rows
+from leantensor.torch.nn import EmbeddingBagCollection
 from leantensor.torch.optim._tensors import TENSORS
 
-__all__ = ["register_sparse_hook", "sparse_hook"]
+__all__ = ["register_sparse_hook", "shard_tables", "sparse_hook"]
 
 Tensor = torch.Tensor
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def shard_tables(model: Model, mesh: DeviceMesh | None = None) -> Model:
+    """Shard each `EmbeddingBagCollection` in `model` by rows, in place; return `model`.
+
+    Call it on every rank, on the module that `DistributedDataParallel` is to wrap, and before
+    making an optimiser. The weights become DTensors with rank 0's values. A collection on the meta
+    device gets new random ones, so that no rank ever holds it whole.
+
+    Args:
+        mesh: The ranks to shard over, along one axis. By default, all of them.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a Module")
+    collections = [x for x in model.modules() if isinstance(x, EmbeddingBagCollection)]
+    if not collections:
+        raise ValueError("model has no EmbeddingBagCollection; it must be one or hold one")
+    if any(isinstance(x, DistributedDataParallel) for x in model.modules()):
+        raise TypeError("model is wrapped in DistributedDataParallel; shard its tables first")
+    stacks: list[Any] = [stack for x in collections if not x._is_sharded for stack in x.stacks]
+    owners = Counter(id(x) for module in model.modules() for x in module.parameters(recurse=False))
+    if any(is_sharded(x.weight) or owners[id(x.weight)] != 1 for x in stacks):
+        raise ValueError(
+            "a collection's weight is tied, computed or a DTensor already; it must be a plain "
+            "parameter of its own"
+        )
+    if mesh is not None and (not isinstance(mesh, DeviceMesh) or mesh.ndim != 1):
+        raise ValueError(f"mesh is {mesh!r}; it must be a DeviceMesh with one axis")
+    if stacks and mesh is None:
+        if (kind := stacks[0].weight.device.type) == "meta":
+            kind = "cuda" if dist.get_backend() == "nccl" else "cpu"
+        mesh = init_device_mesh(kind, (dist.get_world_size(),))
+    for stack, weight in [(x, shard_by_rows(x.weight, mesh)) for x in stacks]:
+        stack.weight = weight
+    for collection in collections:
+        collection._is_sharded = True
+    sharded = {id(x) for collection in collections for x in collection.stacks.parameters()}
+    names = [name for name, x in model.named_parameters(remove_duplicate=False) if id(x) in sharded]
+    ignored = {*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names}
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(ignored))
+    return model
 
 
 def register_sparse_hook(model: DistributedDataParallel) -> DistributedDataParallel:

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from leantensor.arrays.dtypes import FLOAT64, DType, accumulator_of, float_info
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, INT32, DType, accumulator_of, float_info
 from leantensor.kernels.cpu.base.launch import kernel
 from leantensor.kernels.cpu.base.memory import (
     Pointer,
@@ -19,14 +19,17 @@ from leantensor.kernels.cpu.base.vectors import (
     Vector,
     constant,
     convert,
+    lane_numbers,
     lane_sum,
     maximum,
+    reinterpret,
     spread,
     sqrt,
     where,
 )
 from leantensor.kernels.cpu.overlaps import count_below
 from leantensor.kernels.cpu.tiles import task_range
+from leantensor.kernels.stochastic_rounding import Bits, noise_of, rounded, row_seeds
 from leantensor.kernels.update_rules import (
     Coefficients,
     Functions,
@@ -40,8 +43,8 @@ DENSE, ALL_ROWS, GIVEN_ROWS = range(3)
 
 # The int64 fields of a parameter's record. The first seven are addresses. From `STEPS` on come the
 # steps between rows and between columns, in bytes, of the gradient, the parameter and each state.
-GRADIENT, PARAMETER, FIRST, SECOND, THIRD, TOTALS, ROWS, COUNT, RECIPE = range(9)
-WALK, HEIGHT, ROW_BYTES, WIDTH, SIZE, DISTANCE, TOTALS_STEP, STEPS = range(9, 17)
+GRADIENT, PARAMETER, FIRST, SECOND, THIRD, TOTALS, ROWS, COUNT, RECIPE, KEY = range(10)
+WALK, HEIGHT, ROW_BYTES, WIDTH, SIZE, DISTANCE, TOTALS_STEP, STEPS = range(10, 18)
 RECORD = STEPS + 10
 
 Table: TypeAlias = tuple[Pointer | None, Scalar, Scalar]  # with its row and column steps, in bytes
@@ -51,6 +54,12 @@ _FUNCTIONS = Functions(
     sqrt=sqrt,
     maximum=lambda a, b: where(a != a, a, maximum(a, b)),
     choose=lambda flag, a, b: where(flag != 0, a, b),
+)
+_BITS = Bits(
+    narrowed=lambda x: convert(x, INT32),
+    of_float=lambda x: reinterpret(x, INT32),
+    as_float=lambda x: reinterpret(x, FLOAT32),
+    where=where,
 )
 
 
@@ -79,9 +88,12 @@ def _flushed(state: Vector) -> Vector:
 @primitive
 def _update_lanes(
     tables: tuple[Table, ...], gradient: Pointer, row: Scalar, coming: Scalar, column: Scalar,
-    numbers: Numbers, lr: Scalar, rule: int, lanes: int,
+    numbers: Numbers, lr: Scalar, counter: Scalar, rule: int, at_random: int, lanes: int,
 ) -> None:  # fmt: skip
-    """Update `lanes` columns, and prefetch the same columns of a coming row."""
+    """Update `lanes` columns, and prefetch the same columns of a coming row.
+
+    `counter` is the key plus the row. LLVM hashes it once for the row.
+    """
     cells = _cells(tables, row, column)
     dtype, loaded = accumulator_of(cells[0].dtype), []
     for cell, later in zip(cells, _cells(tables, coming, column), strict=True):
@@ -90,6 +102,12 @@ def _update_lanes(
     coefficients = _coefficients((lr, *numbers[1:]), dtype, lanes)
     slope = convert(load(gradient, lanes), dtype)
     parameter, states = update(rule, loaded[0], slope, loaded[1:], coefficients, _FUNCTIONS)
+    if at_random:
+        seeds = row_seeds(counter, _BITS)
+        # As `noise_of` these columns, in terms that leave only an addition inside the loop.
+        seeds = noise_of(seeds, convert(column, INT32)), seeds[1]
+        noise = noise_of(seeds, convert(lane_numbers(lanes), INT32))
+        parameter = rounded(parameter, noise, cells[0].dtype.name, _BITS)
     for cell, vector in zip(cells, (parameter, *map(_flushed, states)), strict=True):
         store(cell, vector)
 
@@ -142,7 +160,7 @@ def update_rows(
     task: int, tasks: int, work: int, records: Pointer, record_count: int, coefficients: Pointer,
     zeros: Pointer, rows: Pointer, gradient: Pointer, parameter: Pointer,
     first: Pointer | None, second: Pointer | None, third: Pointer | None, totals: Pointer | None,
-    RULE: int, LANES: int,
+    RULE: int, AT_RANDOM: int, LANES: int,
 ) -> None:  # fmt: skip
     """The pointers from `rows` on are null, and only give types to the records' addresses.
 
@@ -163,21 +181,21 @@ def update_rows(
             _update_some(
                 (low + cost - 1) // cost, (high + cost - 1) // cost, record,
                 advance(rows, record[ROWS]), _table(gradient, record, GRADIENT), zeros, tables,
-                totals, _numbers(coefficients, record[RECIPE]), RULE, LANES,
+                totals, _numbers(coefficients, record[RECIPE]), RULE, AT_RANDOM, LANES,
             )  # fmt: skip
 
 
 @inline
 def _update_some(
     start: int, stop: int, record: Pointer, rows: Pointer, slope_table: Any, zeros: Pointer,
-    tables: Any, totals: Pointer | None, numbers: Numbers, RULE: int, LANES: int,
+    tables: Any, totals: Pointer | None, numbers: Numbers, RULE: int, AT_RANDOM: int, LANES: int,
 ) -> None:  # fmt: skip
     """`rows` holds `count` increasing row numbers. The last row ends after `size` elements."""
     gradient, gradient_row, gradient_column = slope_table
     parameter, parameter_row, parameter_column = tables[0]
     walk, count, width, size = record[WALK], record[COUNT], record[WIDTH], record[SIZE]
     distance, totals_at, totals_row = record[DISTANCE], record[TOTALS], record[TOTALS_STEP]
-    cursor = count_below(rows, count, start) if walk == ALL_ROWS else 0
+    key, cursor = record[KEY], count_below(rows, count, start) if walk == ALL_ROWS else 0
     for visit in range(start, stop):
         row, coming = visit, visit + distance
         slopes, step = advance(gradient, visit * gradient_row), gradient_column
@@ -191,7 +209,7 @@ def _update_some(
                 slopes, step = zeros, 0
         columns = min(width, size - row * width)
         whole = columns - columns % LANES
-        rate = numbers[0]
+        rate, at = numbers[0], key + row
         if totals is not None:
             values, squares = advance(parameter, row * parameter_row), _no_squares(parameter, LANES)
             for column in range(0, whole, LANES):
@@ -207,16 +225,22 @@ def _update_some(
         for column in range(0, whole, LANES):
             slope = advance(slopes, column * step)
             prefetch(advance(slope, distance * gradient_row))
-            _update_lanes(tables, slope, row, coming, column, numbers, rate, RULE, LANES)
+            _update_lanes(
+                tables, slope, row, coming, column, numbers, rate, at, RULE, AT_RANDOM, LANES
+            )
         if LANES > 1:
             # Narrower vectors finish the row: a masked store would stall the next row's load.
             quads = columns - columns % 4
             for column in range(whole, quads, 4):
                 slope = advance(slopes, column * step)
-                _update_lanes(tables, slope, row, coming, column, numbers, rate, RULE, 4)
+                _update_lanes(
+                    tables, slope, row, coming, column, numbers, rate, at, RULE, AT_RANDOM, 4
+                )
             for column in range(quads, columns):
                 slope = advance(slopes, column * step)
-                _update_lanes(tables, slope, row, coming, column, numbers, rate, RULE, 1)
+                _update_lanes(
+                    tables, slope, row, coming, column, numbers, rate, at, RULE, AT_RANDOM, 1
+                )
             _prefetch_cells(tables, coming, columns - 1)  # an unaligned row ends in one more line
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -40,7 +40,11 @@ class Fit(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def fit(
-    rule: int, walk: int, shape: tuple[int, ...], *layouts: tuple[DType, tuple[int, ...]]
+    rule: int,
+    walk: int,
+    at_random: bool,
+    shape: tuple[int, ...],
+    *layouts: tuple[DType, tuple[int, ...]],
 ) -> Fit | None:
     """From the dtypes and byte strides of a gradient, its parameter and their states.
 
@@ -71,7 +75,7 @@ def fit(
     sizes = (walk, down.size, row_bytes, across.size, size, distance, totals_step)
     signature = (
         int, int, INT64, int, FLOAT64, dtypes[0], INT64, *dtypes, *[None] * absent, totals,
-        rule, lanes,
+        rule, int(at_random), lanes,
     )  # fmt: skip
     return Fit(signature, (*sizes, *steps, *[0, 0] * absent), address_fields)
 
@@ -94,7 +98,7 @@ class Launch:
 
     def __init__(self, members: Sequence[Member]) -> None:
         signature = members[0].fit.signature
-        self._variant, self._constants = update_rows.variant(signature), signature[-2:]
+        self._variant, self._constants = update_rows.variant(signature), signature[-3:]
         self._records = np.zeros((len(members), fields.RECORD), INT64)
         self._records[:, fields.RECIPE] = [x.recipe for x in members]
         self._records[:, fields.WALK :] = [x.fit.record for x in members]
@@ -103,20 +107,25 @@ class Launch:
         for sources, member in zip(self._sources, members, strict=True):
             sources[list(member.fit.address_fields)] = member.arrays
             sources[fields.ROWS] = -1 if member.rows is None else member.rows
+        self._positions = [x.arrays[0] for x in members]
         self._filling = fill_records.variant((INT64,) * 5 + (int,))
         self._kept = (address_of(self._records), address_of(self._sources), len(members))
         self._walks = Counter(("update_rows", _WALK_NAMES[x.fit.record[0]]) for x in members)
 
-    def prepare(self, addresses: Array, rows: Array, coefficients: Array) -> Callable[[], None]:
+    def prepare(
+        self, addresses: Array, rows: Array, coefficients: Array, keys: Mapping[int, Any]
+    ) -> Callable[[], None]:
         """A function that makes the update and cannot fail.
 
         `rows` has an address and a count for each sparse gradient, whose row numbers are contiguous
         int64, increasing and in range. `coefficients` has a row for each recipe.
-        All three are contiguous.
+        All three are contiguous. `keys` are for rounding at random, by where a gradient stands.
         """
         records = np.empty(self._records.size + 1, INT64)
         records_at = address_of(records)
         self._filling.launch(1, records_at, address_of(addresses), address_of(rows), *self._kept)
+        if self._constants[1]:
+            records[fields.KEY : -1 : fields.RECORD] = [keys[x] for x in self._positions]
         work = records.item(-1)
         tasks = count_tasks(work)
 

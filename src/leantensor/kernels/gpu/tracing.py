@@ -31,6 +31,8 @@ class Symbol:
     __sub__, __rsub__ = _binary("{0} - {1}"), _binary("{1} - {0}")
     __mul__, __rmul__ = _binary("{0} * {1}"), _binary("{1} * {0}")
     __truediv__, __or__, __neg__ = _binary("{0} / {1}"), _binary("{0} | {1}"), _binary("-{0}")
+    __and__, __xor__ = _binary("{0} & {1}"), _binary("{0} ^ {1}")
+    __rshift__, __lt__ = _binary("{0} >> {1}"), _binary("{0} < {1}")
     __eq__, __ne__ = _binary("{0} == {1}"), _binary("{0} != {1}")  # type: ignore[assignment]
 
 

@@ -8,9 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
+from leantensor.arrays.views import dtype_name
+from leantensor.kernels import stochastic_rounding as rounding
 from leantensor.kernels import update_rules as rules
 from leantensor.kernels.gpu.launch import float_type, launch, power_of_two
-from leantensor.kernels.gpu.scalars import float_of, pack_floats
+from leantensor.kernels.gpu.scalars import float_of, pack_floats, pack_sizes, size_of
 from leantensor.kernels.gpu.tracing import jit_formula
 from leantensor.kernels.update_rules import Coefficients, Functions
 
@@ -22,15 +24,22 @@ _FUNCTIONS = Functions(
     maximum=lambda a, b: a.derive("tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})", b),
     choose=lambda flag, a, b: flag.derive("tl.where({0} != 0, {1}, {2})", a, b),
 )
+_BITS = rounding.Bits(
+    narrowed=lambda x: x.derive("{0}.to(tl.int32)"),
+    of_float=lambda x: x.derive("{0}.to(tl.int32, bitcast=True)"),
+    as_float=lambda x: x.derive("{0}.to(tl.float32, bitcast=True)"),
+    where=lambda flag, a, b: flag.derive("tl.where({0}, {1}, {2})", a, b),
+)
 
 
 def prepare_update(
     rule: int, coefficients: Coefficients, parameter: Tensor, states: Sequence[Tensor],
-    gradient: Tensor, rows: Tensor | None, skip_absent: bool,
+    gradient: Tensor, rows: Tensor | None, skip_absent: bool, key: Any = None,
 ) -> Callable[[], None] | None:  # fmt: skip
     """As its namesake for the CPU: a function that makes the update, or None for odd strides.
 
-    A coefficient may be a tensor of one element on the device.
+    A coefficient may be a tensor of one element on the device, and so may the `key` with which
+    the parameter is rounded at random.
     """
     totals = states[0].reshape(-1) if rule == rules.ROWWISE_ADAGRAD else None
     tensors = [gradient, parameter, *(states if totals is None else ())]
@@ -48,8 +57,10 @@ def prepare_update(
     run = partial(
         launch, _update, programs, parameter.device,
         *padded, totals, rows, pack_floats(coefficients, parameter.dtype),
+        (key,) if torch.is_tensor(key) else pack_sizes([key or 0]),
         visits, len(tables[0]), width, column_tiles, *steps,
         UPDATE=_formula(rule, len(tables) - 2), SLOPE=_slope(), RATE=_rate(),
+        ROUND=None if key is None else _rounding(dtype_name(parameter)),
         WORK=float_type(parameter.dtype), GIVEN_ONLY=given_only,
         ROWS=_TILE // columns, COLUMNS=columns,
     )  # fmt: skip
@@ -104,6 +115,15 @@ def _rate() -> Any:
     )
 
 
+@cache
+def _rounding(dtype: str) -> Any:
+    def traced(values: Any, counter: Any, column: Any) -> list[Any]:
+        noise = rounding.noise_of(rounding.row_seeds(counter, _BITS), _BITS.narrowed(column))
+        return [rounding.rounded(values, noise, dtype, _BITS)]
+
+    return jit_formula(("values", "counter", "column"), traced)
+
+
 @triton.jit
 def _read(
     pointer: tl.tensor,
@@ -138,12 +158,12 @@ def _write(
 def _update(
     gradient_ptr: tl.tensor, parameter_ptr: tl.tensor, first_ptr: tl.tensor, second_ptr: tl.tensor,
     third_ptr: tl.tensor, totals_ptr: tl.tensor, rows_ptr: tl.tensor, packed: tl.tuple,
-    visits: tl.tensor, count: tl.tensor, width: tl.tensor, column_tiles: tl.tensor,
+    key: tl.tuple, visits: tl.tensor, count: tl.tensor, width: tl.tensor, column_tiles: tl.tensor,
     gradient_row: tl.tensor, gradient_column: tl.tensor, parameter_row: tl.tensor,
     parameter_column: tl.tensor, first_row: tl.tensor, first_column: tl.tensor,
     second_row: tl.tensor, second_column: tl.tensor, third_row: tl.tensor, third_column: tl.tensor,
-    UPDATE: tl.constexpr, SLOPE: tl.constexpr, RATE: tl.constexpr, WORK: tl.constexpr,
-    GIVEN_ONLY: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    UPDATE: tl.constexpr, SLOPE: tl.constexpr, RATE: tl.constexpr, ROUND: tl.constexpr,
+    WORK: tl.constexpr, GIVEN_ONLY: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
     visit = (program // column_tiles * ROWS + tl.arange(0, ROWS))[:, None]
@@ -204,6 +224,11 @@ def _update(
             _read(second_ptr, row, second_row, column, second_column, keep, zeros),
             _read(third_ptr, row, third_row, column, third_column, keep, zeros),
         )
+        if ROUND is not None:
+            if key[0].dtype.is_ptr():
+                moved = ROUND(moved, tl.load(key[0]) + row, column)
+            else:
+                moved = ROUND(moved, size_of(key[0]) + row, column)
         _write(parameter_ptr, row, parameter_row, column, parameter_column, keep, moved)
         _write(first_ptr, row, first_row, column, first_column, keep, first)
         _write(second_ptr, row, second_row, column, second_column, keep, second)

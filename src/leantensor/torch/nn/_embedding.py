@@ -1,6 +1,7 @@
 """Embedding tables. DistributedDataParallel takes sparse gradients only from torch's subclasses."""
 
 import functools
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,11 +12,13 @@ from leantensor.arrays.pages import prefer_huge_pages
 from leantensor.arrays.tensors import check_not_freed, plain_address
 from leantensor.arrays.views import as_numpy, dtype_name
 from leantensor.dispatch.torch_errors import RUNTIME, also, raising_also
+from leantensor.dispatch.torch_sparsity import UNDER_FSDP, warn_of_dense_gradient
 from leantensor.dispatch.tracing import torch_is_watching
 from leantensor.segment import bags
 from leantensor.segment.checks import check_mode, check_weights
 from leantensor.segment.plans import follow_plan
 from leantensor.segment.request import CLOSED_OFFSETS, LOOKUP, OFFSETS, ROWS, check_rows
+from leantensor.torch._tables import LIVE_TABLES, Table
 
 Tensor = torch.Tensor
 look_up = raising_also(RUNTIME, bags.look_up)
@@ -33,6 +36,11 @@ class _Table:
     # For modules that were unpickled, which `__init__` never saw.
     check_indices: bool = True
     _is_fsdp_managed_module: bool = False  # set by `fully_shard`, which takes no sparse gradient
+    _stacked_tables: Sequence[Table] = ()  # set by a collection
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        LIVE_TABLES.add(self)
 
     def reset_parameters(self) -> None:
         """As torch's, after asking for huge pages."""
@@ -43,6 +51,11 @@ class _Table:
     def _refuse_frequency_scaling(self) -> None:
         if self.scale_grad_by_freq:
             raise NotImplementedError("scale_grad_by_freq is True; leantensor supports only False")
+
+    def _sparse_under_fsdp(self) -> bool:
+        if self.sparse and self.weight.requires_grad and not torch.compiler.is_compiling():
+            warn_of_dense_gradient(self, UNDER_FSDP)
+        return False
 
     def _renormalised(self, ids: Tensor) -> Tensor:
         """The weight, in which the rows of these ids keep to `max_norm`."""
@@ -61,10 +74,11 @@ class Embedding(_Table, torch.nn.Embedding):
         super().__init__(*arguments, **options)
         self._refuse_frequency_scaling()
         self.check_indices = check_indices
+        LIVE_TABLES.add(self)
 
     def forward(self, input: Tensor) -> Tensor:
         """The row of each id. Nested ids give nested rows."""
-        sparse = self.sparse and not self._is_fsdp_managed_module
+        sparse = self._sparse_under_fsdp() if self._is_fsdp_managed_module else self.sparse
         is_plain = self.max_norm is None and not self.scale_grad_by_freq
         weight = self.weight if is_plain else self._renormalised(input)
         return _embed(input, weight, self.padding_idx, sparse, self.check_indices)
@@ -83,6 +97,7 @@ class EmbeddingBag(_Table, torch.nn.EmbeddingBag):
         self._refuse_frequency_scaling()
         check_mode(self.mode)
         self.check_indices = check_indices
+        LIVE_TABLES.add(self)
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -90,10 +105,10 @@ class EmbeddingBag(_Table, torch.nn.EmbeddingBag):
         """One row for each bag; see `leantensor.embedding_bag`."""
         is_plain = self.max_norm is None and not self.scale_grad_by_freq
         weight = self.weight if is_plain else self._renormalised(input)
+        sparse = self._sparse_under_fsdp() if self._is_fsdp_managed_module else self.sparse
         return _pool(
             input, weight, offsets, per_sample_weights, self.mode,
-            self.padding_idx, self.include_last_offset,
-            self.sparse and not self._is_fsdp_managed_module, self.check_indices,
+            self.padding_idx, self.include_last_offset, sparse, self.check_indices,
         )  # fmt: skip
 
 
@@ -104,6 +119,18 @@ def _is_for_torch(ids: Any, weight: Tensor) -> bool:
     if not (plain_address(weight) and plain_address(ids)):
         return False
     return not (ids.ndim and dtype_name(weight) in FLOATS) or torch_is_watching(torch)
+
+
+def unnested(ids: Any, offsets: Any, factors: Any, name: str) -> tuple[Tensor, Tensor, Any]:
+    """The flat ids, closed offsets and weights of a jagged tensor."""
+    if offsets is not None:
+        raise ValueError(f"offsets were given with a nested {name}, which has its own")
+    if ids.lengths() is not None:
+        raise ValueError(f"{name} has gaps between its bags; pass its .contiguous()")
+    if factors is not None and not factors.is_nested:
+        fault = ValueError(f"per_sample_weights is not nested; it must be, as {name} is")
+        raise also(RuntimeError, fault)
+    return ids.values(), ids.offsets(), None if factors is None else factors.values()
 
 
 # `fx.symbolic_trace` records a call of each function below, which may then look at its tensors.
@@ -143,15 +170,7 @@ def _pool(
     if result is not None:
         return result
     if ids.is_nested:
-        if offsets is not None:
-            raise ValueError("offsets were given with a nested input, which has its own")
-        if ids.lengths() is not None:
-            raise ValueError("input has gaps between its bags; pass its .contiguous()")
-        if factors is not None and not factors.is_nested:
-            fault = ValueError("per_sample_weights is not nested; it must be, as input is")
-            raise also(RuntimeError, fault)
-        ids, offsets, closed = ids.values(), ids.offsets(), True
-        factors = None if factors is None else factors.values()
+        (ids, offsets, factors), closed = unnested(ids, offsets, factors, "input"), True
     if factors is not None and mode in ("max", "min"):
         raising_also({ValueError: NotImplementedError}, check_weights)(
             "per_sample_weights", factors, tuple(ids.shape), weight, mode

@@ -10,9 +10,9 @@ from leantensor.masked._normalising import normalise_groups, update_running
 from leantensor.torch.nn._masked import NORM_ERRORS, _with_channel_axis
 
 Tensor = torch.Tensor
-_by_group, _by_instance, _by_running_statistics = (
-    raising_also(NORM_ERRORS, x) for x in (masked.group_norm, normalise_groups, masked.batch_norm)
-)
+_by_group = raising_also(NORM_ERRORS, masked.group_norm)
+_by_instance = raising_also(NORM_ERRORS, normalise_groups)
+_by_running_statistics = raising_also(NORM_ERRORS, masked.batch_norm)
 
 
 class MaskedGroupNorm(torch.nn.GroupNorm):

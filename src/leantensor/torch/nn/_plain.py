@@ -1,5 +1,7 @@
 """Stand-ins for the modules that torch lacks, in its own operations and fit for TorchScript."""
 
+from typing import Any
+
 import torch
 
 Tensor = torch.Tensor
@@ -8,25 +10,39 @@ Tensor = torch.Tensor
 class EmbeddingBags(torch.nn.Module):
     """`EmbeddingBagCollection` as a loop over torch's modules, which can be quantised."""
 
-    def __init__(self, bags: list[torch.nn.EmbeddingBag]) -> None:
+    def __init__(self, bags: list[torch.nn.EmbeddingBag], features: dict[str, int]) -> None:
         super().__init__()
-        self.bags, self.count = torch.nn.ModuleList(bags), len(bags)
+        self.bags, self.count = torch.nn.ModuleList(bags), len(features)
+        self.names, self.tables = list(features), list(features.values())
+        self.is_closed = [bag.include_last_offset for bag in bags]
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        if not torch.jit.is_scripting() and not isinstance(input, Tensor):  # type: ignore[attr-defined]
+            return self._by_name(input, offsets, per_sample_weights)
         if offsets is None:
             offsets = torch.arange(self.count * input.size(1) + 1, device=input.device)
             offsets = offsets * input.size(2)
-        ids, batch, pooled = input.reshape(-1), (offsets.size(0) - 1) // self.count, []
+        ids, batch = input.reshape(-1), (offsets.size(0) - 1) // self.count
+        pooled = [input for _ in range(self.count)]
         for table, bag in enumerate(self.bags):
-            start, stop = int(offsets[table * batch]), int(offsets[(table + 1) * batch])
-            factors = per_sample_weights
-            if factors is not None:
-                factors = factors.reshape(-1)[start:stop]
-            own = offsets[table * batch : (table + 1) * batch] - start
-            pooled.append(bag(ids[start:stop], own.to(ids.dtype), factors))
+            for feature in range(self.count):
+                if self.tables[feature] == table:
+                    own = offsets[feature * batch : (feature + 1) * batch + 1]
+                    start, stop = int(own[0]), int(own[-1])
+                    own = (own if self.is_closed[table] else own[:-1]) - start
+                    factors = per_sample_weights
+                    if factors is not None:
+                        factors = factors.reshape(-1)[start:stop]
+                    pooled[feature] = bag(ids[start:stop], own.to(ids.dtype), factors)
         return torch.cat(pooled, 1)
+
+    def _by_name(self, input: Any, offsets: Any, factors: Any) -> Any:
+        return {
+            name: self.bags[table](input[name], *((x or {}).get(name) for x in (offsets, factors)))
+            for name, table in zip(self.names, self.tables, strict=True)
+        }
 
 
 def _kept(input: Tensor, channel: int, mask: Tensor | None, lengths: Tensor | None) -> Tensor:

@@ -4,6 +4,7 @@ import copy
 
 import torch
 
+from leantensor.dispatch.torch_sparsity import warn_of_dense_gradient
 from leantensor.torch.nn import _plain
 from leantensor.torch.nn._collection import EmbeddingBagCollection
 from leantensor.torch.nn._embedding import Embedding, EmbeddingBag
@@ -35,23 +36,31 @@ def to_torch(module: Module, *, keep_masks: bool = False) -> Module:
                 f"{name or 'module'} has mode {each.mode!r}; torch's EmbeddingBag has only 'sum', "
                 "'mean' and 'max', so use torch.export"
             )
+    if any(_loses_sparsity(each) for each in module.modules()):
+        message = "sparse=True is dropped for mode 'max', where torch has only a dense gradient"
+        warn_of_dense_gradient(module, message)
     # A process group cannot be copied, and torch's batch norms have no use for it.
     groups = {id(getattr(each, "process_group", None)): None for each in module.modules()}
     return _reverted(copy.deepcopy(module, groups), keep_masks, {})
+
+
+def _loses_sparsity(module: Module) -> bool:
+    is_trained = type(module) is EmbeddingBag and module.training and module.weight.requires_grad
+    return bool(is_trained and module.mode == "max" and module.sparse)
 
 
 def _reverted(module: Module, keep_masks: bool, done: dict[Module, Module]) -> Module:
     if module in done:  # it is used in several places
         return done[module]
     result, kind = module, type(module)
-    if kind is EmbeddingBagCollection:
-        result = _plain.EmbeddingBags(module.to_embedding_bags())  # type: ignore[operator]
+    if type(module) is EmbeddingBagCollection:
+        result = _plain.EmbeddingBags([*module.to_embedding_bags()], module._arrangement.features)
     elif keep_masks and kind in _NORMS:
         module.__class__ = torch.nn.BatchNorm1d
         result = _plain.MaskedBatchNorm(module)  # type: ignore[arg-type]
     else:
         module.__class__ = _TYPES.get(kind, kind)
-    if type(module) is torch.nn.EmbeddingBag and module.mode == "max":
+    if type(module) is torch.nn.EmbeddingBag and module.mode == "max" and module.sparse:
         module.sparse = False  # torch has no such gradient, and refuses even the forward pass
     for name, child in result._modules.items():
         if child is not None:

@@ -8,8 +8,9 @@ from torch.optim.optimizer import ParamsT
 
 from leantensor.dispatch.devices import on_host
 from leantensor.dispatch.torch_errors import RUNTIME, also, raising_also
-from leantensor.optim._methods import Method
-from leantensor.optim._saving import FORMAT, FORMAT_KEY, check_format, restore
+from leantensor.optim._forms import Step
+from leantensor.optim._methods import Method, without_default_rounding
+from leantensor.optim._saving import FORMAT_KEY, check_format, format_of, restore
 from leantensor.optim._stepping import State, take_step
 from leantensor.torch.optim._tensors import TENSORS
 
@@ -34,7 +35,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         self._check_options(defaults)
-        super().__init__(params, defaults)
+        super().__init__(params, without_default_rounding(defaults))
 
     def _check_options(self, options: Mapping[str, Any]) -> None:
         _refuse_unsupported(options)
@@ -48,7 +49,20 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         added = self.param_groups.pop()
         self._check_options(added)
+        self._adopt_group(added)
         self.param_groups.append(added)
+
+    def _adopt_group(self, group: dict[str, Any]) -> None:
+        """Complete a new group, or raise."""
+
+    def _adopt_loaded_group(self, group: dict[str, Any], number: int) -> None:
+        """Complete the group that is to replace the one with this number, or raise."""
+
+    def _before_update(
+        self, parameters: list[Any], gradients: list[Any]
+    ) -> Callable[[Step], Step] | None:
+        """Gives `take_step`'s `refine`."""
+        return None
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -79,13 +93,14 @@ class Optimizer(torch.optim.Optimizer):
                 TENSORS, self._method, self.param_groups, gradients,
                 lambda number: self.state.get(parameters[number], {}),
                 lambda number, new: self.state[parameters[number]].update(new),
+                self._before_update(parameters, gradients),
             )  # fmt: skip
         finally:
             torch._C._set_grad_enabled(was_enabled)
 
     def state_dict(self) -> dict[str, Any]:
         """The options and the state, which torch's optimiser of the same name can load."""
-        return {**super().state_dict(), FORMAT_KEY: FORMAT}
+        return {**super().state_dict(), FORMAT_KEY: format_of(self.param_groups)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the options and a copy of the state. If it raises, nothing has changed."""
@@ -95,11 +110,13 @@ class Optimizer(torch.optim.Optimizer):
         # caller's pre-hooks, and put in before the caller's post-hooks.
         def take_out(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             groups, copies = _restore(TENSORS, self._method, self.param_groups, saved)
-            for group, stored, own in zip(
-                groups, saved["param_groups"], self.param_groups, strict=True
+            for number, (group, stored) in enumerate(
+                zip(groups, saved["param_groups"], strict=True)
             ):
+                own = self.param_groups[number]
                 group.update({key: own.get(key) for key in _IMPLEMENTATIONS if key in group})
                 _refuse_unsupported(group)
+                self._adopt_loaded_group(group, number)
                 group["params"] = stored["params"]
             states.update(copies)
             return {"state": {}, "param_groups": groups}
@@ -115,7 +132,7 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), FORMAT_KEY: FORMAT}
+        return {**super().__getstate__(), FORMAT_KEY: format_of(self.param_groups)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state)

@@ -1,5 +1,6 @@
 """Clip dense and row-sparse gradients as torch clips dense ones."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, cast
@@ -13,6 +14,7 @@ from leantensor.dispatch.torch_front_end import TORCH
 from leantensor.optim._methods import checked_number
 from leantensor.optim._norms import checked_order, clip_factor, norm_is_zero
 from leantensor.optim._operands import Gradient
+from leantensor.torch.optim._pieces import check_own_rows, is_sparse_shard
 from leantensor.torch.optim._tensors import TENSORS
 
 
@@ -30,7 +32,10 @@ def clip_grad_norm_(
     """
     limit, order = checked_number("max_norm", max_norm, below=None), checked_order(norm_type)
     gradients = _summed(parameters)
-    entries = [x.values.new_zeros(1) if norm_is_zero(x, order) else x.values for _, x in gradients]
+    entries = [_entries(parameter, gradient, order) for parameter, gradient in gradients]
+    if not all(map(is_sharded, entries)):  # torch takes DTensors only among their like
+        norm = partial(torch.linalg.vector_norm, ord=order)
+        entries = [norm(x).full_tensor() if is_sharded(x) else x for x in entries]
     total: Any = torch.nn.utils.get_total_norm(entries, order, foreach=foreach)
     factor = clip_factor(
         total.full_tensor() if is_sharded(total) else total, limit, order, error_if_nonfinite
@@ -55,6 +60,25 @@ def clip_grad_value_(
             values.clamp_(-limit, limit)
 
     _change(_summed(parameters), clamp)
+
+
+def _entries(parameter: Any, gradient: Gradient, order: float) -> Any:
+    """Numbers that have the gradient's norm. For a sharded table, they are the ranks' own norms."""
+    values = gradient.values
+    if not is_sparse_shard(parameter, parameter.grad):
+        return values.new_zeros(1) if norm_is_zero(gradient, order) else values
+    check_own_rows(parameter, gradient.rows, "a gradient")
+    shape, mesh = parameter._local_tensor.shape, parameter.device_mesh
+    if not shape[0]:  # a rank without rows must leave the norm as it is
+        own = values.new_full((1,), math.inf if order < 0 else 0)
+    elif norm_is_zero(gradient._replace(shape=shape), order):
+        own = values.new_zeros(1)
+    else:
+        own = torch.linalg.vector_norm(values, order).reshape(1)
+    own = own.to(torch.promote_types(parameter.dtype, torch.float32))  # one dtype on all ranks
+    norms = [torch.empty_like(own) for _ in range(mesh.size())]
+    torch.distributed.all_gather(norms, own, mesh.get_group())
+    return torch.cat(norms)
 
 
 @partial(raising_also, RUNTIME)

@@ -5,14 +5,15 @@ from torch.optim.optimizer import ParamsT
 
 from leantensor.optim import _methods
 from leantensor.optim._stepping import new_state, parameter_name
-from leantensor.torch.optim._base import Optimizer
+from leantensor.torch.optim._for_tables import TableOptimizer
 from leantensor.torch.optim._tensors import TENSORS
 
 
-class SGD(Optimizer):
+class SGD(TableOptimizer):
     """Stochastic gradient descent, with optional momentum, as `torch.optim.SGD`.
 
     A sparse gradient acts as its dense form would. With `lazy=True` only its rows are updated.
+    With `rounding="stochastic"`, half precision keeps small updates on average.
     """
 
     _method = _methods.SGD
@@ -31,18 +32,20 @@ class SGD(Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         lazy: bool = False,
+        rounding: str = "nearest",
     ) -> None:
         super().__init__(
             params, lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay,
             nesterov=nesterov, maximize=maximize, foreach=foreach, differentiable=differentiable,
-            fused=fused, lazy=lazy,
+            fused=fused, lazy=lazy, rounding=rounding,
         )  # fmt: skip
 
 
-class Adagrad(Optimizer):
+class Adagrad(TableOptimizer):
     """Adagrad, as `torch.optim.Adagrad`.
 
     A sparse gradient acts as its dense form would. With `lazy=True` only its rows are updated.
+    With `rounding="stochastic"`, half precision keeps small updates on average.
     """
 
     _method = _methods.ADAGRAD
@@ -61,11 +64,13 @@ class Adagrad(Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         lazy: bool = False,
+        rounding: str = "nearest",
     ) -> None:
         super().__init__(
             params, lr=lr, lr_decay=lr_decay, weight_decay=weight_decay,
             initial_accumulator_value=initial_accumulator_value, eps=eps, foreach=foreach,
             maximize=maximize, differentiable=differentiable, fused=fused, lazy=lazy,
+            rounding=rounding,
         )  # fmt: skip
 
     def share_memory(self) -> None:
@@ -89,10 +94,11 @@ class RowwiseAdagrad(Adagrad):
     _method = _methods.ROWWISE_ADAGRAD
 
 
-class RMSprop(Optimizer):
+class RMSprop(TableOptimizer):
     """RMSprop, as `torch.optim.RMSprop`.
 
     A sparse gradient acts as its dense form would. With `lazy=True` only its rows are updated.
+    With `rounding="stochastic"`, half precision keeps small updates on average.
     """
 
     _method = _methods.RMSPROP
@@ -112,18 +118,20 @@ class RMSprop(Optimizer):
         differentiable: bool = False,
         *,
         lazy: bool = False,
+        rounding: str = "nearest",
     ) -> None:
         super().__init__(
             params, lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum,
             centered=centered, capturable=capturable, foreach=foreach, maximize=maximize,
-            differentiable=differentiable, lazy=lazy,
+            differentiable=differentiable, lazy=lazy, rounding=rounding,
         )  # fmt: skip
 
 
-class Adam(Optimizer):
+class Adam(TableOptimizer):
     """Adam, as `torch.optim.Adam`.
 
     A sparse gradient acts as its dense form would. With `lazy=True` only its rows are updated.
+    With `rounding="stochastic"`, half precision keeps small updates on average.
     """
 
     _method = _methods.ADAM
@@ -144,19 +152,21 @@ class Adam(Optimizer):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         lazy: bool = False,
+        rounding: str = "nearest",
     ) -> None:
         super().__init__(
             params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad,
             foreach=foreach, maximize=maximize, capturable=capturable,
             differentiable=differentiable, fused=fused,
-            decoupled_weight_decay=decoupled_weight_decay, lazy=lazy,
+            decoupled_weight_decay=decoupled_weight_decay, lazy=lazy, rounding=rounding,
         )  # fmt: skip
 
 
-class AdamW(Optimizer):
+class AdamW(TableOptimizer):
     """Adam with decoupled weight decay, as `torch.optim.AdamW`.
 
     A sparse gradient acts as its dense form would. With `lazy=True` only its rows are updated.
+    With `rounding="stochastic"`, half precision keeps small updates on average.
     """
 
     _method = _methods.ADAMW
@@ -176,9 +186,11 @@ class AdamW(Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         lazy: bool = False,
+        rounding: str = "nearest",
     ) -> None:
         super().__init__(
             params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad,
             maximize=maximize, foreach=foreach, capturable=capturable,
-            differentiable=differentiable, fused=fused, lazy=lazy, decoupled_weight_decay=True,
+            differentiable=differentiable, fused=fused, lazy=lazy, rounding=rounding,
+            decoupled_weight_decay=True,
         )  # fmt: skip

@@ -19,6 +19,7 @@ from leantensor.dispatch import devices
 from leantensor.dispatch.devices import on_host, route_of
 from leantensor.dispatch.guards import Guard, tensor_guard
 from leantensor.kernels.cpu.locating import locate, locate_rows
+from leantensor.kernels.stochastic_rounding import Bits
 from leantensor.optim._operands import (
     NUMPY,
     Gradient,
@@ -39,6 +40,9 @@ Tensor = torch.Tensor
 
 class Tensors(Library):
     functions = NUMPY.functions._replace(sqrt=torch.sqrt, maximum=torch.maximum)
+    bits = Bits(
+        Tensor.int, lambda x: x.view(torch.int32), lambda x: x.view(torch.float32), torch.where
+    )
 
     def watch(self, arrays: list[Any], varying: list[int]) -> Watch:
         if not all(x.is_cpu or x.is_cuda for x in arrays):  # it may have no storage to look at
@@ -156,6 +160,9 @@ class Tensors(Library):
 
     def round_like(self, array: Any, model: Any) -> Any:
         return array.to(model.dtype)
+
+    def count_up(self, span: slice, like: Any) -> Any:
+        return torch.arange(span.start, span.stop, device=like.device)
 
     def count_below(self, rows: Any, row: int) -> int:
         return int(torch.searchsorted(rows, row))
