@@ -11,6 +11,8 @@ import pytest
 
 # Generous, because a rank may be compiling kernels while the other waits.
 TIMEOUT = datetime.timedelta(seconds=240)
+# Importing these takes longer than the scenarios do, so one process does it for all ranks.
+PRELOADED = ["pytest", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
 
 
 def _serve(module, rank, count, store, connection):
@@ -55,7 +57,8 @@ class Ranks:
             raise
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
+        context.set_forkserver_preload(PRELOADED)
         store = (self.folders.mktemp("ranks") / "store").as_uri()
         for rank in range(self.count):
             ours, theirs = context.Pipe()

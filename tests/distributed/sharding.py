@@ -138,6 +138,20 @@ def from_the_meta_device(rank):
     assert abs(found[0].std() - 1) < 0.01
 
 
+def from_rank_0(rank):
+    torch.manual_seed(0)
+    tables = nn.EmbeddingBagCollection([5, 3], 2, sparse=True, device="meta" if rank else "cpu")
+    too_early = optim.SGD(tables.parameters())
+    shard_tables(tables)
+    with pytest.raises(ValueError, match="make the optimiser after"):
+        too_early.step()
+    torch.manual_seed(0)
+    expected = nn.EmbeddingBagCollection([5, 3], 2).stacks[0].weight.detach()
+    assert_close(tables.stacks[0].weight.full_tensor(), expected)
+    with pytest.raises(ValueError, match="every rank must have the same"):
+        shard_tables(nn.EmbeddingBagCollection([5, 3] if rank else [3, 5], 2))
+
+
 def plain_checkpoints(rank):
     source = Model(seed=1).tables
     expected = [x.weight for x in source.to_embedding_bags()]

@@ -27,6 +27,7 @@ SCENARIOS = [
     "accumulation_and_half_precision",
     "bad_input_on_one_rank",
     "from_the_meta_device",
+    "from_rank_0",
     "plain_checkpoints",
     "beside_fsdp",
 ]

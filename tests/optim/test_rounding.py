@@ -82,7 +82,7 @@ def run(name, steps, state=None, start=None, **options):
 def test_same_bits_on_any_threads_and_after_resuming(name, options, threads):
     threads(1)
     expected, _ = run(name, range(4), rounding="stochastic", **options)
-    threads(3)
+    threads(2)
     events.clear()
     tables, state = run(name, range(2), rounding="stochastic", **options)
     assert events["update_rows", "serial"] == 0
@@ -106,6 +106,16 @@ def test_parameters_differ_but_ndarrays_and_pieces_do_not():
     slices = lt.IndexedSlices(np.ones_like(array), np.arange(50), (50, 8))
     lt.optim.SGD([array], rounding="stochastic").step([slices])
     assert tensors[0].tolist() == tensors[1].tolist() == array.tolist() != tensors[2].tolist()
+
+
+@pytest.mark.parametrize("shape", [(), (70,), (5, 7, 9)])
+def test_any_rank_and_strides(shape):
+    """Reversed axes with rows fit no kernel, so the last shape goes through NumPy's operations."""
+    arrays = [np.ones(shape[::-1], x).T for x in (np.float16, np.float32)]
+    for array in arrays:
+        lt.optim.RowwiseAdagrad([array], 0.01, rounding="stochastic").step([np.ones(shape, "f2")])
+    assert (abs(arrays[0] - arrays[1]) < 2**-11).all()
+    assert len(np.unique(arrays[0])) == min(2, arrays[0].size)
 
 
 def test_wider_parameters_are_untouched_and_other_words_are_refused():

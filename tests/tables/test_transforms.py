@@ -22,6 +22,7 @@ class Model(torch.nn.Module):
             nn.EmbeddingBag(9, 4, mode=x, sparse=sparse) for x in ("sum", "sqrt_n", "max")
         )
         self.many = nn.EmbeddingBagCollection([9, 12, 9], [4, 2, 4], sparse=sparse)
+        self.shared = nn.EmbeddingBagCollection([9], 4, features={"a": 0, "b": 0})
         self.norms = torch.nn.ModuleList(
             [
                 nn.MaskedBatchNorm1d(4, track_running_stats=False),
@@ -37,6 +38,7 @@ class Model(torch.nn.Module):
         steps = self.rows(ids).transpose(1, 2)
         parts = [norm(steps, lengths=lengths) for norm in self.norms]
         parts += [self.bags[0](ids, None, ids.double()), self.many(ids.expand(3, -1, -1))]
+        parts += self.shared({"a": ids, "b": ids.flip(0)}).values()
         parts += [bag(ids.reshape(-1), offsets) for bag in self.bags]
         return sum((x + 0.3).sin().sum() for x in parts)
 

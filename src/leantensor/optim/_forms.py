@@ -40,7 +40,7 @@ class Step(NamedTuple):
     states: list[Any]  # each parameter's, one after another
     name: Callable[[int], str]
     keys: dict[int, Any]  # by position, of those that are rounded at random
-    owner: int  # tells the steps of one optimiser from those of another
+    owner: int | None = None  # finds its plan again, if its first parameter is new each time
 
 
 class Target(NamedTuple):

@@ -60,7 +60,7 @@ def prepare_jobs(library: Library, step: Step) -> list[Job]:
 def _planned(library: Library, step: Step) -> tuple[Step, _Plan, Array, Array]:
     """The step on arrays that a kernel may use, its plan, addresses, and `Unpacked.rows`."""
     kinds = [(x.length, x.recipe.rule, len(x.recipe.states), x.skip_absent) for x in step.runs]
-    key = (step.owner, *kinds, *step.keys)
+    key = (step.owner or id(step.parameters[0]), *kinds, *step.keys)
     watch, plan = _plans.get(key) or (None, None)
 
     def if_known() -> Array | None:

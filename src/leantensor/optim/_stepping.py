@@ -38,7 +38,7 @@ def take_step(
     `refine` may give the same update on other arrays, such as views of these.
     """
     numbers: list[int] = []
-    step = Step([], [], {}, [], [], lambda position: _name(groups, numbers[position]), {}, 0)
+    step = Step([], [], {}, [], [], lambda position: _name(groups, numbers[position]), {})
     news: dict[int, State] = {}
     counting: list[Job] = []
     first = 0
@@ -64,7 +64,6 @@ def take_step(
     if not numbers:
         return
     step.values.extend(gradients if len(numbers) == first else [gradients[n] for n in numbers])
-    step = step._replace(owner=id(step.parameters[0]))
     jobs = prepare_jobs(library, refine(step) if refine else step) + counting
 
     def write() -> None:

@@ -12,7 +12,7 @@ _BLOCK_ELEMENTS = 2**18
 
 @torch.no_grad()
 def shard_by_rows(weight: torch.Tensor, mesh: Any) -> torch.nn.Parameter:
-    """With rank 0's values or, from the meta device, with a standard normal's."""
+    """With rank 0's values or, if its are on the meta device, with a standard normal's."""
     from torch.distributed.tensor import Shard, empty
 
     group, shape = mesh.get_group(), weight.shape
@@ -20,18 +20,24 @@ def shard_by_rows(weight: torch.Tensor, mesh: Any) -> torch.nn.Parameter:
     own, local = own_rows(sharded), sharded._local_tensor
     if address := plain_address(local):
         prefer_huge_pages(address, local.nbytes)
-    if weight.is_meta:
-        seed = torch.randint(2**62, (1,), device="cpu").to(local.device)
-        torch.distributed.broadcast(seed, group=group, group_src=0)
-        _draw_rows(local, own, len(weight), int(seed))
+    drawn = int(torch.randint(2**62, (), device="cpu")) if weight.is_meta else -1
+    if (seed := from_each_rank(drawn, mesh)[0]) >= 0:
+        _draw_rows(local, own, len(weight), seed)
     else:
         ranks, is_first = mesh.size(), mesh.get_local_rank() == 0
-        sent = (weight if is_first else weight[:0]).to(local.device).contiguous()
+        sent = weight.to(local.device).contiguous() if is_first else local[:0].clone()
         count = rows_per_rank(len(sent), ranks)
         outgoing = [len(sent[rank * count : (rank + 1) * count]) for rank in range(ranks)]
         incoming = [len(own)] + [0] * (ranks - 1)
         torch.distributed.all_to_all_single(local, sent, incoming, outgoing, group)
     return torch.nn.Parameter(sharded, weight.requires_grad)
+
+
+def from_each_rank(number: int, mesh: Any) -> list[int]:
+    own = torch.tensor([number], device=mesh.device_type)
+    numbers = [torch.empty_like(own) for _ in range(mesh.size())]
+    torch.distributed.all_gather(numbers, own, mesh.get_group())
+    return torch.cat(numbers).tolist()
 
 
 def _draw_rows(local: torch.Tensor, own: range, rows: int, seed: int) -> None:

@@ -4,10 +4,10 @@ import itertools
 import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 # Modules, not their weights: copying, `to()` and sharding may each put a new weight in a module.
-LIVE_TABLES: WeakSet[Any] = WeakSet()
+_modules: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _FORMAT = 1
 
 
@@ -22,9 +22,14 @@ def rows_by_name(stacked: Sequence[Table]) -> dict[str, range]:
     return {x.name: range(end - x.rows, end) for x, end in zip(stacked, ends, strict=True)}
 
 
+def register_table(module: Any) -> None:
+    _modules[id(module)] = module
+
+
 def modules_by_parameter() -> dict[int, Any]:
     """Our embedding modules by the `id` of their parameters. Of two that share one, the sparse."""
-    modules = sorted(LIVE_TABLES, key=lambda module: bool(module.sparse))
+    live = [reference() for reference in _modules.valuerefs()]  # a copy, as threads may add some
+    modules = sorted(filter(None, live), key=lambda module: bool(module.sparse))
     return {id(parameter): module for module in modules for parameter in module.parameters()}
 
 

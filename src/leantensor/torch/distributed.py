@@ -1,5 +1,6 @@
 """Tables on several ranks, replicated or sharded, whose gradients stay row-sparse."""
 
+import zlib
 from collections import Counter
 from typing import Any, TypeVar
 
@@ -9,7 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 from leantensor.arrays.tensors import is_sharded
-from leantensor.torch._shards import shard_by_rows
+from leantensor.torch._shards import from_each_rank, shard_by_rows
+from leantensor.torch._tables import describe
 from leantensor.torch.nn import EmbeddingBagCollection
 from leantensor.torch.optim._tensors import TENSORS
 
@@ -23,8 +25,8 @@ def shard_tables(model: Model, mesh: DeviceMesh | None = None) -> Model:
     """Shard each `EmbeddingBagCollection` in `model` by rows, in place; return `model`.
 
     Call it on every rank, on the module that `DistributedDataParallel` is to wrap, and before
-    making an optimiser. The weights become DTensors with rank 0's values. A collection on the meta
-    device gets new random ones, so that no rank ever holds it whole.
+    making an optimiser. The weights become DTensors with rank 0's values. If its collection is on
+    the meta device, they get new random ones, so that no rank ever holds a whole table.
 
     Args:
         mesh: The ranks to shard over, along one axis. By default, all of them.
@@ -49,8 +51,11 @@ def shard_tables(model: Model, mesh: DeviceMesh | None = None) -> Model:
         if (kind := stacks[0].weight.device.type) == "meta":
             kind = "cuda" if dist.get_backend() == "nccl" else "cpu"
         mesh = init_device_mesh(kind, (dist.get_world_size(),))
-    for stack, weight in [(x, shard_by_rows(x.weight, mesh)) for x in stacks]:
-        stack.weight = weight
+    if stacks:
+        _check_alike_on_all_ranks(stacks, mesh)
+    for stack in stacks:
+        whole, stack.weight = stack.weight, shard_by_rows(stack.weight, mesh)
+        whole._is_replaced_by_shards = True  # an optimiser that holds it would train nothing
     for collection in collections:
         collection._is_sharded = True
     sharded = {id(x) for collection in collections for x in collection.stacks.parameters()}
@@ -58,6 +63,16 @@ def shard_tables(model: Model, mesh: DeviceMesh | None = None) -> Model:
     ignored = {*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names}
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(ignored))
     return model
+
+
+def _check_alike_on_all_ranks(stacks: list[Any], mesh: DeviceMesh | None) -> None:
+    own = [
+        f"{describe(x._stacked_tables)} {x.weight.dtype} mode={x.mode} "
+        f"requires_grad={x.weight.requires_grad}"
+        for x in stacks
+    ]
+    if len(set(from_each_rank(zlib.crc32(str(own).encode()), mesh))) > 1:
+        raise ValueError(f"this rank has the tables {own}; every rank must have the same")
 
 
 def register_sparse_hook(model: DistributedDataParallel) -> DistributedDataParallel:

@@ -2,6 +2,8 @@
 
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, INT32, DType, accumulator_of, float_info
 from leantensor.kernels.cpu.base.launch import kernel
 from leantensor.kernels.cpu.base.memory import (
@@ -50,6 +52,7 @@ RECORD = STEPS + 10
 Table: TypeAlias = tuple[Pointer | None, Scalar, Scalar]  # with its row and column steps, in bytes
 Numbers: TypeAlias = tuple[Scalar, ...]  # the fields of `Coefficients`
 
+_INT16 = np.dtype(np.int16)
 _FUNCTIONS = Functions(
     sqrt=sqrt,
     maximum=lambda a, b: where(a != a, a, maximum(a, b)),
@@ -108,6 +111,10 @@ def _update_lanes(
         seeds = noise_of(seeds, convert(column, INT32)), seeds[1]
         noise = noise_of(seeds, convert(lane_numbers(lanes), INT32))
         parameter = rounded(parameter, noise, cells[0].dtype.name, _BITS)
+        if cells[0].dtype.name == "bfloat16" and cells[0].dtype.isnative:
+            # The upper half is exact, which spares the usual rounding.
+            cells[0] = Pointer(cells[0].value, _INT16)
+            parameter = convert(reinterpret(parameter, INT32) >> 16, _INT16)
     for cell, vector in zip(cells, (parameter, *map(_flushed, states)), strict=True):
         store(cell, vector)
 

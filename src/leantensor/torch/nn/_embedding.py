@@ -18,7 +18,7 @@ from leantensor.segment import bags
 from leantensor.segment.checks import check_mode, check_weights
 from leantensor.segment.plans import follow_plan
 from leantensor.segment.request import CLOSED_OFFSETS, LOOKUP, OFFSETS, ROWS, check_rows
-from leantensor.torch._tables import LIVE_TABLES, Table
+from leantensor.torch._tables import Table, register_table
 
 Tensor = torch.Tensor
 look_up = raising_also(RUNTIME, bags.look_up)
@@ -40,7 +40,7 @@ class _Table:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc]
-        LIVE_TABLES.add(self)
+        register_table(self)
 
     def reset_parameters(self) -> None:
         """As torch's, after asking for huge pages."""
@@ -74,7 +74,7 @@ class Embedding(_Table, torch.nn.Embedding):
         super().__init__(*arguments, **options)
         self._refuse_frequency_scaling()
         self.check_indices = check_indices
-        LIVE_TABLES.add(self)
+        register_table(self)
 
     def forward(self, input: Tensor) -> Tensor:
         """The row of each id. Nested ids give nested rows."""
@@ -97,7 +97,7 @@ class EmbeddingBag(_Table, torch.nn.EmbeddingBag):
         self._refuse_frequency_scaling()
         check_mode(self.mode)
         self.check_indices = check_indices
-        LIVE_TABLES.add(self)
+        register_table(self)
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None

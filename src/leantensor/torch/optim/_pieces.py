@@ -22,7 +22,8 @@ def cut_into_pieces(method: Method, step: Step) -> Step:
     """The same update, on plain views. A parameter that needs no cut stays as it is."""
     check_distinct(step)
     sources: list[int] = []
-    cut = Step([], [], {}, [], [], lambda position: step.name(sources[position]), {}, step.owner)
+    owner = id(step.parameters[0])
+    cut = Step([], [], {}, [], [], lambda position: step.name(sources[position]), {}, owner)
     states, positions = iter(step.states), iter(range(len(step.values)))
     for run in step.runs:
         options = options_by_rows(run.group)
