@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import leantensor as lt
+from leantensor.dispatch.torch_front_end import TORCH
 from leantensor.kernels.cpu.base.launch import events
 from leantensor.kernels.stochastic_rounding import rounded
 from leantensor.optim._operands import NUMPY
@@ -71,7 +72,8 @@ def run(name, steps, state=None, start=None, **options):
     for step in steps:
         gradient = torch.randn(3000, 48, generator=torch.manual_seed(step)).bfloat16()
         gradient = gradient.to(tables[0].dtype)
-        tables[0].grad, tables[1].grad = gradient, gradient.to_sparse(1)
+        tables[0].grad = gradient
+        tables[1].grad = TORCH.sparse_rows(torch.arange(3000), gradient, gradient.shape)
         optimiser.step()
     return tables, optimiser.state_dict()
 
