@@ -27,6 +27,8 @@ SUITES = (
     "executor",
     "fusing",
     "scaling",
+    "rounding",
+    "sharding",
 )
 
 

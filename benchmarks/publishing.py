@@ -50,7 +50,8 @@ def _published(row: Row) -> str:
 
 def publish(suite: str, rows: list[Row]) -> None:
     """Replace the suite's table, or add a section for it."""
-    page, start = DOCS / "benchmarks.md", f"<!-- {suite} -->"
+    main, start = DOCS / "benchmarks.md", f"<!-- {suite} -->"
+    page = next((x for x in DOCS.glob("*.md") if start in x.read_text()), main)
     text = page.read_text()
     if start not in text:
         text += f"\n## {suite.replace('_', ' ').capitalize()}\n\n{start}\n<!-- end -->\n"
@@ -58,8 +59,8 @@ def publish(suite: str, rows: list[Row]) -> None:
     table = "\n".join([f"| {' | '.join(_COLUMNS)} |", "|---" * len(_COLUMNS) + "|", *lines])
     before, _, rest = text.partition(start)
     text = f"{before}{start}\n{table}\n{rest[rest.index('<!-- end -->') :]}"
-    page.write_text(text := re.sub(r"Hardware: .*", f"Hardware: {_hardware()}.", text))
-    (DOCS / "images" / "speed.svg").write_text(_chart(text.splitlines()))
+    page.write_text(re.sub(r"Hardware: .*", f"Hardware: {_hardware()}.", text))
+    (DOCS / "images" / "speed.svg").write_text(_chart(main.read_text().splitlines()))
 
 
 def _hardware() -> str:

@@ -1,5 +1,7 @@
 """`torch.func` and forward mode give what a loop of ordinary backward passes gives."""
 
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -96,6 +98,11 @@ def test_compiled_transforms():
     compiled = torch.compile(each, backend="aot_eager", fullgraph=True)
     expected = [torch.autograd.grad(bag(x).sin().sum(), bag.weight)[0].to_dense() for x in ids]
     lt.assert_close(compiled(bag.weight.detach(), ids), torch.stack(expected))
+
+
+def test_the_modules_do_not_import_the_compiler():
+    script = "import sys, leantensor.torch.nn; print('torch._dynamo' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

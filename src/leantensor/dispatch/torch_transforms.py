@@ -15,9 +15,12 @@ _functorch = torch._C._functorch
 _DERIVING = (_functorch.TransformType.Grad, _functorch.TransformType.Jvp)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_deriving() -> bool:
     return any(x.key() in _DERIVING for x in _functorch.get_interpreter_stack() or ())
+
+
+# As `torch.compiler.assume_constant_result`, which would spend seconds on importing the compiler.
+_is_deriving._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_transformed(tensors: Sequence[Tensor]) -> bool:

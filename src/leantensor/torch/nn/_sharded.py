@@ -28,7 +28,7 @@ Tensor = torch.Tensor
 _FAILED, _WEIGHTED, _WEIGHTS_LEARN, _RECORDS, _COUNTS = range(5)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch._disable_dynamo  # unlike `torch.compiler.disable`, it imports the compiler only when called
 def pool_across_ranks(
     stacks: Iterable[Any], arrangement: Arrangement, input: Any, offsets: Any, factors: Any
 ) -> list[Tensor]:
