@@ -121,3 +121,26 @@ def test_jagged_ids():
     assert got.shape == expected.shape
     (got * expected).values().sum().backward()
     lt.assert_close((got, ours.weight.grad.to_dense()), (expected, theirs.weight.grad))
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 2**16), st.sampled_from([0.2, 1, 5]), st.sampled_from([16, 64]))
+def test_tasks_find_their_segments_however_uneven(seed, skew, width):
+    rng, count, segments = np.random.default_rng(seed), 40_000, 3000
+    table = torch.from_numpy(rng.integers(-9, 9, (50, width)).astype("f4"))
+    ids = torch.from_numpy(rng.integers(0, 50, count))
+    bags = torch.from_numpy(np.sort(rng.random(count) ** skew * segments).astype("i8"))
+    offsets = torch.searchsorted(bags, torch.arange(segments))
+    expected = torch.zeros(segments, width).index_add_(0, bags, table[ids])
+    events.clear()
+    assert torch.equal(lt.sparse_segment_sum(table, ids, bags, segments), expected)
+    assert torch.equal(lt.embedding_bag(ids, table, offsets, mode="sum"), expected)
+    assert launches("_reduce") >= 2 > launches("_pack")  # nothing was sorted
+
+    place = int(rng.integers(count))  # one id out of order must be noticed, wherever it is
+    bags[place] = int(rng.integers(segments))
+    expected = torch.zeros(segments, width).index_add_(0, bags, table[ids])
+    assert torch.equal(lt.sparse_segment_sum(table, ids, bags, segments), expected)
+    ids[place] = 50
+    with pytest.raises(IndexError, match=rf"input\[{place}\] is 50"):
+        lt.embedding_bag(ids, table, offsets, mode="sum")

@@ -15,6 +15,7 @@ from leantensor.arrays.views import address_of, as_numpy
 from leantensor.kernels.cpu import direct
 from leantensor.kernels.cpu.bags import KEPT, transposed_size
 from leantensor.kernels.cpu.base.launch import Prepared, events
+from leantensor.kernels.cpu.base.threads import borrow_team
 from leantensor.kernels.cpu.copying import prepare_copy
 from leantensor.kernels.cpu.direct import (
     COPIES,
@@ -28,7 +29,7 @@ from leantensor.kernels.cpu.direct import (
 )
 from leantensor.kernels.cpu.locating import NDARRAY_READER, tensor_reader
 from leantensor.kernels.cpu.scatter import MOST_TOTALS_AN_ID, prepare_scatter
-from leantensor.kernels.cpu.segment import prepare_reduction, reduce_giants
+from leantensor.kernels.cpu.segment import prepare_reduction, reduce_giants, reported_giants
 from leantensor.segment.checks import MODES
 from leantensor.segment.request import (
     CLOSED_OFFSETS,
@@ -82,7 +83,7 @@ def make_plan(kind: Kind, example: Any, is_padded: bool, has_gradient: bool) -> 
         items[0], items[1], items[2] * has_bounds, items[3], math.prod(row), by_ids,
         MODES[kind.mode],
     )  # fmt: skip
-    kept = np.array(settings, INT64)
+    kept, row_bytes = np.array(settings, INT64), settings.width * settings.item
     (work, pack), settings_at, event = direct.forward(), address_of(kept), variant.serial_event
 
     def plan(
@@ -145,13 +146,21 @@ def make_plan(kind: Kind, example: Any, is_padded: bool, has_gradient: bool) -> 
     def on_threads(
         room: Array, out: Any, table: Any, indices: Any, weights: Any, padding: int
     ) -> bool:
-        words, item = room[direct.OUT : direct.BOUND_COUNT + 1].tolist(), settings.item
-        prefer_huge_pages(words[0], out.nbytes)
-        if action == COPIES:
-            return bool(launch(*words[:3], *words[6:8]))
-        if action == SCATTERS:
-            return bool(launch(*words[:8], item))
-        giants = launch(*words, settings.width * item, settings.width * item, item, padding)
+        prefer_huge_pages(room.item(direct.OUT), room.item(direct.SEGMENTS) * row_bytes)
+        if action == REDUCES and (team := borrow_team()):
+            share, pack_shared = direct.on_team()
+            share(pack_shared(0, settings_at, id(room), padding, *team))
+            events[variant.team_event] += 1
+            if room.item(STATE) == DONE:
+                return True
+            giants = reported_giants(room[direct.REPORT : SPARE].tolist())
+        else:
+            words = room[direct.OUT : direct.BOUND_COUNT + 1].tolist()
+            if action == COPIES:
+                return bool(launch(*words[:3], *words[6:8]))
+            if action == SCATTERS:
+                return bool(launch(*words[:8], settings.item))
+            giants = launch(*words, row_bytes, row_bytes, settings.item, padding)
         if not giants:
             return giants is not None
         ids, factors = (

@@ -1,10 +1,13 @@
 """Rearrange the ids of bags, checking each on the way."""
 
+import ctypes
 import math
+from functools import cache
 
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, INT32, INT64, Array, DType
+from leantensor.arrays.views import address_of
 from leantensor.kernels.cpu.base.calling import address_in
 from leantensor.kernels.cpu.base.launch import Variant, count_tasks, kernel
 from leantensor.kernels.cpu.base.memory import Pointer, advance
@@ -21,6 +24,9 @@ MOST_TRANSPOSED = 2**16  # more ids than this are sorted faster on several threa
 KEPT, FOUND, _COUNT, _HEADER = range(4)  # the entries that count (none on a bad input); the rows
 _KEYS, _SPARE, _UNSORTED_BAGS, _BAGS, _BOUNDS, _ROWS, _FACTORS, _UNSORTED_FACTORS = range(8)
 _CURSORS, _LISTS = 8, 12
+
+# Stacking has two stages, and only the second can be shared. A small batch has both in one launch.
+_PLACES, _MOVES = 1, 2
 
 
 def number_entries(ids: Array, rows: int, offsets: Array, bags: int) -> Array | None:
@@ -154,45 +160,61 @@ def stack_bags(
     `offsets` is closed, and has `batch` bags for each table in turn. Returns the rows, their closed
     offsets and, if asked, where each one stood. Past the last offset they are 0.
     """
-    count, bags = len(ids), batch * len(tables)
-    starts, failed = np.empty(bags + 1, INT64), np.zeros(1, INT64)
-    _place_bags(1, failed, starts, offsets, count, batch, tables, len(tables))
-    if failed[0] or starts[-1] > count:
-        return None
-    rows, positions = np.empty(count, INT64), np.empty(count * with_positions, INT64)
-    rows[starts[-1] :] = positions[starts[-1] :] = 0
-    tasks = count_tasks(16 * (int(starts[-1]) + bags), batch)
-    _move_bags(
-        tasks, tasks, failed, rows, positions if with_positions else None, starts, ids, count,
-        offsets, batch, tables, sizes, len(tables),
-    )  # fmt: skip
-    return None if failed[0] else (rows, starts, positions)
+    count, bags, failed = len(ids), batch * len(tables), ctypes.c_int64()
+    rows, starts = np.empty(count, INT64), np.empty(bags + 1, INT64)
+    positions = np.empty(count * with_positions, INT64)
+    arrays = (rows, positions, starts, ids, offsets, tables, sizes)
+    words = (ctypes.addressof(failed), *map(address_of, arrays), count, batch, len(tables))
+    launch = _moving(ids.dtype, offsets.dtype, with_positions).launch
+    is_small = count_tasks(16 * (count + bags), batch) == 1
+    launch(1, _PLACES | _MOVES if is_small else _PLACES, 1, *words)
+    if not (is_small or failed):
+        tasks = count_tasks(16 * (int(starts[-1]) + bags), batch)
+        launch(tasks, _MOVES, tasks, *words)
+    return None if failed else (rows, starts, positions)
 
 
-@kernel
+@cache
+def _moving(ids: DType, offsets: DType, with_positions: bool) -> Variant:
+    arrays = (INT64, INT64, INT64 if with_positions else None, INT64, ids, offsets, INT64, INT64)
+    return _move_bags.variant((int, int, *arrays, int, int, int))
+
+
+@inline
 def _place_bags(
-    task: int, failed: Pointer, starts: Pointer, offsets: Pointer, count: int, batch: int,
-    tables: Pointer, table_count: int,
-) -> None:  # fmt: skip
+    starts: Pointer, offsets: Pointer, count: int, batch: int, tables: Pointer, table_count: int
+) -> int:
+    """The number of ids in all these bags, or -1 if an offset is bad."""
     total = 0
     for sample in range(batch):
         for place in range(table_count):
             bag = tables[place] * batch + sample
             start, stop = offsets[bag], offsets[bag + 1]
             if rarely((start < 0) | (stop < start) | (stop > count)):
-                failed[0] = 1
-                return
+                return -1
             starts[sample * table_count + place] = total
             total += stop - start
     starts[batch * table_count] = total
+    return total if total <= count else -1
 
 
 @kernel
 def _move_bags(
-    task: int, tasks: int, failed: Pointer, rows: Pointer, positions: Pointer | None,
-    starts: Pointer, ids: Pointer, count: int, offsets: Pointer, batch: int,
-    tables: Pointer, sizes: Pointer, table_count: int,
+    task: int, stages: int, tasks: int, failed: Pointer, rows: Pointer, positions: Pointer | None,
+    starts: Pointer, ids: Pointer, offsets: Pointer, tables: Pointer, sizes: Pointer,
+    count: int, batch: int, table_count: int,
 ) -> None:  # fmt: skip
+    if stages & _PLACES:
+        total = _place_bags(starts, offsets, count, batch, tables, table_count)
+        if total < 0:
+            failed[0] = 1
+            return
+        for unused in range(total, count):
+            rows[unused] = 0
+            if positions is not None:
+                positions[unused] = 0
+    if not stages & _MOVES:
+        return
     share, is_bad, first_row = task_range(task, tasks, batch), False, 0
     for place in range(table_count):
         size = sizes[place]

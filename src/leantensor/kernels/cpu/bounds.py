@@ -28,31 +28,42 @@ def segment_end(
 
 
 @inline
+def _first_reaching(bounds: Pointer, size: int, slope: int, target: int, guess: int) -> int:
+    """The first place below `size` at which `bounds[place] + slope * place >= target`, else `size`.
+
+    It gallops out from `guess`: each probe of a plain bisection would miss the cache.
+    """
+    low, high, step = guess, guess, 1
+    while low > 0 and bounds[low - 1] + slope * (low - 1) >= target:
+        high = low - 1
+        low, step = max(high - step, 0), 4 * step
+    while high < size and bounds[high] + slope * high < target:
+        low = high + 1
+        high, step = min(low + step, size), 4 * step
+    while low < high:
+        middle = (low + high) >> 1
+        if bounds[middle] + slope * middle < target:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@inline
 def task_start(
     task: int, tasks: int, bounds: Pointer, bound_count: int, segments: int, count: int, by_ids: int
 ) -> tuple[int, int]:
     """A task's first segment and position, so that all get about as many rows to move."""
-    target = (count + segments) // tasks * task
-    low, high = 0, count if by_ids else segments
-    while low < high and 0 < task < tasks:
-        middle = (low + high) >> 1
-        if bounds[middle] + middle < target:
-            low = middle + 1
-        else:
-            high = middle
+    size = count if by_ids else segments
+    place = size if task == tasks else 0
+    if 0 < task < tasks:
+        target = (count + segments) // tasks * task
+        place = _first_reaching(bounds, size, 1, target, size // tasks * task)
     if not by_ids:
-        segment = segments if task == tasks else low
-        return segment, bounds[segment] if segment < bound_count else count
+        return place, bounds[place] if place < bound_count else count
     if task == 0:
         return 0, 0
-    if task == tasks or low == count:
+    if place == count:
         return segments, count
-    segment = min(max(bounds[low], 0), segments)
-    high, low = low, 0
-    while low < high:
-        middle = (low + high) >> 1
-        if bounds[middle] < segment:
-            low = middle + 1
-        else:
-            high = middle
-    return segment, low
+    segment = min(max(bounds[place], 0), segments)
+    return segment, _first_reaching(bounds, place, 0, segment, place)

@@ -2,7 +2,7 @@
 
 These two take Python objects, whose types and contiguity a guard has vouched for. They check
 all lengths, and the kernels that they call check all values. Work that is enough for several
-threads is only made ready, and left to the caller.
+threads is only made ready. The caller then finds the threads, and launches it.
 """
 
 from collections.abc import Callable
@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from leantensor.arrays.dtypes import INT32, INT64
 from leantensor.kernels.cpu import bags
-from leantensor.kernels.cpu.base.calling import run_alone
+from leantensor.kernels.cpu.base.calling import run_alone, run_on_team
 from leantensor.kernels.cpu.base.launch import BYTES_PER_TASK, kernel
 from leantensor.kernels.cpu.base.memory import Pointer, advance
 from leantensor.kernels.cpu.base.registry import inline
 from leantensor.kernels.cpu.locating import contents, describe, ndarray_data, row_step
+from leantensor.kernels.cpu.segment import LEAST_ROW_BYTES, REPORT_WORDS, divide_work
 from leantensor.kernels.segment_modes import NO_PADDING
 
 REDUCES, SCATTERS, COPIES = range(3)
@@ -23,10 +24,9 @@ DECLINED, DONE, READY = range(3)
 
 # Each launch has a room, an int64 ndarray. Its state comes first, and then the words that a launch
 # from Python takes. From `SPARE` on, it holds a scatter's totals or the transposed bags.
-STATE, OUT, TABLE, IDS, BOUNDS, WEIGHTS, SEGMENTS, ROWS, COUNT, BOUND_COUNT, _REPORT = range(11)
-SPARE = _REPORT + 2
-_LEAST_ROW_BYTES = 32  # a shorter row takes as long
-MOST_SMALL = 2 * BYTES_PER_TASK // _LEAST_ROW_BYTES  # entries and segments, for one thread
+STATE, OUT, TABLE, IDS, BOUNDS, WEIGHTS, SEGMENTS, ROWS, COUNT, BOUND_COUNT, REPORT = range(11)
+SPARE = REPORT + REPORT_WORDS
+MOST_SMALL = 2 * BYTES_PER_TASK // LEAST_ROW_BYTES  # entries and segments, for one thread
 
 
 class Settings(NamedTuple):
@@ -53,6 +53,11 @@ _ID_ITEM, _BOUND_ITEM, _WEIGHT_ITEM, _WIDTH, _BY_IDS, _MODE = range(6, 12)
 @cache
 def forward() -> tuple[Callable[[bytes], None], Callable[..., bytes]]:
     return _forward.variant((INT64, INT32, INT64, *[int] * 9)).bare()
+
+
+@cache
+def on_team() -> tuple[Callable[[bytes], None], Callable[..., bytes]]:
+    return _on_team.variant((INT64, INT64, *[int] * 4)).bare()
 
 
 @cache
@@ -111,9 +116,9 @@ def _forward(
     words = (out_at, table_at, ids_at, bounds_at, weights_at, segments, rows, count, bound_count)
     for field, word in enumerate(words):
         room[OUT + field] = word
-    report, row_bytes, work = room + _REPORT, width * item, settings[_WORK]
+    report, row_bytes, work = room + REPORT, width * item, settings[_WORK]
     report[0] = report[1] = 0
-    if (count + segments) * max(row_bytes, _LEAST_ROW_BYTES) >= 2 * BYTES_PER_TASK:
+    if (count + segments) * max(row_bytes, LEAST_ROW_BYTES) >= 2 * BYTES_PER_TASK:
         room[STATE] = READY
         return
     if settings[_ACTION] == COPIES:
@@ -125,6 +130,24 @@ def _forward(
     else:
         run_alone(work, (1, report, count, width, *words, row_bytes, row_bytes, item, padding))
     room[STATE] = DECLINED if report[0] else DONE
+
+
+@kernel
+def _on_team(
+    task: int, null: Pointer, settings: Pointer, room_array: int, padding: int, parallel: int,
+    threads: int,
+) -> None:  # fmt: skip
+    """Run a reduction that is ready. From Python, with cold caches, that takes 50 µs longer."""
+    room, item, width = ndarray_data(null, room_array), settings[_ITEM], settings[_WIDTH]
+    report, row_bytes = room + REPORT, width * item
+    for field in range(REPORT_WORDS):
+        report[field] = 0
+    tasks, longest = divide_work(room[SEGMENTS], room[COUNT], row_bytes)
+    arrays = (room[OUT], room[TABLE], room[IDS], room[BOUNDS], room[WEIGHTS])
+    sizes = (room[SEGMENTS], room[ROWS], room[COUNT], room[BOUND_COUNT], row_bytes, row_bytes, item)
+    words = (tasks, report, longest, width, *arrays, *sizes, padding)
+    run_on_team(parallel, threads, settings[_WORK], tasks, words)
+    room[STATE] = DECLINED if report[0] or report[1] else DONE
 
 
 @kernel
@@ -143,14 +166,14 @@ def _backward(
         rows, found = advance(null, contents(null, reader, used, 8)[0]), bags.used_rows(lists)
         for position in range(height):
             rows[position] = found[position]
-    kept, report, step = lists[bags.KEPT], room + _REPORT, row_step(null, reader, grad) * item
+    kept, report, step = lists[bags.KEPT], room + REPORT, row_step(null, reader, grad) * item
     out_at, members, bounds, factors = contents(null, reader, out, item)[0], *bags.addresses(lists)
     bound_count = kept if dense else height
     words = (out_at, grad_at, members, bounds, factors, height, bag_count, kept, bound_count)
     for field, word in enumerate(words):
         room[OUT + field] = word
     report[0] = report[1] = 0
-    if (kept + height) * max(width * item, _LEAST_ROW_BYTES) >= 2 * BYTES_PER_TASK:
+    if (kept + height) * max(width * item, LEAST_ROW_BYTES) >= 2 * BYTES_PER_TASK:
         room[STATE] = READY
         return
     run_alone(work, (1, report, kept, width, *words, width * item, step, item, NO_PADDING))

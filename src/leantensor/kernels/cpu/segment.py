@@ -3,7 +3,7 @@
 import ctypes
 import math
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,9 +19,10 @@ from leantensor.kernels.cpu.base.memory import (
     itemsize,
     load,
     prefetch,
+    prefetch_far,
     store,
 )
-from leantensor.kernels.cpu.base.registry import primitive
+from leantensor.kernels.cpu.base.registry import inline, primitive
 from leantensor.kernels.cpu.base.vectors import (
     SCALAR,
     Operand,
@@ -42,9 +43,13 @@ from leantensor.kernels.segment_modes import MAX, MIN, NO_PADDING, SQRT_N, SUM
 
 Totals: TypeAlias = tuple[Vector, ...]  # one for each cache line of a row
 
+LEAST_ROW_BYTES = 32  # a shorter row takes as long
 _MOST_TASKS = 64
 _MOST_HALF_BYTES = 256  # two such runs fill AVX2's registers
-_PREFETCH_BYTES = 4096
+# How many entries early a row is prefetched. In a table that fits the last cache, the first line of
+# a long row is asked for earlier still. From memory, long rows already fill the queue of misses.
+_SHORT_ROWS_AHEAD, _LONG_ROWS_AHEAD, _FIRST_LINES_AHEAD = 32, 12, 48
+_CACHED_TABLE_BYTES = 2**23
 # Long segments are summed in blocks, so that small terms still count when the total is large.
 _BLOCK_ROWS = 256
 # A giant segment, with an eighth of all entries and this many bytes, is cut up for all threads.
@@ -52,7 +57,8 @@ _GIANT_BYTES = 2**22
 _MOST_GIANTS = 8
 # What the kernel reports: whether it failed, whether it left giants, and for each of those its
 # number, start and stop.
-_Report = ctypes.c_int64 * (2 + 3 * _MOST_GIANTS)
+REPORT_WORDS = 2 + 3 * _MOST_GIANTS
+_Report = ctypes.c_int64 * REPORT_WORDS
 Giants: TypeAlias = list[list[int]]
 
 
@@ -136,18 +142,29 @@ def prepare_reduction(
         (int, INT64, int, int, out, table, indices, bounds, weights, *[int] * 8, *constants)
     )
     run = variant.launch
-    row_bytes = max(width * table.itemsize, 32)
 
     def launch(*words: int) -> Giants | None:
-        segments, count, report = words[5], words[7], _Report()
-        tasks = count_tasks((count + segments) * row_bytes, min(segments, _MOST_TASKS))
-        longest = max(count // _MOST_GIANTS + 1, _GIANT_BYTES // row_bytes, _BLOCK_ROWS)
+        report = _Report()
+        tasks, longest = divide_work(words[5], words[7], width * table.itemsize)
         run(tasks, tasks, ctypes.addressof(report), longest, width, *words, *constants)
-        if report[0] or not report[1]:
-            return None if report[0] else []
-        return [report[n : n + 3] for n in range(2, len(report), 3) if report[n + 2]]
+        return reported_giants(report)
 
     return Prepared(variant, launch)
+
+
+def reported_giants(report: Any) -> Giants | None:
+    """None if the kernel met a bad input."""
+    if report[0] or not report[1]:
+        return None if report[0] else []
+    return [report[n : n + 3] for n in range(2, REPORT_WORDS, 3) if report[n + 2]]
+
+
+@inline
+def divide_work(segments: int, count: int, row_bytes: int) -> tuple[int, int]:
+    """The number of tasks, and the length beyond which a segment is a giant."""
+    row_bytes = max(row_bytes, LEAST_ROW_BYTES)
+    tasks = count_tasks((count + segments) * row_bytes, min(segments, _MOST_TASKS))
+    return tasks, max(count // _MOST_GIANTS + 1, _GIANT_BYTES // row_bytes, _BLOCK_ROWS)
 
 
 @primitive
@@ -202,16 +219,17 @@ def _add_row(
     """Take in two runs of columns, the second `high` columns on, and prefetch a later row's."""
     weight = None if weights is None else weights[position]
     lanes, count, combined = totals[0].lanes, (len(totals) + 1) // 2, []
-    for number, total in enumerate(totals):
-        column = number % count * lanes + (high if number >= count else 0)
+    columns = [n % count * lanes + (high if n >= count else 0) for n in range(len(totals))]
+    for number, (total, column) in enumerate(zip(totals, columns, strict=True)):
         if strided:
             values = gather(advance(row, step * column), step, lanes)
         else:
             values = load(row + column, lanes)
         combined.append(_combine(total, values, weight, mode))
-        # One prefetch after each load: in a burst they are a fifth slower.
+        # One prefetch after each load: in a burst they are a fifth slower. Out of order they are
+        # a little faster. The number of lines is a power of two, so steps of 3 visit them all.
         if not strided and (number == 0 or lanes * row.dtype.itemsize == CACHE_LINE):
-            prefetch(coming + column)
+            prefetch(coming + columns[3 * number % len(totals)])
     if not strided and len(totals) > 1:  # a row that is not aligned ends in one more line
         prefetch(coming + (high + (count * lanes - 1)))
     return tuple(combined)
@@ -245,7 +263,8 @@ def _reduce(
 ) -> None:  # fmt: skip
     first, stop = task_start(task, tasks, bounds, bound_count, segments, count, BY_IDS)
     last, end = task_start(task + 1, tasks, bounds, bound_count, segments, count, BY_IDS)
-    distance = max(16, min(48, _PREFETCH_BYTES // max(2 * HALF * itemsize(table), 1)))
+    is_short = 2 * HALF * itemsize(table) <= 2 * CACHE_LINE
+    is_staged = indices is not None and not is_short and rows * row_step <= _CACHED_TABLE_BYTES
     for segment in range(first, last):
         start = stop
         stop = segment_end(bounds, bound_count, segment, start, count, BY_IDS)
@@ -266,18 +285,24 @@ def _reduce(
             while True:
                 totals = _identities(table, MODE, HALF)
                 block_end = min(position + _BLOCK_ROWS, stop)
-                ahead = min(distance, count - block_end)
+                near, far = _SHORT_ROWS_AHEAD if is_short else _LONG_ROWS_AHEAD, _FIRST_LINES_AHEAD
+                if rarely(block_end + far > count):
+                    near, far = min(near, count - block_end), count - block_end
                 while position < block_end:
                     index = row_at(indices, position)
                     if rarely(outside(index, rows)):
                         report[0] = 1
                         return
                     if not (PADDED and index == padding):
-                        coming = advance(columns, row_at(indices, position + ahead) * row_step)
+                        coming = advance(columns, row_at(indices, position + near) * row_step)
                         totals = _add_row(
                             totals, advance(columns, index * row_step), coming, high - low,
                             column_step, weights, position, MODE, STRIDED,
                         )  # fmt: skip
+                        if is_staged:
+                            prefetch_far(
+                                advance(columns, row_at(indices, position + far) * row_step)
+                            )
                         weight = np.float64(weight_at(weights, position))
                         divisor += weight * weight if MODE == SQRT_N else weight
                         kept += 1

@@ -10,7 +10,7 @@ from leantensor.kernels.cpu.base.memory import BYTE_POINTER, Pointer
 from leantensor.kernels.cpu.base.registry import primitive
 from leantensor.kernels.cpu.base.vectors import SCALAR, Operand, Scalar, Vector, emit, spread
 
-_WORD = ir.IntType(64)
+_WORD, _INT = ir.IntType(64), ir.IntType(32)
 _MOST_ARGUMENTS = 32
 
 
@@ -36,19 +36,36 @@ def address_in(pointer: Pointer) -> Scalar:
 def ask(function: Scalar, handle: Scalar) -> Scalar:
     """What `int32 function(void *handle, int64 *answer)` answers, or -1 for an error code."""
     builder, answer = emit(), _on_stack(1)
-    kind = ir.FunctionType(ir.IntType(32), [BYTE_POINTER, answer.type]).as_pointer()
+    kind = ir.FunctionType(_INT, [BYTE_POINTER, answer.type]).as_pointer()
     arguments = [builder.inttoptr(handle.value, BYTE_POINTER), answer]
     code = builder.call(builder.inttoptr(function.value, kind), arguments)
     is_right = builder.icmp_signed("==", code, code.type(0))
     return Vector(builder.select(is_right, builder.load(answer), _WORD(-1)), INT64, SCALAR)
 
 
+def _job(tasks: Operand, words: tuple[Operand | Pointer, ...]) -> ir.Value:
+    builder, job = emit(), _on_stack(jobs.ARGUMENTS + _MOST_ARGUMENTS)
+    header = [tasks if slot == jobs.TASKS else 0 for slot in range(jobs.ARGUMENTS)]
+    for slot, word in enumerate([*header, *words]):
+        builder.store(_as_word(word), builder.gep(job, [_WORD(slot)]))
+    return job
+
+
+def _call(function: Scalar, *arguments: ir.Value) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [x.type for x in arguments]).as_pointer()
+    emit().call(emit().inttoptr(function.value, kind), arguments)
+
+
 @primitive
 def run_alone(work: Scalar, words: tuple[Operand | Pointer, ...]) -> None:
     """Run the `Variant` with this `address` as one task. Its constants may be left out."""
-    builder, job = emit(), _on_stack(jobs.ARGUMENTS + _MOST_ARGUMENTS)
-    header = [int(slot == jobs.TASKS) for slot in range(jobs.ARGUMENTS)]
-    for slot, word in enumerate([*header, *words]):
-        builder.store(_as_word(word), builder.gep(job, [_WORD(slot)]))
-    kind = ir.FunctionType(ir.VoidType(), [job.type]).as_pointer()
-    builder.call(builder.inttoptr(work.value, kind), [job])
+    _call(work, _job(1, words))
+
+
+@primitive
+def run_on_team(
+    parallel: Scalar, threads: Scalar, work: Scalar, tasks: Scalar,
+    words: tuple[Operand | Pointer, ...],
+) -> None:  # fmt: skip
+    """As `run_alone`, for many tasks. `parallel` and `threads` are from `threads.borrow_team`."""
+    _call(parallel, work.value, _job(tasks, words), emit().trunc(threads.value, _INT), _INT(0))

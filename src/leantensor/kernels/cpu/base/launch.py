@@ -15,6 +15,7 @@ from llvmlite import binding
 from leantensor.arrays.views import address_of
 from leantensor.kernels.cpu.base import cache, jobs, threads
 from leantensor.kernels.cpu.base.host import target_machine
+from leantensor.kernels.cpu.base.registry import inline
 from leantensor.kernels.interrupts import uninterrupted
 
 _WORKER_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -36,6 +37,7 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+@inline
 def count_tasks(bytes_touched: int, at_most: int = _MOST_TASKS) -> int:
     """Into how many tasks to cut some work: never by thread count, so results never follow it."""
     return max(1, min(bytes_touched // BYTES_PER_TASK, at_most, _MOST_TASKS))
@@ -57,7 +59,7 @@ class Variant:
         for entry in self._entries:  # a late helper may hold an entry after we are gone
             entry.engine = self._engine  # type: ignore[attr-defined]
         self.address = self._engine.get_function_address(jobs.ENTRY_POINTS[0])  # for `run_alone`
-        self.serial_event = (name, "serial")
+        self.serial_event, self.team_event = (name, "serial"), (name, "openmp")
         self._work_alone = _LONE_WORKER_TYPE(self.address)
         words = "".join("d" if item is float else "q" for item in signature)
         self._layout = struct.Struct("q" * jobs.ARGUMENTS + words)

@@ -162,10 +162,20 @@ def write(pointer: Pointer, byte_step: int, count: int, vector: Vector, lanes: i
 @primitive
 def prefetch(pointer: Pointer) -> None:
     """Ask for a cache line. Any address is safe: a prefetch neither faults nor reads."""
+    _prefetch(pointer, 3)
+
+
+@primitive
+def prefetch_far(pointer: Pointer) -> None:
+    """Ask for a line that is needed later, and leave the first-level cache out."""
+    _prefetch(pointer, 2)
+
+
+def _prefetch(pointer: Pointer, locality: int) -> None:
     int32 = ir.IntType(32)
-    for_reading, every_cache_level, data = int32(0), int32(3), int32(1)
+    for_reading, data = int32(0), int32(1)
     call_intrinsic(
-        "llvm.prefetch.p0", ir.VoidType(), pointer.value, for_reading, every_cache_level, data
+        "llvm.prefetch.p0", ir.VoidType(), pointer.value, for_reading, int32(locality), data
     )
 
 

@@ -65,19 +65,27 @@ def _default_count() -> int:
     return os.cpu_count() or 1
 
 
+def borrow_team() -> tuple[int, int] | None:
+    """The address of `GOMP_parallel` and a number of threads, if torch's team is to serve.
+
+    It is always the full team: GNU OpenMP ends the threads that a smaller one leaves out.
+    """
+    count = _torch_threads()
+    if count <= 1 or _chosen_count == 1 or _forked or not (openmp := _loaded_openmp()):
+        return None
+    global _borrowed
+    _borrowed = openmp
+    return openmp.parallel_at, _chosen_count or count
+
+
 def run(entries: EntryPoints, job: Any, tasks: int) -> str:
     """Have threads run the tasks of a job, and wait for them. Returns which way it was done."""
-    torch_threads = _torch_threads() if tasks > 1 else 1
-    count = _chosen_count or torch_threads or _default_count()
-    if count == 1 or tasks == 1:
+    if tasks > 1 and (team := borrow_team()):
+        _borrowed.GOMP_parallel(entries.work, job, team[1], 0)
+        return "openmp"
+    if tasks == 1 or (count := get_num_threads()) == 1:
         entries.work(job)
         return "serial"
-    if torch_threads > 1 and not _forked and (openmp := _loaded_openmp()):
-        global _borrowed
-        _borrowed = openmp
-        # Always the full team: GNU OpenMP ends the threads that a smaller one leaves out.
-        openmp.GOMP_parallel(entries.work, job, count, 0)
-        return "openmp"
     wanted = min(count, tasks) - 1
     if len(_helpers) < wanted:
         # The system has no more threads, or Python is shutting down: the caller does the rest.
@@ -106,9 +114,10 @@ def _loaded_openmp() -> Any:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
         if flags & _FORKED_WITHOUT_EXEC:
             return None
-        library = ctypes.CDLL(sys.modules["torch"]._C.__file__, mode=os.RTLD_NOLOAD)
+        library: Any = ctypes.CDLL(sys.modules["torch"]._C.__file__, mode=os.RTLD_NOLOAD)
         library.GOMP_parallel.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 2
         library.GOMP_parallel.restype = None
+        library.parallel_at = ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value
     except (OSError, AttributeError):
         return None
     return library
