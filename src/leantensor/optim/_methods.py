@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from leantensor.dispatch.torch_errors import also
 from leantensor.kernels import update_rules as rules
 from leantensor.kernels.update_rules import Coefficients
 
@@ -36,11 +37,23 @@ def checked_number(
     try:
         number = float(value.item() if hasattr(value, "item") else value + 0.0)
     except (TypeError, ValueError, RuntimeError):
-        raise TypeError(f"{name} is {value!r}; it must be one real number") from None
+        fault = also(ValueError, TypeError(f"{name} is {value!r}; it must be one real number"))
+        raise also(RuntimeError, fault) from None  # torch has each of the three for some option
     if not (number >= lowest and (below is None or number < below)):
         allowed = f"[{lowest:g}, inf]" if below is None else f"[{lowest:g}, {below:g})"
         raise ValueError(f"{name} is {number}; it must be in {allowed}")
     return number
+
+
+def rounds_at_random(options: Options) -> bool:
+    if (rounding := options.get("rounding", "nearest")) not in ("nearest", "stochastic"):
+        raise ValueError(f"rounding is {rounding!r}; it must be 'nearest' or 'stochastic'")
+    return bool(rounding == "stochastic")
+
+
+def without_default_rounding(defaults: Options) -> dict[str, Any]:
+    """So a program that does not use the option saves, and can load, what 0.1.0 did."""
+    return {k: x for k, x in defaults.items() if k != "rounding" or rounds_at_random(defaults)}
 
 
 def _number(options: Options, name: str) -> float:
@@ -48,6 +61,7 @@ def _number(options: Options, name: str) -> float:
 
 
 def _common(options: Options) -> Coefficients:
+    rounds_at_random(options)
     sign = -1.0 if options["maximize"] else 1.0
     # A captured step reads a rate that is a tensor at each replay, and must not wait for it now.
     is_live = options.get("capturable") and hasattr(options["lr"], "double")
@@ -104,7 +118,8 @@ def _adam(options: Options, step: float) -> Recipe:
     try:
         first, second = options["betas"]
     except (TypeError, ValueError):
-        raise TypeError(f"betas is {options['betas']!r}; it must be a pair of numbers") from None
+        fault = TypeError(f"betas is {options['betas']!r}; it must be a pair of numbers")
+        raise also(IndexError, also(ValueError, fault)) from None
     first = checked_number("betas[0]", first, below=1)
     second = checked_number("betas[1]", second, below=1)
     if options["decoupled_weight_decay"]:

@@ -25,11 +25,9 @@ def reduce(xp: Standard, data: Any, sparse: bool, request: Request) -> Any:
     if request.grouping == ROWS and request.mode not in ("max", "min"):
         return _reduce_even_bags(xp, data, sparse, request)
     entries = list_entries(xp, request, request.segments)
-    values = _summable(xp, data if entries.rows is None else xp.take(data, entries.rows, sparse))
+    values = _gathered(xp, data, entries, sparse)
     if request.mode in ("max", "min"):
-        nothing = xp.full((1, *values.shape[1:]), 0, values)
-        winners = _winners(xp, xp.constant(values), entries, request.mode)
-        return xp.cast_like(xp.take_along(xp.concatenate([values, nothing]), winners), data)
+        return xp.cast_like(_chosen(xp, values, xp.constant(values), entries, request.mode), data)
     if entries.weights is not None:
         if request.padding != NO_PADDING or request.grouping == CLOSED_OFFSETS:
             values = xp.where(_counts(entries, values), values, 0)  # for the weights' gradient
@@ -39,6 +37,13 @@ def reduce(xp: Standard, data: Any, sparse: bool, request: Request) -> Any:
         divisors = _divisors(xp, entries, request.mode, totals)
         totals = xp.divide(totals, trailing(divisors, totals.ndim))
     return xp.cast_like(totals, data)
+
+
+def at_extremes(xp: Standard, table: Any, data: Any, request: Request) -> Any:
+    """For each segment and column, what `table` holds where `data` has its extreme."""
+    entries = list_entries(xp, request, request.segments)
+    values, ranked = (_gathered(xp, x, entries) for x in (table, data))
+    return xp.cast_like(_chosen(xp, values, ranked, entries, request.mode), table)
 
 
 def table_gradient(xp: Standard, grad: Any, data: Any, rows: Any, request: Request) -> Any:
@@ -125,8 +130,17 @@ def _reduce_even_bags(xp: Standard, data: Any, sparse: bool, request: Request) -
     totals = xp.sum(values if weights is None else values * trailing(factors, values.ndim), [1])
     if request.mode != "sum":
         sums = xp.sum(factors if request.mode == "mean" else factors * factors, [1])
-        totals = xp.divide(totals, trailing(_divisor(xp, sums, request.mode), totals.ndim))
+        totals = xp.divide(totals, trailing(divisor_of(xp, sums, request.mode), totals.ndim))
     return xp.cast_like(xp.squeeze(totals, [1]), data)
+
+
+def _gathered(xp: Standard, data: Any, entries: Entries, sparse: bool = False) -> Any:
+    return _summable(xp, data if entries.rows is None else xp.take(data, entries.rows, sparse))
+
+
+def _chosen(xp: Standard, values: Any, ranked: Any, entries: Entries, mode: str) -> Any:
+    nothing = xp.full((1, *values.shape[1:]), 0, values)
+    return xp.take_along(xp.concatenate([values, nothing]), _winners(xp, ranked, entries, mode))
 
 
 def _summable(xp: Standard, values: Any) -> Any:
@@ -149,14 +163,14 @@ def _for_each_entry(xp: Standard, per_segment: Any, entries: Entries) -> Any:
 def _divisors(xp: Standard, entries: Entries, mode: str, model: Any) -> Any:
     if entries.weights is None:
         ones = xp.full(entries.segments.shape, 1, entries.segments)
-        return _divisor(xp, xp.cast_like(_add_up(xp, ones, entries), model), mode)
+        return divisor_of(xp, xp.cast_like(_add_up(xp, ones, entries), model), mode)
     weights = xp.cast_like(entries.weights, model)
-    return _divisor(
+    return divisor_of(
         xp, _add_up(xp, weights if mode == "mean" else weights * weights, entries), mode
     )
 
 
-def _divisor(xp: Standard, sums: Any, mode: str) -> Any:
+def divisor_of(xp: Standard, sums: Any, mode: str) -> Any:
     if mode == "mean":
         return sums
     return xp.where(sums == 0, 0, xp.sqrt(xp.where(sums == 0, 1, sums)))  # a finite slope at 0
