@@ -216,7 +216,8 @@ def test_bad_input(call, error, message):
 
 def test_the_names_and_signatures_are_the_librarys():
     assert lj.masked.__all__ == lt.masked.__all__
-    assert lj.__all__ == ["embedding_bag", "masked", *(x for x in lt.__all__ if "segment" in x)]
+    own = {"grad", "lazy", "masked", "value_and_grad"}
+    assert {*lj.__all__} == {"embedding_bag", *own, *(x for x in lt.__all__ if "segment" in x)}
     for ours, plain in ((lj, lt), (lj.masked, lt.masked)):
-        for name in {*ours.__all__} - {"masked"}:
+        for name in {*ours.__all__} - own:
             assert inspect.signature(getattr(ours, name)) == inspect.signature(getattr(plain, name))

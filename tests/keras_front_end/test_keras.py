@@ -1,6 +1,7 @@
 """For the backend that KERAS_BACKEND names. `make test-keras` runs this on torch and on JAX."""
 
 import inspect
+import itertools
 
 import keras
 import numpy as np
@@ -105,6 +106,30 @@ def test_embedding_bag_equals_a_loop(mode):
         layer.set_weights([np.where(np.arange(8)[:, None], TABLE, np.nan)])
         mask = None if mask_zero else IDS > 0
         close(layer(IDS, per_sample_weights=weights, mask=mask), expected)
+
+
+@pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
+def test_max_pooling_equals_a_loop(data_format):
+    x, upstream = RNG.normal(size=(3, 4, 2)).astype("f4") - 5, TABLE[:3, :2]
+    expected, gradient = np.zeros((3, 2)), np.zeros_like(x)
+    for item, channel in itertools.product((0, 2), (0, 1)):
+        step = max(np.flatnonzero(IDS[item]), key=x[item, :, channel].__getitem__)
+        expected[item, channel] = x[item, step, channel]
+        gradient[item, step, channel] = upstream[item, channel]
+    order = (0, 1, 2) if data_format == "channels_last" else (0, 2, 1)
+    layer, dirty = layers.GlobalMaxPooling1D(data_format), np.where(IDS[..., None], x, np.nan)
+    layer.build(x.shape)
+    mask = ops.convert_to_tensor(IDS > 0)
+    out, _, found = with_gradients(layer, dirty.transpose(order), upstream, mask=mask)
+    close((out, found[0]), (expected, gradient.transpose(order)))
+    close(layer(x.transpose(order)), x.max(1))
+
+
+def test_an_embeddings_mask_reaches_max_pooling_and_no_further():
+    table = layers.Embedding(8, 4, mask_zero=True, weights=[TABLE])
+    pooled = keras.Sequential([table, layers.GlobalMaxPooling1D(keepdims=True)])(IDS)
+    close(pooled[:, 0], np.stack([TABLE[[3, 1]].max(0), np.zeros(4), TABLE[IDS[2]].max(0)]))
+    assert getattr(pooled, "_keras_mask", None) is None
 
 
 def test_a_sequence_of_bags_masks_the_empty_ones():
@@ -233,12 +258,20 @@ def test_bad_arguments():
         layers.EmbeddingBag(8, 4)(IDS, per_sample_weights=TARGETS)
 
 
+def arguments(kind):
+    found = inspect.signature(kind.__init__).parameters.values()
+    return [(x.name, x.kind, x.default) for x in found if x.name != "sparse"]
+
+
 def test_public_names_take_the_arguments_of_keras():
-    assert layers.__all__ == ["BatchNormalization", "EmbeddingBag", "GlobalAveragePooling1D"]
+    assert layers.__all__ == [
+        "BatchNormalization", "Embedding", "EmbeddingBag", "GlobalAveragePooling1D",
+        "GlobalMaxPooling1D",
+    ]  # fmt: skip
     assert optimizers.__all__ == ["SGD", "Adagrad", "Adam", "AdamW", "RMSprop"]
     for ours, theirs in ((layers, keras.layers), (optimizers, keras.optimizers)):
         for name in {*ours.__all__} - {"EmbeddingBag"}:
-            assert len({inspect.signature(getattr(m, name).__init__) for m in (ours, theirs)}) == 1
+            assert arguments(getattr(ours, name)) == arguments(getattr(theirs, name))
 
 
 def test_the_manual(tmp_path, monkeypatch):

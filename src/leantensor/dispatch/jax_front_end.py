@@ -40,7 +40,10 @@ class JaxFrontEnd(FrontEnd):
 
     def run(self, operation: Declaration, arguments: Sequence[Any]) -> Any:
         if operation.portable is None:
-            raise TypeError("sparse is True, but JAX has only dense gradients; pass sparse=False")
+            raise TypeError(
+                "sparse is True; in JAX, pass sparse=False or take the gradient with "
+                "leantensor.jax.grad"
+            )
         if operation.xla is not None:
             return operation.xla(operation, *arguments)
         return compiled(portable_form, operation, arguments)

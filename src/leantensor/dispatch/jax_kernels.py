@@ -70,6 +70,13 @@ def kernel_form(operation: Declaration, *arguments: Any, unread: Collection[int]
     return _packed(_PRIMITIVE.bind(*arrays, call=call))
 
 
+def with_host_form(plain: Function, host: Function, *arrays: Any) -> list[Any]:
+    """`plain(*arrays)`, or where that can run `host` on their ndarrays. JAX differentiates `plain`."""
+    if not all(map(_is_whole, arrays)):
+        return plain(*arrays)
+    return list(_PRIMITIVE.bind(*arrays, call=_Call(plain, host)))
+
+
 def is_at_least(size: Any, least: int) -> bool:
     """False for the symbolic sizes of an export."""
     return isinstance(size, int) and size >= least

@@ -1,14 +1,19 @@
 """The segment and masked functions with JAX arrays out, under `jit`, `grad` and `vmap`.
 
 Under a transformation a bad index cannot raise: its segment becomes NaN, and `checkify` reports it.
+`grad` gives a table a row-sparse gradient, and `lazy` makes an optax optimiser follow those rows.
 """
 
 from leantensor.jax import masked
+from leantensor.jax._gradients import grad, value_and_grad
+from leantensor.jax._lazy import lazy
 from leantensor.jax._wrapping import for_jax
 from leantensor.segment import bags, gradients, reductions, softmax
 
 __all__ = [
     "embedding_bag",
+    "grad",
+    "lazy",
     "masked",
     "segment_max",
     "segment_mean",
@@ -23,6 +28,7 @@ __all__ = [
     "sparse_segment_sqrt_n",
     "sparse_segment_sum",
     "sparse_segment_weights_grad",
+    "value_and_grad",
 ]
 
 embedding_bag = for_jax(bags.embedding_bag, "weight", __name__)

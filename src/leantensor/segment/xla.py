@@ -13,11 +13,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
 
 from leantensor.dispatch.declaration import Declaration, Pullback
 from leantensor.dispatch.jax_checks import reported
 from leantensor.dispatch.jax_front_end import compiled, has_tracer, on_host, portable_form
 from leantensor.dispatch.jax_kernels import is_at_least, kernel_form
+from leantensor.dispatch.jax_sparsity import SHOWS_LOOKUPS, marked
 from leantensor.dispatch.jax_standard import STANDARD
 from leantensor.dispatch.standard import trailing
 from leantensor.kernels.segment_modes import NO_PADDING
@@ -44,6 +47,10 @@ class _Guarded(NamedTuple):
 
 def reduce(operation: Declaration, data: Any, sparse: bool, *fields: Any) -> Any:
     request = _checked(Request(*fields), data, data.shape[0])
+    if sparse and request.indices is not None:
+        data = marked(data)
+        if SHOWS_LOOKUPS.value:
+            return compiled(_reduce_gathered, operation, (data, False, *request))
     return compiled(_reduce, operation, (data, False, *request))
 
 
@@ -215,6 +222,41 @@ def _reduce(operation: Declaration, data: Any, sparse: bool, *fields: Any) -> An
     spoiling = _spoiling(operation)
     unread = [spoiling.argument_names.index(name) for name in ("indices", "bounds", "bad")]
     return kernel_form(spoiling, data, sparse, *request, bad, *fields[:2], unread=unread)
+
+
+def _reduce_gathered(operation: Declaration, data: Any, sparse: bool, *fields: Any) -> Any:
+    """`_reduce`, whose derivative reaches the table only by a gather of the rows that count.
+
+    Unless the derivative needs their values, nothing reads them, and XLA drops the gather.
+    """
+    guarded, rows = _guard(Request(*fields), data.shape[0]), data.shape[0]
+    request = guarded.request
+    if 0 in (data.size, request.indices.size):
+        return _reduce(operation, data, sparse, *fields)
+    entries = list_entries(STANDARD, request, request.segments)
+    counts = ~guarded.bad_rows.reshape(-1) & (entries.segments < entries.count)
+    places = data.at[jnp.where(counts, entries.rows, rows)]
+    gathered = places.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    bad = _bad_segments(guarded, entries.count)
+
+    def from_rows(gathered: Any, weights: Any, segments: Any, bad: Any) -> Any:
+        flat = Request(None, segments, weights, entries.count + 1, IDS, request.mode)
+        return _spoiled(portable_form(operation, gathered, sparse, *flat)[:-1], bad)
+
+    @jax.custom_jvp
+    def reduced(moving: Any, fixed: Any, table: Any, arrays: Any) -> Any:
+        return _reduce(operation, table, sparse, *arrays, *fields[3:])
+
+    def differentiate(given: Any, tangents: Any) -> Any:
+        moved = tuple(
+            ad.zeros_like_aval(x.aval) if isinstance(x, SymbolicZero) else x for x in tangents[0]
+        )
+        slope = jax.jvp(lambda *moving: from_rows(*moving, *given[1]), given[0], moved)[1]
+        return reduced(*given), slope
+
+    reduced.defjvp(differentiate, symbolic_zeros=True)  # or JAX would make a table of zeros
+    constants = jax.lax.stop_gradient((data, fields[:3]))
+    return reduced((gathered, entries.weights), (entries.segments, bad), *constants)
 
 
 def _softmax(operation: Declaration, data: Any, ids: Any, segments: int) -> Any:

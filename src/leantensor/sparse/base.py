@@ -18,7 +18,7 @@ from leantensor.sparse.stored import Shape, Stored
 
 def _operator(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
     def method(self: Any, *others: Any) -> Any:
-        return apply_numpy_function(function, (*others, self) if reflected else (self, *others), {})
+        return self._apply(function, (*others, self) if reflected else (self, *others))
 
     return method
 
@@ -39,6 +39,10 @@ class SparseArray(ABC):
     def _stored(self) -> Stored:
         rank = len(self._shape) - self._values.ndim + 1
         return Stored.summing(self._keys, self._values, self._shape, rank)
+
+    def _apply(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        """What an operator gives."""
+        return apply_numpy_function(function, operands, {})
 
     @property
     @abstractmethod

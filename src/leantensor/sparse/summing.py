@@ -24,9 +24,12 @@ def is_summable(dtype: DType) -> bool:
     return dtype.kind in "iu" or (kind_of(dtype) == "float" and dtype.itemsize in (2, 4, 8))
 
 
-def sum_groups(values: Array, groups: Groups, dtype: DType | None = None) -> Array:
+def sum_groups(
+    values: Array, groups: Groups, dtype: DType | None = None, out: Array | None = None
+) -> Array:
     """Each group's entries, added in their original order."""
-    out = np.empty((len(groups.starts), *values.shape[1:]), dtype or native(values.dtype))
+    if out is None:
+        out = np.empty((len(groups.starts), *values.shape[1:]), dtype or native(values.dtype))
     if is_summable(values.dtype):
         for result, table in as_tables(out, values) if out.size else ():
             reduce_segments(result, table, groups.carried, groups.starts, None, SUM)

@@ -3,11 +3,9 @@
 import importlib
 from typing import Any
 
-import keras
-
 from leantensor.dispatch.front_ends import ForJax
+from leantensor.keras._sparsity import IS_JAX
 
-IS_JAX = keras.backend.backend() == "jax"
 if not IS_JAX:  # now, so that `torch.compile` does not meet the import
     importlib.import_module("leantensor.dispatch.torch_front_end")
 

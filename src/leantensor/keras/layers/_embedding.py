@@ -1,15 +1,69 @@
-"""A table whose rows are reduced by the bag."""
+"""Tables whose rows are looked up one by one, or reduced by the bag."""
 
 import math
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from leantensor.arrays.checks import as_integer
-from leantensor.keras.layers._backend import IS_JAX, leading
+from leantensor.keras._sparsity import is_sparse_now, register_table
+from leantensor.keras.layers._backend import leading
 from leantensor.segment.bags import embedding_bag
 from leantensor.segment.checks import check_mode
+
+
+@keras.saving.register_keras_serializable("leantensor")
+class Embedding(keras.layers.Embedding):
+    """`keras.layers.Embedding`, with its arguments and weights, whose gradient can be sparse.
+
+    A negative id is an error. With LoRA or quantisation it is Keras's layer.
+
+    Args:
+        sparse: As in `EmbeddingBag`.
+    """
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        embeddings_initializer: Any = "uniform",
+        embeddings_regularizer: Any = None,
+        embeddings_constraint: Any = None,
+        mask_zero: bool = False,
+        weights: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        quantization_config: Any = None,
+        *,
+        sparse: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            input_dim, output_dim, embeddings_initializer, embeddings_regularizer,
+            embeddings_constraint, mask_zero, None, lora_rank, lora_alpha, quantization_config,
+            **kwargs,
+        )  # fmt: skip
+        self.sparse = sparse
+        _start_from(weights, self)
+
+    def build(self, input_shape: Any = None) -> None:
+        """Make the table."""
+        super().build(input_shape)
+        register_table(self, self._embeddings)
+
+    def call(self, inputs: Any) -> Any:
+        """Ids of any shape gain an axis of `output_dim`."""
+        if self.lora_enabled:
+            return super().call(inputs)
+        table, ids = self._embeddings, _as_ids(inputs).reshape((math.prod(inputs.shape), 1))
+        rows = embedding_bag(ids, leading(table), mode="sum", sparse=is_sparse_now(self, table))
+        return ops.cast(rows.reshape((*inputs.shape, self.output_dim)), self.compute_dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        """The arguments that make this layer again."""
+        return {**super().get_config(), "sparse": self.sparse}
 
 
 @keras.saving.register_keras_serializable("leantensor")
@@ -22,8 +76,9 @@ class EmbeddingBag(keras.layers.Layer):
         input_dim, output_dim: The table's rows and columns.
         mode: "sum", "mean", "sqrt_n", "max" or "min", as in `leantensor.embedding_bag`.
         mask_zero: Whether id 0 is padding, which is left out of its bag, count and gradient.
+        weights: The table to start from: an array of (input_dim, output_dim), or a list of one.
         sparse: On the torch backend, whether the gradient holds only the rows used. By default it
-            does if the model is compiled with one of `leantensor.keras.optimizers`.
+            does if one of `leantensor.keras.optimizers` updates the table in a compiled model.
     """
 
     def __init__(
@@ -36,6 +91,7 @@ class EmbeddingBag(keras.layers.Layer):
         embeddings_regularizer: Any = None,
         embeddings_constraint: Any = None,
         mask_zero: bool = False,
+        weights: Any = None,
         sparse: bool | None = None,
         **kwargs: Any,
     ) -> None:
@@ -49,9 +105,12 @@ class EmbeddingBag(keras.layers.Layer):
         self.embeddings_constraint = keras.constraints.get(embeddings_constraint)
         self.supports_masking = True
         self.autocast = False  # half precision would round ids that arrive as floats
+        _start_from(weights, self)
 
     def build(self, input_shape: Any = None) -> None:
         """Make the table."""
+        if self.built:  # by `weights`
+            return
         self.embeddings = self.add_weight(
             shape=(self.input_dim, self.output_dim),
             initializer=self.embeddings_initializer,
@@ -60,14 +119,14 @@ class EmbeddingBag(keras.layers.Layer):
             autocast=False,  # casting the result is far cheaper than casting the table
             name="embeddings",
         )
+        register_table(self, self.embeddings)
 
     def call(self, inputs: Any, per_sample_weights: Any = None, mask: Any = None) -> Any:
         """`per_sample_weights` and `mask` have the shape of `inputs`."""
         self._check_shapes(inputs, per_sample_weights=per_sample_weights, mask=mask)
         *batch, length = inputs.shape
         shape, offsets = (math.prod(batch), length), None
-        is_float = keras.backend.is_float_dtype(inputs.dtype)  # as `keras.Input` makes by default
-        ids = (ops.cast(inputs, "int32") if is_float else inputs).reshape(shape)
+        ids = _as_ids(inputs).reshape(shape)
         weights = None if per_sample_weights is None else per_sample_weights.reshape(shape)
         if mask is not None and self.mask_zero:
             ids = ids * (mask != 0).reshape(shape)
@@ -81,20 +140,9 @@ class EmbeddingBag(keras.layers.Layer):
         bags = embedding_bag(
             ids, leading(self.embeddings), offsets, mode=self.mode, per_sample_weights=weights,
             padding_idx=0 if self.mask_zero else None, include_last_offset=offsets is not None,
-            sparse=self._has_sparse_gradient(),
+            sparse=is_sparse_now(self, self.embeddings),
         )  # fmt: skip
         return ops.cast(bags.reshape((*batch, self.output_dim)), self.compute_dtype)
-
-    def _has_sparse_gradient(self) -> bool:
-        if IS_JAX or self.sparse is not None:
-            return bool(self.sparse)
-        # Keras's own optimisers fail on a sparse gradient, so ask the model that is being called.
-        model = self._get_call_context().entry_layer
-        optimizer = getattr(model, "optimizer", None)
-        is_plain = not getattr(model, "jit_compile", False) and not getattr(
-            model, "ddp_model", None
-        )
-        return is_plain and getattr(optimizer, "_takes_sparse_gradients", False)
 
     def _check_shapes(self, inputs: Any, **others: Any) -> None:
         shape = tuple(inputs.shape)
@@ -130,6 +178,23 @@ class EmbeddingBag(keras.layers.Layer):
             "mask_zero": self.mask_zero,
             "sparse": self.sparse,
         }
+
+
+def _as_ids(inputs: Any) -> Any:
+    """They may be floats, as `keras.Input` makes by default."""
+    return inputs if keras.backend.is_int_dtype(inputs.dtype) else ops.cast(inputs, "int32")
+
+
+def _start_from(weights: Any, layer: Any) -> None:
+    if weights is None:
+        return
+    shape = (layer.input_dim, layer.output_dim)
+    is_listed = isinstance(weights, list | tuple) and len(weights) == 1
+    table = weights[0] if is_listed and np.ndim(weights[0]) == 2 else weights
+    if (given := tuple(np.shape(table))) != shape:
+        raise ValueError(f"weights has shape {given}; it must be {shape}, (input_dim, output_dim)")
+    layer.build()
+    layer.weights[0].assign(table)
 
 
 def _as_size(name: str, value: Any) -> int:

@@ -1,5 +1,6 @@
 """Keras's own layers, on kernels that skip what is masked."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -47,9 +48,34 @@ class GlobalAveragePooling1D(keras.layers.GlobalAveragePooling1D):
         """`mask` is (batch, steps)."""
         if mask is None:
             return super().call(inputs)
-        steps, channels = (1, 2) if self.data_format == "channels_last" else (2, 1)
-        kept = _with_axis(mask, inputs, [channels])
-        return masked.mean(leading(_as_float(inputs, self)), kept, steps, keepdims=self.keepdims)
+        return _pooled(masked.mean, _as_float(inputs, self), mask, self)
+
+
+@keras.saving.register_keras_serializable("leantensor")
+class GlobalMaxPooling1D(keras.layers.GlobalMaxPooling1D):
+    """`keras.layers.GlobalMaxPooling1D`, with its arguments, over the steps that a mask keeps.
+
+    An item with nothing kept gives 0. Without a mask it is Keras's layer.
+    """
+
+    def __init__(
+        self, data_format: str | None = None, keepdims: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(data_format, keepdims, **kwargs)
+        self.supports_masking = True
+
+    def call(self, inputs: Any, mask: Any = None) -> Any:
+        """`mask` is (batch, steps)."""
+        return super().call(inputs) if mask is None else _pooled(masked.max, inputs, mask, self)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
+        """The steps are gone, and their mask with them."""
+
+
+def _pooled(reduce: Callable[..., Any], inputs: Any, mask: Any, layer: Any) -> Any:
+    steps, channels = (1, 2) if layer.data_format == "channels_last" else (2, 1)
+    kept = _with_axis(mask, inputs, [channels])
+    return reduce(leading(inputs), kept, steps, keepdims=layer.keepdims)
 
 
 def _as_float(inputs: Any, layer: Any) -> Any:

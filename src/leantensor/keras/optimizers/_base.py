@@ -7,6 +7,7 @@ from keras import ops
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from leantensor.dispatch.front_ends import front_end_of
+from leantensor.keras._sparsity import check_gradient
 from leantensor.kernels.update_rules import Coefficients
 
 
@@ -23,7 +24,17 @@ class ByRows(keras.optimizers.Optimizer):
     def _takes_sparse_gradients(self) -> bool:
         return not self.gradient_accumulation_steps
 
+    def _obstacle(self, variable: Any) -> str | None:
+        """Why this optimiser would make a sparse gradient dense."""
+        if not self._takes_sparse_gradients:
+            return "gradient_accumulation_steps needs one"
+        if in_stateless_scope():
+            return "a stateless step needs one"
+        return None if _fits_kernel(variable) else f"a table of {variable.dtype} needs one"
+
     def _backend_apply_gradients(self, grads: Any, trainable_variables: Any) -> None:
+        for gradient, variable in zip(grads, trainable_variables, strict=True):
+            check_gradient(variable, _is_sparse(gradient), self._obstacle(variable))
         if not self._takes_sparse_gradients:  # the accumulators are dense
             grads = [_dense(x) for x in grads]
         super()._backend_apply_gradients(grads, trainable_variables)
