@@ -13,7 +13,7 @@ import torch
 import leantensor as lt
 import leantensor.torch.nn
 import leantensor.torch.optim
-from leantensor.kernels.cpu.locating import tensor_reader
+from leantensor.kernels.cpu.addresses import tensor_reader
 from tests.graph.building import RUNTIMES, dense_layer
 
 ROOT = Path(__file__).parents[1]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import leantensor as lt
 from leantensor.dispatch import devices
-from leantensor.segment.routing import route
+from leantensor.segment.routes import route
 from leantensor.torch import nn
 from leantensor.torch.distributed import shard_tables
 from tests.distributed import sharding

@@ -18,7 +18,7 @@ from leantensor.kernels import masked_formulas as formulas
 from leantensor.kernels import segment_modes as modes
 from leantensor.kernels import update_rules as rules
 from leantensor.kernels.gpu import compare, masked, segment, update
-from leantensor.kernels.gpu.masked_tiling import plan_tiles
+from leantensor.kernels.gpu.masked_tiles import plan_tiles
 from leantensor.kernels.summary import Rule
 
 pytestmark = [

@@ -12,7 +12,7 @@ from leantensor.kernels.cpu.base.launch import events
 from leantensor.kernels.cpu.error_function import erf
 from leantensor.kernels.cpu.plain_product import plain_product
 from leantensor.kernels.cpu.row_softmax import row_softmax
-from leantensor.kernels.cpu.scoring import add_noise, score, squares
+from leantensor.kernels.cpu.scores import add_noise, score, squares
 from tests.graph.operators.nodes import bound
 
 # Across the ends of a vector, and of a task.

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import leantensor as lt
-from leantensor.kernels.cpu import locating
+from leantensor.kernels.cpu import addresses
 from leantensor.kernels.cpu.base.launch import events
 from leantensor.segment import bags, plans
 from leantensor.torch import nn, optim
@@ -227,9 +227,9 @@ def test_training_without_torchs_c_interface(monkeypatch):
             optimiser.step()
         return module.weight.detach().numpy()
 
-    assert locating.tensor_reader() is not None
+    assert addresses.tensor_reader() is not None
     expected = trained()
-    for module in (locating, plans):
+    for module in (addresses, plans):
         monkeypatch.setattr(module, "tensor_reader", lambda: None)
     plans._plans.clear()
     np.testing.assert_array_equal(trained(), expected)

@@ -75,11 +75,25 @@ def test_format_1_is_still_written_and_later_ones_are_refused():
             ours.load_state_dict(saved | {"_extra_state": torch.tensor(list(text))})
 
 
-def test_a_module_pickled_by_the_first_release_works():
-    state = vars(Many([3, 2, 4], WIDTHS, sparse=True)) | {"mode": "mean", "sparse": True}
-    del state["_arrangement"]
-    (old := object.__new__(Many)).__setstate__(state)
-    assert old(torch.ones(3, 6, 1).long()).shape == (6, 5)
+def test_what_the_first_release_pickled_works():
+    """A collection after a step, its optimiser, its other forms, and functions that have moved."""
+    old = torch.load(FORMATS / "pickled-modules-0.pt", weights_only=False)
+    many, ids = old["many"], old["ids"]
+    for form in (many, old["plain"], torch.jit.script(old["plain"]), old["traced"]):
+        lt.assert_close(form(ids), old["pooled"])
+        lt.assert_close(form(ids.view(-1), torch.arange(7) * 2), old["pooled"])
+    many(ids).sum().backward()
+    old["optimiser"].step()
+    assert [x["step"] for x in old["optimiser"].state.values()] == [2, 2]
+    moved = [lt.masked.softmax, lt.optim.clip_grad_norm, optim.clip_grad_norm_, nn.to_torch]
+    assert old["functions"] == moved
+
+
+def test_an_average_of_checkpoints_loads():
+    states = [Many(SIZES, WIDTHS).state_dict() for _ in range(7)]
+    mean = {key: sum(x[key] / 7 for x in states) for key in states[0]}
+    (ours := Many(SIZES, WIDTHS)).load_state_dict(mean)
+    assert torch.equal(ours.stacks[0].weight, mean["stacks.0.weight"])
 
 
 @pytest.mark.parametrize("key", ["{name}", "{number}", "embedding_bags.{name}", "bags.{number}"])

@@ -9,7 +9,7 @@ import torch
 from torch.func import functional_call, grad, vmap
 
 import leantensor as lt
-from leantensor.dispatch import torch_sparsity
+from leantensor.dispatch import sparsity_warning
 from leantensor.torch import nn
 from tests.masked.test_torch import FUNCTIONS, leaves, with_gradients
 
@@ -55,7 +55,7 @@ def prepared(sparse=False):
 
 @pytest.mark.parametrize("sparse", [False, True])
 def test_gradients_for_each_sample(sparse):
-    torch_sparsity._warned.clear()
+    sparsity_warning._warned.clear()
     model, weights, gradient, batch = prepared(sparse)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

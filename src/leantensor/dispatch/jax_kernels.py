@@ -27,7 +27,7 @@ Function = Callable[..., list[Any]]  # of arrays only
 
 
 @dataclass(frozen=True, eq=False)
-class _Call:
+class _HostCall:
     plain: Function
     host: Function | None = None  # the same on ndarrays
     # `(moving, upstream, arrays, results)`: on ndarrays, the gradients at the positions `moving`.
@@ -60,7 +60,7 @@ def kernel_form(operation: Declaration, *arguments: Any, unread: Collection[int]
         found = back.function(*upstream, *back.arrays, *back.settings)
         return [found.get(name, 0) for name in names]
 
-    call = _Call(
+    call = _HostCall(
         lambda *given: jax.tree.leaves(portable_form(operation, *filled(given))),
         lambda *given: jax.tree.leaves(operation.cpu(*filled(given))),
         None if operation.gradient is None else pull,
@@ -71,10 +71,10 @@ def kernel_form(operation: Declaration, *arguments: Any, unread: Collection[int]
 
 
 def with_host_form(plain: Function, host: Function, *arrays: Any) -> list[Any]:
-    """`plain(*arrays)`, or where that can run `host` on their ndarrays. JAX differentiates `plain`."""
+    """`plain(*arrays)`, or `host` of their ndarrays where it can run. JAX derives `plain`."""
     if not all(map(_is_whole, arrays)):
         return plain(*arrays)
-    return list(_PRIMITIVE.bind(*arrays, call=_Call(plain, host)))
+    return list(_PRIMITIVE.bind(*arrays, call=_HostCall(plain, host)))
 
 
 def is_at_least(size: Any, least: int) -> bool:
@@ -90,7 +90,7 @@ def _is_whole(array: Any) -> bool:
     return bool(jax.typeof(array).sharding.mesh.empty)
 
 
-def _types(*operands: Any, call: _Call) -> list[Any]:
+def _types(*operands: Any, call: _HostCall) -> list[Any]:
     given = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
     return [jax.core.ShapedArray(x.shape, x.dtype) for x in jax.eval_shape(call.plain, *given)]
 
@@ -107,11 +107,11 @@ def _fill_buffers(host: Function, _: Any, buffers: Any, *operands: Any) -> None:
                 np.copyto(target, result, casting="unsafe")
 
 
-def _lower_plainly(context: Any, *operands: Any, call: _Call) -> Any:
+def _lower_plainly(context: Any, *operands: Any, call: _HostCall) -> Any:
     return mlir.lower_fun(call.plain, multiple_results=True)(context, *operands)
 
 
-def _lower_for_cpu(context: Any, *operands: Any, call: _Call) -> Any:
+def _lower_for_cpu(context: Any, *operands: Any, call: _HostCall) -> Any:
     module = context.module_context
     is_alone = getattr(module.axis_context, "num_devices", None) == 1
     if call.host is None or not is_alone or module.lowering_parameters.for_export:
@@ -124,7 +124,7 @@ def _lower_for_cpu(context: Any, *operands: Any, call: _Call) -> Any:
     return mlir.lower_fun(call_back, multiple_results=True)(context, *operands)
 
 
-def _batch(operands: Any, axes: Any, *, call: _Call) -> Any:
+def _batch(operands: Any, axes: Any, *, call: _HostCall) -> Any:
     results = jax.vmap(call.plain, tuple(axes))(*operands)
     return results, [0] * len(results)
 
@@ -137,7 +137,7 @@ def _of_some(function: Function, operands: Sequence[Any], moving: list[int]) -> 
     return partly
 
 
-def _differentiate(operands: Any, tangents: Any, *, call: _Call) -> Any:
+def _differentiate(operands: Any, tangents: Any, *, call: _HostCall) -> Any:
     moving = [
         n
         for n, tangent in enumerate(tangents)
@@ -154,7 +154,7 @@ def _differentiate(operands: Any, tangents: Any, *, call: _Call) -> Any:
     return results, [*moved, *still]
 
 
-def _linear_call(call: _Call, moving: list[int], inputs: int, outputs: int) -> _Call:
+def _linear_call(call: _HostCall, moving: list[int], inputs: int, outputs: int) -> _HostCall:
     """From operands, results and tangents to the results' tangents. Its transpose is `pull`."""
     known, pull = inputs + outputs, call.pull
     assert pull is not None
@@ -175,11 +175,11 @@ def _linear_call(call: _Call, moving: list[int], inputs: int, outputs: int) -> _
 
     def transpose(upstream: Any, *operands: Any) -> list[Any]:
         given = (*operands[:known], *map(ad.instantiate_zeros, upstream))
-        found = _PRIMITIVE.bind(*given, call=_Call(backward, on_host))
+        found = _PRIMITIVE.bind(*given, call=_HostCall(backward, on_host))
         pairs = zip(found, operands[known:], strict=True)
         return [None] * known + [x if ad.is_undefined_primal(own) else None for x, own in pairs]
 
-    return _Call(forward, transpose=transpose)
+    return _HostCall(forward, transpose=transpose)
 
 
 _PRIMITIVE = Primitive("leantensor_kernel")

@@ -11,9 +11,9 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from leantensor.dispatch.torch_sparsity import warn_of_dense_gradient
+from leantensor.dispatch.sparsity_warning import warn_of_dense_gradient
 
-# True while `leantensor.jax.grad` traces. Sparse lookups then gather their rows, where it sees them.
+# True while `leantensor.jax.grad` traces. Sparse lookups then gather their rows, for it to see.
 SHOWS_LOOKUPS: Any = jax.make_user_context(False)
 MARK = Primitive("leantensor_sparse")
 

@@ -10,10 +10,10 @@ from leantensor.arrays import views
 from leantensor.arrays.tensors import check_not_freed, wants_gradient
 from leantensor.dispatch.declaration import Declaration
 from leantensor.dispatch.front_end import FrontEnd
+from leantensor.dispatch.torch_modes import is_exporting, is_ordinary, torch_is_watching
 from leantensor.dispatch.torch_operators import WithGradient, compute
 from leantensor.dispatch.torch_standard import STANDARD
 from leantensor.dispatch.torch_transforms import UNDER_TRANSFORMS, is_transformed
-from leantensor.dispatch.tracing import is_exporting, is_ordinary, torch_is_watching
 
 Tensor = torch.Tensor
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from leantensor.dispatch.standard import Standard, trailing
-from leantensor.dispatch.tracing import torch_is_watching
+from leantensor.dispatch.torch_modes import torch_is_watching
 
 
 class TorchStandard(Standard):

@@ -7,7 +7,7 @@ import torch
 
 from leantensor.arrays.tensors import has_tangent
 from leantensor.dispatch.declaration import Declaration, Pullback
-from leantensor.dispatch.torch_sparsity import warn_of_dense_gradient
+from leantensor.dispatch.sparsity_warning import warn_of_dense_gradient
 from leantensor.dispatch.torch_standard import STANDARD, TorchStandard
 
 Tensor = torch.Tensor

@@ -7,7 +7,7 @@ Under a transformation a bad index cannot raise: its segment becomes NaN, and `c
 from leantensor.jax import masked
 from leantensor.jax._gradients import grad, value_and_grad
 from leantensor.jax._lazy import lazy
-from leantensor.jax._wrapping import for_jax
+from leantensor.jax._wrappers import for_jax
 from leantensor.segment import bags, gradients, reductions, softmax
 
 __all__ = [

@@ -1,8 +1,8 @@
 """Gradients in which a table has only the rows that were looked up.
 
 The function is traced, and then run twice. A survey of shapes finds the tables whose only use is to
-have rows gathered. In the real run a zero is added to each such gather's result, and the gradient of
-that zero is the gradient of the rows.
+have rows gathered. In the real run a zero is added to each such gather's result, and the gradient
+of that zero is the gradient of the rows.
 """
 
 import functools
@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from leantensor.dispatch.jax_sparsity import SHOWS_LOOKUPS, warn_once
-from leantensor.jax._lookups import Lookup, Table, plain, run
+from leantensor.jax._lookups import Lookup, Watched, plain, run
 from leantensor.sparse.jax_slices import slices_of
 from leantensor.sparse.slices import IndexedSlices
 
@@ -42,8 +42,8 @@ def value_and_grad(
     """As `jax.value_and_grad`, but a sparse table's gradient is an `IndexedSlices`.
 
     A table is sparse if `fun` looks it up with `sparse=True`. If `fun` also uses it in any way but
-    to take whole rows, its gradient is dense, and a warning names that use. `fun` is traced as under
-    `jit`, so it cannot branch in Python on the arguments that are differentiated.
+    to take whole rows, its gradient is dense, and a warning names that use. `fun` is traced as
+    under `jit`, so it cannot branch in Python on the arguments that are differentiated.
 
     Args:
         fun, argnums, has_aux: As in JAX.
@@ -85,7 +85,7 @@ def _chosen(sparse: Any, parameters: Any) -> set[int]:
     return {number for number, flag in enumerate(leaves) if flag}
 
 
-class _Survey:
+class _UseSurvey:
     def __init__(self, asked: set[int]) -> None:
         self.asked, self.other_uses = asked, dict[int, str]()
         self.results: dict[int, list[Any]] = defaultdict(list)  # the types of each table's lookups
@@ -136,11 +136,11 @@ def _differentiate(function: Function, parameters: Any, has_aux: bool, asked: se
         program, shapes = jax.make_jaxpr(function, return_shape=True)(parameters)
 
     def evaluate(leaves: Sequence[Any], watcher: Any) -> Any:
-        tables = [Table(number, leaf) for number, leaf in enumerate(leaves)]
+        tables = [Watched(number, leaf) for number, leaf in enumerate(leaves)]
         results = run(program.jaxpr, program.consts, tables, watcher)
         return jax.tree.unflatten(jax.tree.structure(shapes), map(plain, results))
 
-    survey = _Survey(asked)
+    survey = _UseSurvey(asked)
     jax.eval_shape(lambda leaves: evaluate(leaves, survey), leaves)
     for table in sorted(survey.asked & survey.other_uses.keys()):
         name = jax.tree_util.keystr(named[table][0]) or "the table"

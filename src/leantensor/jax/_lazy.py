@@ -9,6 +9,7 @@ from leantensor.sparse.jax_slices import coalesce, slices_of, take_rows
 from leantensor.sparse.slices import IndexedSlices
 
 Transformation = TypeVar("Transformation")
+_flatten: Any = jax.tree.flatten  # mypy cannot read the type of its structure
 
 # These keep something for a row and give it back in a later step, which may not have that row.
 _DELAYING = {
@@ -39,18 +40,19 @@ def lazy(transformation: Transformation) -> Transformation:
         )
 
     def update(updates: Any, state: Any, params: Any = None, **others: Any) -> Any:
-        given, structure = jax.tree.flatten(updates, _is_sparse)
+        given, structure = _flatten(updates, _is_sparse)
         tables = {n: coalesce(x) for n, x in enumerate(given) if _is_sparse(x)}
         if not tables:
             return inner.update(updates, state, params, **others)
-        rows = {number: table.indices for number, table in tables.items()}
+        rows: dict[int | None, Any] = {number: table.indices for number, table in tables.items()}
+        values = (tables[n].values if n in tables else x for n, x in enumerate(given))
         if params is not None:
             whole = _matching(structure.flatten_up_to(params), tables)
             params = structure.unflatten(_in_use(x, rows.get(n)) for n, x in enumerate(whole))
-        states, layout = jax.tree.flatten(state)
+        states, layout = _flatten(state)
         owners = _owners(inner, state, structure, given)
         found, changed = inner.update(
-            structure.unflatten(tables[n].values if n in tables else x for n, x in enumerate(given)),
+            structure.unflatten(values),
             layout.unflatten(_in_use(x, rows.get(n)) for x, n in zip(states, owners, strict=True)),
             params, **others,
         )  # fmt: skip
@@ -108,7 +110,7 @@ def _owners(inner: Any, state: Any, structure: Any, gradients: list[Any]) -> lis
         return jax.ShapeDtypeStruct(shape, jnp.result_type(getattr(gradient, "dtype", gradient)))
 
     probes = [grown(number, gradient) for number, gradient in enumerate(gradients)]
-    named, layout = jax.tree.flatten_with_path(state)
+    named, layout = jax.tree.leaves_with_path(state), _flatten(state)[1]
     probed = layout.flatten_up_to(jax.eval_shape(inner.init, structure.unflatten(probes)))
     owners: list[int | None] = []
     for (path, leaf), probe in zip(named, probed, strict=True):

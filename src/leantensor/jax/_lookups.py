@@ -18,7 +18,7 @@ _KEEPING_ROWS = (
 )
 
 
-class Table(NamedTuple):
+class Watched(NamedTuple):
     """A watched argument, or a copy of one."""
 
     number: int
@@ -44,7 +44,7 @@ class Watcher(Protocol):
 
 
 def run(jaxpr: Any, constants: Sequence[Any], arguments: Sequence[Any], watcher: Watcher) -> Any:
-    """As `eval_jaxpr`. Arguments and results may be `Table`s."""
+    """As `eval_jaxpr`. Arguments and results may be `Watched`."""
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
     def read(atom: Any) -> Any:
@@ -57,12 +57,12 @@ def run(jaxpr: Any, constants: Sequence[Any], arguments: Sequence[Any], watcher:
 
 
 def plain(value: Any) -> Any:
-    return value.value if isinstance(value, Table) else value
+    return value.value if isinstance(value, Watched) else value
 
 
 def _step(equation: Any, operands: list[Any], watcher: Watcher) -> Sequence[Any]:
     primitive, options = equation.primitive, equation.params
-    tables = [x.number for x in operands if isinstance(x, Table)]
+    tables = [x.number for x in operands if isinstance(x, Watched)]
     if tables and primitive is MARK:
         watcher.marked(tables[0])
         return operands
@@ -75,7 +75,9 @@ def _step(equation: Any, operands: list[Any], watcher: Watcher) -> Sequence[Any]
     if not tables or primitive is primitives.stop_gradient_p:
         return results
     if primitive in _KEEPING_ROWS:
-        return [Table(tables[0], x) if jnp.issubdtype(x.dtype, jnp.inexact) else x for x in results]
+        return [
+            Watched(tables[0], x) if jnp.issubdtype(x.dtype, jnp.inexact) else x for x in results
+        ]
     if primitive in _LOOKUPS and (lookup := _LOOKUPS[primitive](options, *operands)):
         return [watcher.gathered(lookup, results[0])]
     if any(jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in equation.outvars):
@@ -100,7 +102,7 @@ def _checkpointed(options: dict[str, Any], operands: list[Any], watcher: Watcher
     def body() -> list[Any]:
         results = run(options["jaxpr"], (), operands, watcher)
         for result in results:
-            if isinstance(result, Table):
+            if isinstance(result, Watched):
                 watcher.used_otherwise(result.number, "checkpoint")
         return list(map(plain, results))
 

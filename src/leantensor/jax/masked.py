@@ -4,9 +4,9 @@ from typing import Any
 
 from leantensor import masked
 from leantensor.dispatch.front_ends import ForJax, as_kind_of
-from leantensor.jax._wrapping import for_jax
+from leantensor.jax._wrappers import for_jax
 from leantensor.masked import ConfusionCounts
-from leantensor.masked._normalising import checked_rates, moved_statistics, normalise
+from leantensor.masked._normalisation import checked_rates, moved_statistics, normalise
 
 __all__ = [
     "ConfusionCounts",

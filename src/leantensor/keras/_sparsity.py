@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from leantensor.dispatch.torch_sparsity import warn_of_dense_gradient
+from leantensor.dispatch.sparsity_warning import warn_of_dense_gradient
 
 IS_JAX = keras.backend.backend() == "jax"
 

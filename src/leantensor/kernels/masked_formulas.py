@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 Values = Any  # kernel vectors, or tensors
 
 
-class Functions(NamedTuple):
+class MaskedFunctions(NamedTuple):
     exp: Callable[[Values], Values]  # of numbers that are not positive
     where: Callable[[Values, Values, Values], Values]
 
 
 class Formula(NamedTuple):
     number: int  # what a kernel is specialised on
-    compute: Callable[[Values, Values, tuple[Values, ...], Functions], Any]
+    compute: Callable[[Values, Values, tuple[Values, ...], MaskedFunctions], Any]
     terms: int  # 0 if it fills an array
     takes_maximum: bool  # of its term, with NaN winning, where others add
     in_integers: bool = False  # whether its totals are int64, which wraps, and not float64
@@ -34,7 +34,7 @@ def _formula(
     return FORMULAS[-1]
 
 
-def _if_equal(x: Values, extreme: Values, value: Values, f: Functions) -> Values:
+def _if_equal(x: Values, extreme: Values, value: Values, f: MaskedFunctions) -> Values:
     return f.where((x == extreme) | (x != x), value, 0.0)  # a NaN is the extreme of its slice
 
 

@@ -10,7 +10,7 @@ Outcome: TypeAlias = tuple[Values, States]
 SGD, ADAGRAD, ROWWISE_ADAGRAD, RMSPROP, CENTERED_RMSPROP, ADAM = range(6)
 
 
-class Functions(NamedTuple):
+class RuleFunctions(NamedTuple):
     """What the formulas need besides operators."""
 
     sqrt: Callable[[Values], Values]
@@ -35,14 +35,21 @@ class Coefficients(NamedTuple):
     inner_eps: Values = 0.0  # under the root, where Keras's Adagrad and RMSprop have theirs
 
 
-def descent_gradient(parameter: Values, gradient: Values, c: Coefficients, f: Functions) -> Values:
+def descent_gradient(
+    parameter: Values, gradient: Values, c: Coefficients, f: RuleFunctions
+) -> Values:
     gradient = gradient * c.sign
     # Without the choice, a decay of 0 would turn an infinite parameter into NaN.
     return f.choose(c.weight_decay, gradient + parameter * c.weight_decay, gradient)
 
 
 def update(
-    rule: int, parameter: Values, gradient: Values, states: States, c: Coefficients, f: Functions
+    rule: int,
+    parameter: Values,
+    gradient: Values,
+    states: States,
+    c: Coefficients,
+    f: RuleFunctions,
 ) -> Outcome:
     """The new parameter and states. An optional state is in use if it is passed."""
     direction, states = _DIRECTIONS[rule](descent_gradient(parameter, gradient, c, f), states, c, f)
@@ -50,21 +57,21 @@ def update(
 
 
 def row_rate(
-    total: Values, mean_square: Values, c: Coefficients, f: Functions
+    total: Values, mean_square: Values, c: Coefficients, f: RuleFunctions
 ) -> tuple[Values, Values]:
     """Row-wise Adagrad: the learning rate with which `update` moves a row, and its new total."""
     total = total + mean_square
     return c.lr / (f.sqrt(total) + c.eps), total
 
 
-def _sgd(gradient: Values, states: States, c: Coefficients, f: Functions) -> Outcome:
+def _sgd(gradient: Values, states: States, c: Coefficients, f: RuleFunctions) -> Outcome:
     if not states:
         return gradient, ()
     velocity = states[0] * c.momentum_keep + gradient * c.momentum_take
     return f.choose(c.nesterov, gradient + velocity * c.momentum_keep, velocity), (velocity,)
 
 
-def _adagrad(gradient: Values, states: States, c: Coefficients, f: Functions) -> Outcome:
+def _adagrad(gradient: Values, states: States, c: Coefficients, f: RuleFunctions) -> Outcome:
     total = states[0] + gradient * gradient
     return gradient / (f.sqrt(total + c.inner_eps) + c.eps), (total,)
 
@@ -73,14 +80,16 @@ def _mean_square(previous: Values, gradient: Values, c: Coefficients) -> Values:
     return previous * c.square_keep + gradient * c.square_take * gradient
 
 
-def _rmsprop(gradient: Values, states: States, c: Coefficients, f: Functions) -> Outcome:
+def _rmsprop(gradient: Values, states: States, c: Coefficients, f: RuleFunctions) -> Outcome:
     square = _mean_square(states[0], gradient, c)
     root = f.sqrt(square + c.inner_eps)
     direction, velocity = _sgd(gradient / (root + c.eps), states[1:], c, f)
     return direction, (square, *velocity)
 
 
-def _centered_rmsprop(gradient: Values, states: States, c: Coefficients, f: Functions) -> Outcome:
+def _centered_rmsprop(
+    gradient: Values, states: States, c: Coefficients, f: RuleFunctions
+) -> Outcome:
     square = _mean_square(states[0], gradient, c)
     mean = states[1] * c.square_keep + gradient * c.square_take
     root = f.sqrt(square - mean * mean + c.inner_eps)
@@ -88,7 +97,7 @@ def _centered_rmsprop(gradient: Values, states: States, c: Coefficients, f: Func
     return direction, (square, mean, *velocity)
 
 
-def _adam(gradient: Values, states: States, c: Coefficients, f: Functions) -> Outcome:
+def _adam(gradient: Values, states: States, c: Coefficients, f: RuleFunctions) -> Outcome:
     mean, _ = _sgd(gradient, states[:1], c, f)
     squares = [_mean_square(states[1], gradient, c)]
     if len(states) == 3:  # AMSGrad

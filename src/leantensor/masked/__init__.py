@@ -5,9 +5,11 @@ to it. NaN or inf at a masked position changes no result and no gradient. A slic
 gives 0.
 """
 
+import sys
+
 from leantensor.masked._elementwise import apply, non_neg
 from leantensor.masked._metrics import ConfusionCounts, confusion_counts, reduce_loss
-from leantensor.masked._normalising import (
+from leantensor.masked._normalisation import (
     batch_norm,
     group_norm,
     instance_norm,
@@ -34,3 +36,6 @@ __all__ = [
     "softmax",
     "sum",
 ]
+
+# Pickles of 0.1.0 know these functions by that path.
+sys.modules[f"{__name__}._normalising"] = sys.modules[softmax.__module__]

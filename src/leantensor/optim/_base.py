@@ -8,8 +8,8 @@ from typing import Any, ClassVar, TypeAlias
 from leantensor.arrays.dtypes import Array
 from leantensor.optim._methods import Method, without_default_rounding
 from leantensor.optim._operands import NUMPY, state_dtype
-from leantensor.optim._saving import FORMAT_KEY, format_of, restore
-from leantensor.optim._stepping import State, parameter_name, take_step
+from leantensor.optim._saved_state import FORMAT_KEY, format_of, restore
+from leantensor.optim._step import State, parameter_name, take_step
 
 Parameters: TypeAlias = Iterable[Array] | Mapping[str, Array] | Iterable[Mapping[str, Any]]
 Gradients: TypeAlias = Iterable[Any] | Mapping[str, Any]

@@ -30,7 +30,7 @@ class Run(NamedTuple):
         return self.recipe.rests or bool(self.group["lazy"])
 
 
-class Step(NamedTuple):
+class StepOperands(NamedTuple):
     """The parameters that have a gradient. Lists follow their order."""
 
     runs: list[Run]
@@ -52,7 +52,7 @@ class Target(NamedTuple):
     fit: Fit | None  # for the CPU kernel
 
 
-class Memory(NamedTuple):
+class StepMemory(NamedTuple):
     """Where a step's arrays lie."""
 
     addresses: Array
@@ -60,7 +60,7 @@ class Memory(NamedTuple):
     is_shared: bool  # by two of the arrays that are written
 
 
-Jobs = Callable[[Step, Memory], list[Job]]
+Jobs = Callable[[StepOperands, StepMemory], list[Job]]
 
 
 def _on_cpu(_: Library, targets: Sequence[Target]) -> Jobs:
@@ -71,7 +71,7 @@ def _on_cpu(_: Library, targets: Sequence[Target]) -> Jobs:
         by_signature.setdefault(member.fit.signature, []).append(member)
     together = [Launch(group) for group in by_signature.values()]
 
-    def jobs(step: Step, memory: Memory) -> list[Job]:
+    def jobs(step: StepOperands, memory: StepMemory) -> list[Job]:
         coefficients = np.array([step.runs[x].recipe.coefficients for x in runs], FLOAT64)
         # Parameters that share memory take turns, as they do in torch.
         launches = [Launch([x]) for x in members] if memory.is_shared else together
@@ -84,7 +84,7 @@ def _one_by_one(kernels: str | None, library: Library, targets: Sequence[Target]
     """In blocks of array operations, unless `kernels` names a module whose kernel takes it."""
     prepare = importlib.import_module(kernels).prepare_update if kernels else lambda *_: None
 
-    def job(step: Step, target: Target) -> Job:
+    def job(step: StepOperands, target: Target) -> Job:
         run, (position, _, *rest) = step.runs[target.run], target.places
         recipe, skip_absent, key = run.recipe, run.skip_absent, step.keys.get(position)
         parameter, values = step.parameters[position], step.values[position]

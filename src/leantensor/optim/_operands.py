@@ -11,11 +11,11 @@ from leantensor.arrays.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array, DTyp
 from leantensor.arrays.layout import in_order
 from leantensor.arrays.views import address_of, as_numpy, dtype_name
 from leantensor.dispatch.devices import Route
-from leantensor.kernels.cpu.grouping import is_increasing
+from leantensor.kernels.cpu.groups import is_increasing
 from leantensor.kernels.stochastic_rounding import Bits
-from leantensor.kernels.update_rules import Functions
+from leantensor.kernels.update_rules import RuleFunctions
 from leantensor.sparse.slices import IndexedSlices
-from leantensor.sparse.summing import coalesce_rows
+from leantensor.sparse.sums import coalesce_rows
 
 _ALIGNMENT = 64  # a row that straddles cache lines costs one more of them
 _STATE_DTYPES = {"float16": FLOAT32, "bfloat16": FLOAT32, "float32": FLOAT32, "float64": FLOAT64}
@@ -36,7 +36,7 @@ class Unpacked(NamedTuple):
     rows: Array  # an address and a count for each of them that has rows
 
 
-class Layout(NamedTuple):
+class OperandLayout(NamedTuple):
     dtype: DType
     strides: tuple[int, ...]  # in bytes
     route: Route
@@ -98,7 +98,7 @@ def empty_in_order(shape: Sequence[int], strides: Sequence[int], dtype: DType) -
 class Library:
     """How to handle ndarrays. The PyTorch front end has a subclass for tensors."""
 
-    functions = Functions(np.sqrt, np.maximum, lambda flag, a, b: a if flag else b)
+    functions = RuleFunctions(np.sqrt, np.maximum, lambda flag, a, b: a if flag else b)
     bits = Bits(
         lambda x: x.astype(INT32), lambda x: x.view(INT32), lambda x: x.view(FLOAT32), np.where
     )
@@ -119,8 +119,8 @@ class Library:
         known = layouts(arrays)
         return lambda x: np.array(list(map(address_of, x)), INT64) if layouts(x) == known else None
 
-    def describe(self, array: Any) -> Layout:
-        return Layout(array.dtype, array.strides, "cpu")
+    def describe(self, array: Any) -> OperandLayout:
+        return OperandLayout(array.dtype, array.strides, "cpu")
 
     def address(self, array: Any) -> int:
         return address_of(array)

@@ -13,7 +13,7 @@ from leantensor.arrays.layout import new_result
 from leantensor.arrays.tables import as_tables
 from leantensor.kernels.cpu import segment_gradients
 from leantensor.kernels.cpu.bags import number_entries
-from leantensor.kernels.cpu.grouping import group
+from leantensor.kernels.cpu.groups import group
 from leantensor.kernels.cpu.segment import reduce_segments
 from leantensor.kernels.segment_modes import NO_PADDING, SUM
 from leantensor.segment.request import (
@@ -28,7 +28,7 @@ from leantensor.segment.request import (
 )
 
 
-class _Entries(NamedTuple):
+class _GradientEntries(NamedTuple):
     """The checked entries that count: no padding, and none past the last offset."""
 
     rows: Array
@@ -90,7 +90,7 @@ def weights_gradient(grad: Array, data: Array, request: Request) -> Array:
     return out.reshape(request.weights.shape)
 
 
-def _entries(request: Request, table_rows: int, segment_count: int) -> _Entries:
+def _entries(request: Request, table_rows: int, segment_count: int) -> _GradientEntries:
     rows = np.arange(table_rows) if request.indices is None else as_ids(request.indices)
     if request.grouping == IDS:
         check_segment_ids(request.bounds, segment_count)
@@ -107,10 +107,10 @@ def _entries(request: Request, table_rows: int, segment_count: int) -> _Entries:
     if request.padding != NO_PADDING:
         kept = np.flatnonzero(rows != request.padding)
     weights = None if request.weights is None else request.weights.reshape(-1)[kept].astype(FLOAT64)
-    return _Entries(rows[kept], segments[kept], weights, kept)
+    return _GradientEntries(rows[kept], segments[kept], weights, kept)
 
 
-def _inverse_divisors(entries: _Entries, count: int, mode: str) -> Array:
+def _inverse_divisors(entries: _GradientEntries, count: int, mode: str) -> Array:
     weights = entries.weights
     if mode == "sqrt_n" and weights is not None:
         weights = weights * weights
@@ -119,7 +119,7 @@ def _inverse_divisors(entries: _Entries, count: int, mode: str) -> Array:
     return np.asarray(np.divide(1, divisors, out=np.zeros(count), where=divisors != 0))
 
 
-def _factors(entries: _Entries, count: int, mode: str) -> Array | None:
+def _factors(entries: _GradientEntries, count: int, mode: str) -> Array | None:
     """What each entry's row was multiplied by; None for 1."""
     if mode == "sum":
         return entries.weights
@@ -136,7 +136,7 @@ def _with_adjacent_columns(grad: Array) -> Array:
 
 
 def _extreme_gradient(
-    grad: Array, data: Array, entries: _Entries, largest: bool, sparse: bool
+    grad: Array, data: Array, entries: _GradientEntries, largest: bool, sparse: bool
 ) -> tuple[Array, Array]:
     winners = np.empty(grad.shape, INT32 if len(entries.rows) < 2**31 else INT64)
     by_segment, by_row = group(entries.segments, len(grad)), group(entries.rows, len(data))

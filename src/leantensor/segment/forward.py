@@ -5,7 +5,7 @@ import numpy as np
 from leantensor.arrays.dtypes import Array, kind_of, native
 from leantensor.arrays.layout import new_result
 from leantensor.arrays.tables import as_tables
-from leantensor.kernels.cpu.grouping import group
+from leantensor.kernels.cpu.groups import group
 from leantensor.kernels.cpu.scatter import MOST_TOTALS_AN_ID, scatter_sum
 from leantensor.kernels.cpu.segment import reduce_segments
 from leantensor.kernels.segment_modes import NO_PADDING

@@ -14,7 +14,7 @@ from leantensor.arrays.dtypes import INT64, Array, kind_of, native
 from leantensor.arrays.layout import new_result
 from leantensor.dispatch.front_ends import standard_for
 from leantensor.kernels.cpu import heads as kernels
-from leantensor.kernels.cpu.grouping import group
+from leantensor.kernels.cpu.groups import group
 from leantensor.segment import backward, forward
 from leantensor.segment.request import IDS, Request, as_ids, check_rows, check_segment_ids
 

@@ -9,11 +9,11 @@ from leantensor.arrays.dtypes import INT64, Array, accumulator_of
 from leantensor.arrays.tensors import owns_its_elements, plain_address
 from leantensor.arrays.views import address_of, as_tensor, dtype_name
 from leantensor.dispatch.guards import Guard, tensor_guard
-from leantensor.dispatch.tracing import is_ordinary, may_bypass_torch
+from leantensor.dispatch.torch_modes import is_ordinary, may_bypass_torch
 from leantensor.kernels.cpu import bags, direct
+from leantensor.kernels.cpu.addresses import tensor_reader
 from leantensor.kernels.cpu.base.launch import Prepared, events
 from leantensor.kernels.cpu.direct import DONE, READY, SPARE, STATE
-from leantensor.kernels.cpu.locating import tensor_reader
 from leantensor.kernels.cpu.segment import prepare_reduction
 from leantensor.kernels.segment_modes import NO_PADDING, SUM
 from leantensor.segment.checks import MODES
@@ -75,7 +75,7 @@ class _Saving(torch.autograd.Function):
         return gradient, None, None, None, None
 
 
-class Gradient:
+class PlannedGradient:
     """As sums of upstream rows, once the bags have been turned into a list for each row."""
 
     MOST_DENSE_ELEMENTS = 2**20  # a larger gradient is better off with the huge pages of NumPy

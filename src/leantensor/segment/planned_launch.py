@@ -13,10 +13,10 @@ from leantensor.arrays.dtypes import INT64, Array
 from leantensor.arrays.pages import prefer_huge_pages
 from leantensor.arrays.views import address_of, as_numpy
 from leantensor.kernels.cpu import direct
+from leantensor.kernels.cpu.addresses import NDARRAY_READER, tensor_reader
 from leantensor.kernels.cpu.bags import KEPT, transposed_size
 from leantensor.kernels.cpu.base.launch import Prepared, events
 from leantensor.kernels.cpu.base.threads import borrow_team
-from leantensor.kernels.cpu.copying import prepare_copy
 from leantensor.kernels.cpu.direct import (
     COPIES,
     DONE,
@@ -27,7 +27,7 @@ from leantensor.kernels.cpu.direct import (
     SPARE,
     STATE,
 )
-from leantensor.kernels.cpu.locating import NDARRAY_READER, tensor_reader
+from leantensor.kernels.cpu.row_copy import prepare_copy
 from leantensor.kernels.cpu.scatter import MOST_TOTALS_AN_ID, prepare_scatter
 from leantensor.kernels.cpu.segment import prepare_reduction, reduce_giants, reported_giants
 from leantensor.segment.checks import MODES
@@ -71,13 +71,13 @@ def make_plan(kind: Kind, example: Any, is_padded: bool, has_gradient: bool) -> 
         reader, size = tensor_reader(), torch.Tensor.numel  # type: ignore[assignment]
     gradient: Any = None
     if has_gradient:
-        from leantensor.segment.planned_gradient import Gradient  # it imports torch
+        from leantensor.segment.planned_gradient import PlannedGradient  # it imports torch
 
-        gradient = Gradient(kind)
+        gradient = PlannedGradient(kind)
     sorts = bool(gradient and gradient.transposing)
     has_bounds = grouping != LOOKUP or sorts
     items = [getattr(x, "itemsize", 0) for x in kind[:4]]
-    settings = direct.Settings(
+    settings = direct.PlanSettings(
         address_of(reader), address_of(NDARRAY_READER if grouping in (ROWS, LOOKUP) else reader),
         action, variant.address, gradient.transposing.address if sorts else 0,
         items[0], items[1], items[2] * has_bounds, items[3], math.prod(row), by_ids,

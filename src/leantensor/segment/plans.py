@@ -16,8 +16,8 @@ from leantensor.arrays.tensors import is_tensor
 from leantensor.arrays.views import dtype_name
 from leantensor.dispatch.devices import cpu_route
 from leantensor.dispatch.guards import Guard, table_guard
-from leantensor.dispatch.tracing import may_bypass_torch
-from leantensor.kernels.cpu.locating import tensor_reader
+from leantensor.dispatch.torch_modes import may_bypass_torch
+from leantensor.kernels.cpu.addresses import tensor_reader
 from leantensor.kernels.segment_modes import NO_PADDING
 from leantensor.segment.declarations import reduce
 from leantensor.segment.planned_launch import Plan, make_plan

@@ -10,7 +10,7 @@ from leantensor.kernels.segment_modes import NO_PADDING
 from leantensor.segment.request import CLOSED_OFFSETS, IDS, LOOKUP, ROWS, Request, bag_count
 
 
-class Entries(NamedTuple):
+class SegmentEntries(NamedTuple):
     """Flat arrays. An entry that does not count goes to a spare segment after the last."""
 
     rows: Any  # None: entry i is row i
@@ -81,7 +81,7 @@ def weights_gradient(xp: Standard, grad: Any, data: Any, request: Request) -> An
     return xp.cast_like(dots, request.weights).reshape(request.weights.shape)
 
 
-def list_entries(xp: Standard, request: Request, count: Any) -> Entries:
+def list_entries(xp: Standard, request: Request, count: Any) -> SegmentEntries:
     """`count` is the number of segments; for segment ids, None lets the largest decide."""
     rows = None if request.indices is None else xp.cast(request.indices, "int64").reshape(-1)
     if request.grouping == IDS:
@@ -108,7 +108,7 @@ def list_entries(xp: Standard, request: Request, count: Any) -> Entries:
         request.padding != NO_PADDING or request.grouping == CLOSED_OFFSETS
     ):
         weights = xp.where(segments == count, 0, weights)
-    return Entries(rows, segments, weights, count)
+    return SegmentEntries(rows, segments, weights, count)
 
 
 def segments_from_offsets(xp: Standard, offsets: Any, size: Any) -> Any:
@@ -134,11 +134,11 @@ def _reduce_even_bags(xp: Standard, data: Any, sparse: bool, request: Request) -
     return xp.cast_like(xp.squeeze(totals, [1]), data)
 
 
-def _gathered(xp: Standard, data: Any, entries: Entries, sparse: bool = False) -> Any:
+def _gathered(xp: Standard, data: Any, entries: SegmentEntries, sparse: bool = False) -> Any:
     return _summable(xp, data if entries.rows is None else xp.take(data, entries.rows, sparse))
 
 
-def _chosen(xp: Standard, values: Any, ranked: Any, entries: Entries, mode: str) -> Any:
+def _chosen(xp: Standard, values: Any, ranked: Any, entries: SegmentEntries, mode: str) -> Any:
     nothing = xp.full((1, *values.shape[1:]), 0, values)
     return xp.take_along(xp.concatenate([values, nothing]), _winners(xp, ranked, entries, mode))
 
@@ -147,20 +147,20 @@ def _summable(xp: Standard, values: Any) -> Any:
     return xp.widened(values) if dtype_name(values) in FLOATS else xp.cast(values, "int64")
 
 
-def _counts(entries: Entries, values: Any) -> Any:
+def _counts(entries: SegmentEntries, values: Any) -> Any:
     return trailing(entries.segments != entries.count, values.ndim)
 
 
-def _add_up(xp: Standard, values: Any, entries: Entries) -> Any:
+def _add_up(xp: Standard, values: Any, entries: SegmentEntries) -> Any:
     return xp.scatter("sum", values, entries.segments, entries.count + 1, 0)[:-1]
 
 
-def _for_each_entry(xp: Standard, per_segment: Any, entries: Entries) -> Any:
+def _for_each_entry(xp: Standard, per_segment: Any, entries: SegmentEntries) -> Any:
     spare = xp.full((1, *per_segment.shape[1:]), 0, per_segment)
     return xp.take(xp.concatenate([per_segment, spare]), entries.segments)
 
 
-def _divisors(xp: Standard, entries: Entries, mode: str, model: Any) -> Any:
+def _divisors(xp: Standard, entries: SegmentEntries, mode: str, model: Any) -> Any:
     if entries.weights is None:
         ones = xp.full(entries.segments.shape, 1, entries.segments)
         return divisor_of(xp, xp.cast_like(_add_up(xp, ones, entries), model), mode)
@@ -176,7 +176,7 @@ def divisor_of(xp: Standard, sums: Any, mode: str) -> Any:
     return xp.where(sums == 0, 0, xp.sqrt(xp.where(sums == 0, 1, sums)))  # a finite slope at 0
 
 
-def _winners(xp: Standard, values: Any, entries: Entries, mode: str) -> Any:
+def _winners(xp: Standard, values: Any, entries: SegmentEntries, mode: str) -> Any:
     """The first entry that is NaN or else the extreme; for an empty segment, one past the last."""
     size, is_float = values.shape[0], dtype_name(values) in FLOATS
     lowest, highest = (-math.inf, math.inf) if is_float else xp.integer_limits(values)

@@ -7,7 +7,7 @@ import numpy as np
 
 from leantensor.arrays.dtypes import Array
 from leantensor.sparse.base import SparseArray
-from leantensor.sparse.joining import join
+from leantensor.sparse.joins import join
 from leantensor.sparse.slices import IndexedSlices
 from leantensor.sparse.stored import Stored, align
 from leantensor.sparse.tensor import SparseTensor

@@ -4,7 +4,7 @@ Shapes are fixed under `jit`, so there may be more slots than entries. An unused
 of rows as its index.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import jax
@@ -18,12 +18,12 @@ from leantensor.arrays.views import address_of
 from leantensor.dispatch.jax_front_end import JAX
 from leantensor.dispatch.jax_kernels import is_at_least, with_host_form
 from leantensor.dispatch.jax_standard import STANDARD
-from leantensor.kernels.cpu.copying import prepare_copy
-from leantensor.kernels.cpu.grouping import Groups, group
+from leantensor.kernels.cpu.groups import Groups, group
+from leantensor.kernels.cpu.row_copy import prepare_copy
 from leantensor.sparse.base import SparseArray
 from leantensor.sparse.slices import IndexedSlices, check_parts
 from leantensor.sparse.stored import Shape
-from leantensor.sparse.summing import sum_groups
+from leantensor.sparse.sums import sum_groups
 
 # XLA sorts or gathers fewer rows than these in less time than a call of a kernel takes.
 _LEAST_SORTED, _LEAST_TAKEN = 512, 4096
@@ -34,7 +34,7 @@ def _not_random(*_: Any) -> NoReturn:
 
 
 # Code that maps over a pytree, as optax does, would scale the indices or add them to a norm, and
-# not notice. Keys are the one kind of array on which JAX refuses arithmetic, and errors show the tag.
+# not notice. Keys are the only arrays on which JAX refuses arithmetic, and its errors show the tag.
 _SEAL = define_prng_impl(
     key_shape=(1,),
     name="leantensor_indices",
@@ -51,7 +51,7 @@ def _sealed(indices: Any, rows: int) -> Any:
     return jax.random.wrap_key_data(slots.astype(jnp.uint32)[:, None], impl=_SEAL)
 
 
-def _holding(shape: Shape, leaves: Sequence[Any]) -> IndexedSlices:
+def _holding(shape: Shape, leaves: Iterable[Any]) -> IndexedSlices:
     slices = IndexedSlices.__new__(IndexedSlices)
     slices._shape, slices._leaves = shape, tuple(leaves)
     return slices
@@ -143,7 +143,8 @@ def coalesce(slices: IndexedSlices) -> IndexedSlices:
     (values, indices), rows = _parts(slices), slices.shape[0]
     if not values.size or not rows:
         return slices
-    return slices_of(*_coalesced(values, indices, rows), slices.shape)
+    sums, used = _coalesced(values, indices, rows)
+    return slices_of(sums, used, slices.shape)
 
 
 @jax.jit(static_argnums=2)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from leantensor.arrays.dtypes import INT64, Array
-from leantensor.kernels.cpu.merging import unite
-from leantensor.sparse.summing import coalesce_rows
+from leantensor.kernels.cpu.key_sets import unite
+from leantensor.sparse.sums import coalesce_rows
 
 Shape = tuple[int, ...]
 _MOST_KEYS = 2**63 - 1

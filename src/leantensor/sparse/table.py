@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leantensor.arrays.views import as_numpy, kept, refuse_gradient
-from leantensor.sparse import contracting, families
+from leantensor.sparse import contractions, families
 from leantensor.sparse.base import SparseArray
 from leantensor.sparse.interop import KEEPING_GRADIENTS, is_scipy_sparse, is_torch_sparse
 from leantensor.sparse.protocols import route
@@ -92,11 +92,11 @@ DIVISION = Family(
     "dense for a sparse divisor",
 )  # fmt: skip
 REDUCTION = Family(
-    "reduction", contracting.reduction, _reducing,
+    "reduction", contractions.reduction, _reducing,
     "dense, but IndexedSlices stay so if axis 0 is kept and the result has two axes or more",
 )  # fmt: skip
 PRODUCT = Family(
-    "product", contracting.product, _binary, "dense, from a 2-D SparseTensor and a dense array"
+    "product", contractions.product, _binary, "dense, from a 2-D SparseTensor and a dense array"
 )
 
 

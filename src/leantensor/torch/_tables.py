@@ -11,13 +11,13 @@ _modules: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _FORMAT = 1
 
 
-class Table(NamedTuple):
+class TableShape(NamedTuple):
     name: str  # its number, if it was given none
     rows: int
     width: int
 
 
-def rows_by_name(stacked: Sequence[Table]) -> dict[str, range]:
+def rows_by_name(stacked: Sequence[TableShape]) -> dict[str, range]:
     ends = itertools.accumulate(table.rows for table in stacked)
     return {x.name: range(end - x.rows, end) for x, end in zip(stacked, ends, strict=True)}
 
@@ -33,15 +33,17 @@ def modules_by_parameter() -> dict[int, Any]:
     return {id(parameter): module for module in modules for parameter in module.parameters()}
 
 
-def encode_layout(tables: Sequence[Table]) -> str:
+def encode_layout(tables: Sequence[TableShape]) -> str:
     return json.dumps({"format": _FORMAT, "tables": tables}, separators=(",", ":"))
 
 
-def decode_layout(text: str | bytes, name: str) -> list[Table]:
+def decode_layout(text: str | bytes, name: str) -> list[TableShape]:
     try:
         stored = json.loads(text)
         if (version := stored["format"]) == _FORMAT:
-            return [Table(str(key), int(rows), int(width)) for key, rows, width in stored["tables"]]
+            return [
+                TableShape(str(key), int(rows), int(width)) for key, rows, width in stored["tables"]
+            ]
     except (ValueError, TypeError, KeyError):
         raise ValueError(f"{name} is damaged; it must be a layout that leantensor saved") from None
     raise ValueError(
@@ -50,10 +52,10 @@ def decode_layout(text: str | bytes, name: str) -> list[Table]:
     )
 
 
-def check_layout(saved: Sequence[Table], own: Sequence[Table], name: str) -> None:
+def check_layout(saved: Sequence[TableShape], own: Sequence[TableShape], name: str) -> None:
     """A table without a name matches any name."""
 
-    def matches(a: Table, b: Table) -> bool:
+    def matches(a: TableShape, b: TableShape) -> bool:
         return a[1:] == b[1:] and (a.name == b.name or a.name.isdigit() or b.name.isdigit())
 
     if len(saved) != len(own) or not all(map(matches, saved, own)):
@@ -63,5 +65,5 @@ def check_layout(saved: Sequence[Table], own: Sequence[Table], name: str) -> Non
         )
 
 
-def describe(tables: Sequence[Table]) -> str:
+def describe(tables: Sequence[TableShape]) -> str:
     return f"[{', '.join(f'{name}: {rows} × {width}' for name, rows, width in tables)}]"

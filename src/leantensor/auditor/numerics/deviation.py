@@ -11,7 +11,7 @@ import numpy as np
 from leantensor.arrays.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, float_info, kind_of
 from leantensor.comparison.summary import unravel
 from leantensor.graph.structure import Value, describe_value
-from leantensor.kernels.cpu.scoring import Scores, score, squares
+from leantensor.kernels.cpu.scores import Scores, score, squares
 
 _SAMPLE, _GLANCE, _LARGE = 2**11, 2**7, 2**14
 _MASK_RATIO = 2**12  # values this much larger than most small ones only stand for infinity

@@ -24,7 +24,7 @@ from leantensor.graph.operators.base import round_results
 from leantensor.graph.operators.dtypes import value_range
 from leantensor.graph.operators.manner import Manner, computing
 from leantensor.graph.structure import Value
-from leantensor.kernels.cpu.scoring import add_noise
+from leantensor.kernels.cpu.scores import add_noise
 
 MARGIN = 4.0
 """How much further than the noise a right result may lie, in the L2 norm."""

@@ -4,7 +4,7 @@ A table is a variable with a sparse gradient, or a 2-D one named "embeddings", w
 those with a gradient other than 0. Every other variable is updated as Keras would.
 """
 
-from leantensor.keras.optimizers._loss_scaling import accept_sparse_gradients
+from leantensor.keras.optimizers._loss_scale import accept_sparse_gradients
 from leantensor.keras.optimizers._optimizers import SGD, Adagrad, Adam, AdamW, RMSprop
 
 __all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RMSprop"]

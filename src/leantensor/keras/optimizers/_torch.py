@@ -12,7 +12,7 @@ from leantensor.optim._methods import Method, Recipe
 from leantensor.torch.optim._base import Optimizer
 
 
-class _Step(Optimizer):
+class _RecipeOptimizer(Optimizer):
     """Each group brings its own recipe."""
 
     _method = Method(lambda options, step: options["recipe"], counts_steps=False)
@@ -47,6 +47,6 @@ def update(
         }
         for decay, own in by_decay.items()
     ]
-    step = _Step(groups, recipe=None, lazy=True)
+    step = _RecipeOptimizer(groups, recipe=None, lazy=True)
     step.state.update(states)
     step.step()

@@ -8,12 +8,12 @@ import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, INT32, INT64, Array, DType
 from leantensor.arrays.views import address_of
-from leantensor.kernels.cpu.base.calling import address_in
+from leantensor.kernels.cpu.base.calls import address_in
 from leantensor.kernels.cpu.base.launch import Variant, count_tasks, kernel
 from leantensor.kernels.cpu.base.memory import Pointer, advance
 from leantensor.kernels.cpu.base.registry import inline
 from leantensor.kernels.cpu.base.vectors import rarely
-from leantensor.kernels.cpu.grouping import plan_digits, sort_keys
+from leantensor.kernels.cpu.groups import plan_digits, sort_keys
 from leantensor.kernels.cpu.segment import outside, weight_at
 from leantensor.kernels.cpu.tiles import task_range
 from leantensor.kernels.segment_modes import SQRT_N, SUM

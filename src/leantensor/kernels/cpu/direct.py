@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from leantensor.arrays.dtypes import INT32, INT64
 from leantensor.kernels.cpu import bags
-from leantensor.kernels.cpu.base.calling import run_alone, run_on_team
+from leantensor.kernels.cpu.addresses import contents, describe, ndarray_data, row_step
+from leantensor.kernels.cpu.base.calls import run_alone, run_on_team
 from leantensor.kernels.cpu.base.launch import BYTES_PER_TASK, kernel
 from leantensor.kernels.cpu.base.memory import Pointer, advance
 from leantensor.kernels.cpu.base.registry import inline
-from leantensor.kernels.cpu.locating import contents, describe, ndarray_data, row_step
 from leantensor.kernels.cpu.segment import LEAST_ROW_BYTES, REPORT_WORDS, divide_work
 from leantensor.kernels.segment_modes import NO_PADDING
 
@@ -29,7 +29,7 @@ SPARE = REPORT + REPORT_WORDS
 MOST_SMALL = 2 * BYTES_PER_TASK // LEAST_ROW_BYTES  # entries and segments, for one thread
 
 
-class Settings(NamedTuple):
+class PlanSettings(NamedTuple):
     """What stays the same from call to call."""
 
     reader: int  # the addresses of two readers: for the bounds, and for all else

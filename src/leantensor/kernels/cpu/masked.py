@@ -40,10 +40,10 @@ from leantensor.kernels.cpu.rows import (
     steps_of,
 )
 from leantensor.kernels.cpu.tiles import task_range
-from leantensor.kernels.masked_formulas import FORMULAS, Formula, Functions
+from leantensor.kernels.masked_formulas import FORMULAS, Formula, MaskedFunctions
 
 _LANES = 16
-_FUNCTIONS = Functions(exp_of_non_positive, where)
+_FUNCTIONS = MaskedFunctions(exp_of_non_positive, where)
 _PREFETCH_ELEMENTS = 1024
 Totals = tuple[Vector, ...]
 

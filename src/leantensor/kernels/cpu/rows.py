@@ -24,7 +24,7 @@ _LONGEST_ROW = 4096  # its float64 accumulators stay in the first two cache leve
 _PRIVATE_BYTES = 2**20
 
 
-class _Loop(NamedTuple):
+class _RowLoop(NamedTuple):
     size: int
     steps: Steps
 
@@ -65,9 +65,9 @@ def plan_rows(
     width, steps = loops.pop()
     longest = min(width, _LONGEST_ROW)
     loops.append(
-        _Loop(-(-width // longest), (*(step * longest for step in steps[:COLUMN]), longest))
+        _RowLoop(-(-width // longest), (*(step * longest for step in steps[:COLUMN]), longest))
     )
-    loops = [loop for loop in loops if loop.size > 1] or [_Loop(1, (0,) * 6)]
+    loops = [loop for loop in loops if loop.size > 1] or [_RowLoop(1, (0,) * 6)]
     rows = math.prod(loop.size for loop in loops)
     tasks = count_tasks(4 * math.prod(shape), min(rows, 64))
     units, private = rows, False
@@ -87,14 +87,14 @@ def plan_rows(
 
 def _merged_loops(
     shape: Sequence[int], reduced: Sequence[int], arrays: Sequence[Steps], order: Sequence[int]
-) -> list[_Loop]:
+) -> list[_RowLoop]:
     axes, slot_step = [], 1
     for axis in reversed(order):
         steps = (*(array[axis] for array in arrays), 0 if axis in reduced else slot_step, 0)
         axes.append((shape[axis], *steps))
         slot_step *= 1 if axis in reduced else shape[axis]
-    loops = [_Loop(loop[0], loop[1:]) for loop in merge_axes(reversed(axes))]
-    return [_Loop(1, (0,) * 6)] * (2 - len(loops)) + loops
+    loops = [_RowLoop(loop[0], loop[1:]) for loop in merge_axes(reversed(axes))]
+    return [_RowLoop(1, (0,) * 6)] * (2 - len(loops)) + loops
 
 
 @inline

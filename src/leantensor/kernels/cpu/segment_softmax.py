@@ -30,9 +30,9 @@ from leantensor.kernels.cpu.base.vectors import (
 from leantensor.kernels.cpu.exponential import exp_of_non_positive
 from leantensor.kernels.cpu.segment import outside
 from leantensor.kernels.cpu.tiles import task_range
-from leantensor.kernels.masked_formulas import FORMULAS, Formula, Functions
+from leantensor.kernels.masked_formulas import FORMULAS, Formula, MaskedFunctions
 
-_FUNCTIONS = Functions(exp_of_non_positive, where)
+_FUNCTIONS = MaskedFunctions(exp_of_non_positive, where)
 _MOST_TABLES = 8
 _AHEAD = 16
 _BLOCK = 1024

@@ -19,7 +19,7 @@ _CROSSED_ROWS, _CROSSED_COLUMNS = 512, 16
 _FIELDS = 5
 
 
-class _Axis(NamedTuple):
+class _TileAxis(NamedTuple):
     size: int
     tile: int
     first_step: int  # bytes
@@ -28,7 +28,7 @@ class _Axis(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    axes: Array  # one `_Axis` a row; a tile spans the last two
+    axes: Array  # one `_TileAxis` a row; a tile spans the last two
     tiles: int
 
 
@@ -37,10 +37,10 @@ def plan_tiles(shape: tuple[int, ...], first: tuple[int, ...], second: tuple[int
     """Plan from a non-empty shape and the two arrays' strides."""
     positions = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     loops = merge_axes(zip(shape, first, second, positions, strict=True))
-    axes = [_Axis(size, 1, *steps) for size, *steps in loops]
+    axes = [_TileAxis(size, 1, *steps) for size, *steps in loops]
     # Nearest neighbours in memory last. A broadcast axis says nothing about that.
     axes.sort(key=lambda axis: abs(axis.first_step or axis.second_step), reverse=True)
-    axes = [_Axis(1, 1, 0, 0, 0)] * (2 - len(axes)) + axes
+    axes = [_TileAxis(1, 1, 0, 0, 0)] * (2 - len(axes)) + axes
     columns = axes.pop()
     nearest = min(axes, key=lambda axis: abs(axis.second_step) or math.inf)
     crossed = 0 < abs(nearest.second_step) < abs(columns.second_step)

@@ -34,7 +34,7 @@ from leantensor.kernels.cpu.tiles import task_range
 from leantensor.kernels.stochastic_rounding import Bits, noise_of, rounded, row_seeds
 from leantensor.kernels.update_rules import (
     Coefficients,
-    Functions,
+    RuleFunctions,
     descent_gradient,
     row_rate,
     update,
@@ -53,7 +53,7 @@ Table: TypeAlias = tuple[Pointer | None, Scalar, Scalar]  # with its row and col
 Numbers: TypeAlias = tuple[Scalar, ...]  # the fields of `Coefficients`
 
 _INT16 = np.dtype(np.int16)
-_FUNCTIONS = Functions(
+_FUNCTIONS = RuleFunctions(
     sqrt=sqrt,
     maximum=lambda a, b: where(a != a, a, maximum(a, b)),
     choose=lambda flag, a, b: where(flag != 0, a, b),

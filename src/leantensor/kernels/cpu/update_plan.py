@@ -25,7 +25,7 @@ _ZEROS_AT = address_of(_ZEROS)
 _WALK_NAMES = {DENSE: "dense", ALL_ROWS: "all rows", GIVEN_ROWS: "given rows"}
 
 
-class _Axis(NamedTuple):
+class _MergedAxis(NamedTuple):
     size: int
     steps: tuple[int, ...]  # bytes: the gradient's, the parameter's, then the states'
 
@@ -56,14 +56,16 @@ def fit(
         totals, totals_step, layouts = layouts[2][0], sum(layouts[2][1]), layouts[:2]
         address_fields = (*address_fields[:2], fields.TOTALS)
     dtypes = [dtype for dtype, _ in layouts]
-    adjacent = _Axis(1, tuple(dtype.itemsize for dtype in dtypes))
-    axes = [_Axis(n, tuple(steps[axis] for _, steps in layouts)) for axis, n in enumerate(shape)]
+    adjacent = _MergedAxis(1, tuple(dtype.itemsize for dtype in dtypes))
+    axes = [
+        _MergedAxis(n, tuple(steps[axis] for _, steps in layouts)) for axis, n in enumerate(shape)
+    ]
     if walk != DENSE or totals is not None:  # rows have a meaning
         axes = [*(axes[:1] or [adjacent]), *(_merged(axes[1:]) or [adjacent])]
     elif len(axes := _merged(axes) or [adjacent]) == 1:
         size, steps = axes[0]
-        pieces = _Axis(-(-size // _FLAT_WIDTH), tuple(step * _FLAT_WIDTH for step in steps))
-        axes = [pieces, _Axis(_FLAT_WIDTH, steps)]
+        pieces = _MergedAxis(-(-size // _FLAT_WIDTH), tuple(step * _FLAT_WIDTH for step in steps))
+        axes = [pieces, _MergedAxis(_FLAT_WIDTH, steps)]
     if len(axes) > 2:
         return None
     (down, across), size = axes, math.prod(shape)
@@ -80,10 +82,10 @@ def fit(
     return Fit(signature, (*sizes, *steps, *[0, 0] * absent), address_fields)
 
 
-def _merged(axes: Sequence[_Axis]) -> list[_Axis]:
+def _merged(axes: Sequence[_MergedAxis]) -> list[_MergedAxis]:
     """As few axes as cover the same elements, in the order of the parameter's memory."""
     ordered = sorted(axes, key=lambda axis: -abs(axis.steps[1]))
-    return [_Axis(x[0], x[1:]) for x in merge_axes((size, *steps) for size, steps in ordered)]
+    return [_MergedAxis(x[0], x[1:]) for x in merge_axes((size, *steps) for size, steps in ordered)]
 
 
 class Member(NamedTuple):

@@ -14,10 +14,10 @@ import triton.language as tl
 
 from leantensor.arrays.layout import memory_order
 from leantensor.kernels.gpu.launch import launch
-from leantensor.kernels.gpu.masked_tiling import Side, plan_tiles
+from leantensor.kernels.gpu.masked_tiles import SweepSide, plan_tiles
 from leantensor.kernels.gpu.scalars import pack_sizes, size_of
-from leantensor.kernels.gpu.tracing import jit_formula
-from leantensor.kernels.masked_formulas import FORMULAS, Formula, Functions
+from leantensor.kernels.gpu.symbols import jit_formula
+from leantensor.kernels.masked_formulas import FORMULAS, Formula, MaskedFunctions
 from leantensor.kernels.portable import masked as portable
 from leantensor.kernels.portable.masked import class_histograms
 
@@ -26,7 +26,7 @@ __all__ = ["class_histograms", "sweep"]
 Tensor = torch.Tensor
 _ENOUGH_PROGRAMS = 2048
 _MOST_STATISTICS = 4
-_FUNCTIONS = Functions(
+_FUNCTIONS = MaskedFunctions(
     exp=lambda x: x.derive("tl.exp({0})"),
     where=lambda keep, a, b: keep.derive("tl.where({0}, {1}, {2})", a, b),
 )
@@ -80,7 +80,7 @@ def sweep(
     return [row.as_strided(kept, slots.stride()) for row in merged]
 
 
-def _pack(side: Side) -> tuple[tuple[int, ...], ...]:
+def _pack(side: SweepSide) -> tuple[tuple[int, ...], ...]:
     return pack_sizes((side.units, side.advance)), *map(pack_sizes, side.loops)
 
 

@@ -13,13 +13,13 @@ from leantensor.kernels import stochastic_rounding as rounding
 from leantensor.kernels import update_rules as rules
 from leantensor.kernels.gpu.launch import float_type, launch, power_of_two
 from leantensor.kernels.gpu.scalars import float_of, pack_floats, pack_sizes, size_of
-from leantensor.kernels.gpu.tracing import jit_formula
-from leantensor.kernels.update_rules import Coefficients, Functions
+from leantensor.kernels.gpu.symbols import jit_formula
+from leantensor.kernels.update_rules import Coefficients, RuleFunctions
 
 Tensor = torch.Tensor
 _TILE = 1024
 _MOST_STATES = 3
-_FUNCTIONS = Functions(
+_FUNCTIONS = RuleFunctions(
     sqrt=lambda x: x.derive("tl.sqrt({0})"),
     maximum=lambda a, b: a.derive("tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})", b),
     choose=lambda flag, a, b: flag.derive("tl.where({0} != 0, {1}, {2})", a, b),

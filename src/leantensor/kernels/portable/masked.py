@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from leantensor.arrays.blocks import Block, blocks
-from leantensor.kernels.masked_formulas import Formula, Functions
+from leantensor.kernels.masked_formulas import Formula, MaskedFunctions
 
 Tensor = torch.Tensor
 CHUNK_ELEMENTS = 2**19
-_FUNCTIONS = Functions(torch.exp, torch.where)
+_FUNCTIONS = MaskedFunctions(torch.exp, torch.where)
 
 
 def _part(tensor: Any, block: Block) -> Any:

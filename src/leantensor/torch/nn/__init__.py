@@ -1,5 +1,7 @@
 """Drop-in PyTorch modules on leantensor's kernels."""
 
+import sys
+
 from leantensor.torch.nn._collection import EmbeddingBagCollection
 from leantensor.torch.nn._embedding import Embedding, EmbeddingBag
 from leantensor.torch.nn._masked import (
@@ -16,7 +18,7 @@ from leantensor.torch.nn._masked_items import (
     MaskedInstanceNorm3d,
     MaskedMaxPool1d,
 )
-from leantensor.torch.nn._reverting import to_torch
+from leantensor.torch.nn._torch_forms import to_torch
 
 __all__ = [
     "Embedding",
@@ -34,3 +36,6 @@ __all__ = [
     "convert_batch_norm",
     "to_torch",
 ]
+
+# Pickles of 0.1.0 know this function by that path.
+sys.modules[f"{__name__}._reverting"] = sys.modules[to_torch.__module__]

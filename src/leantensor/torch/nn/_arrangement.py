@@ -9,8 +9,8 @@ import torch
 from leantensor.arrays.checks import as_integer
 from leantensor.arrays.views import as_numpy
 from leantensor.dispatch.torch_errors import RUNTIME, also, raising_also
-from leantensor.segment.stacking import STACK_IDS, STACK_SHARED_IDS, check_ids_by_table
-from leantensor.torch._tables import Table, rows_by_name
+from leantensor.segment.stacks import STACK_IDS, STACK_SHARED_IDS, check_ids_by_table
+from leantensor.torch._tables import TableShape, rows_by_name
 from leantensor.torch.nn import _features
 from leantensor.torch.nn._features import Flat
 
@@ -57,7 +57,7 @@ class Arrangement:
         flat = _flattened(input, offsets, factors, self._closed)
         try:
             return [
-                _stacked(flat, len(self.used), *each)
+                bags_of_stack(flat, len(self.used), *each)
                 for each in zip(self._members, self._sizes, self._firsts, strict=True)
             ]
         except (IndexError, ValueError):
@@ -81,10 +81,10 @@ class Arrangement:
             check_ids_by_table(ids, bounds, (len(bounds) - 1) // count, range(count), sizes, names)
 
     def result(self, pooled: list[Tensor], input: Any) -> Any:
-        return _side_by_side(pooled, self._members, input, self._closed)
+        return side_by_side(pooled, self._members, input, self._closed)
 
 
-def _tables_of(num_embeddings: Any, embedding_dim: Any) -> list[Table]:
+def _tables_of(num_embeddings: Any, embedding_dim: Any) -> list[TableShape]:
     if isinstance(num_embeddings, Mapping):
         names, sizes = list(num_embeddings), _positive("num_embeddings", num_embeddings.values())
         if odd := [x for x in names if not isinstance(x, str)]:
@@ -103,7 +103,7 @@ def _tables_of(num_embeddings: Any, embedding_dim: Any) -> list[Table]:
             f"embedding_dim has {len(widths)} widths; it must be one width or {len(sizes)}, "
             "one for each table"
         )
-    return list(itertools.starmap(Table, zip(names, sizes, widths, strict=True)))
+    return list(itertools.starmap(TableShape, zip(names, sizes, widths, strict=True)))
 
 
 def _positive(name: str, values: Any) -> tuple[int, ...]:
@@ -129,7 +129,7 @@ def _flattened(input: Any, offsets: Any, factors: Any, closed: dict[str, bool]) 
 
 
 @torch.fx.wrap
-def _stacked(
+def bags_of_stack(
     flat: Flat, count: int, features: list[int], sizes: list[int], firsts: list[int]
 ) -> Flat:
     ids, bounds, factors = flat
@@ -139,7 +139,7 @@ def _stacked(
 
 
 @torch.fx.wrap
-def _side_by_side(
+def side_by_side(
     pooled: list[Tensor], members: list[list[int]], input: Any, names: Iterable[str]
 ) -> Any:
     if len(pooled) == 1 and isinstance(input, Tensor):

@@ -7,7 +7,13 @@ import torch
 
 from leantensor.arrays.tensors import is_sharded
 from leantensor.torch._shards import overlap, own_rows, within
-from leantensor.torch._tables import Table, check_layout, decode_layout, encode_layout, rows_by_name
+from leantensor.torch._tables import (
+    TableShape,
+    check_layout,
+    decode_layout,
+    encode_layout,
+    rows_by_name,
+)
 from leantensor.torch.nn._arrangement import Arrangement
 
 Tensor = torch.Tensor
@@ -15,17 +21,18 @@ Tensor = torch.Tensor
 _CONTAINERS = ("", "embedding_bags.", "bags.")
 
 
-def saved_layout(tables: Sequence[Table]) -> Tensor:
+def saved_layout(tables: Sequence[TableShape]) -> Tensor:
     """Bytes in a tensor, which every format of checkpoint can hold."""
     return torch.tensor(list(encode_layout(tables).encode()), dtype=torch.uint8, device="cpu")
 
 
-def check_saved_layout(saved: Any, tables: Sequence[Table]) -> None:
+def check_saved_layout(saved: Any, tables: Sequence[TableShape]) -> None:
     name = "the checkpoint's '_extra_state'"
     if not isinstance(saved, Tensor):
         raise TypeError(f"{name} is a {type(saved).__name__}; it must be a tensor")
     if not saved.is_meta:  # such a checkpoint has no rows to mix
-        text = bytes(saved.reshape(-1).to(torch.uint8).tolist())
+        # Casting or averaging whole checkpoints leaves floats here.
+        text = bytes(saved.reshape(-1).float().round().to(torch.uint8).tolist())
         check_layout(decode_layout(text, name), tables, "the checkpoint")
 
 
@@ -49,7 +56,7 @@ def adapt(
 
 
 def _find_separate_tables(
-    saved: Mapping[str, Any], prefix: str, tables: Sequence[Table]
+    saved: Mapping[str, Any], prefix: str, tables: Sequence[TableShape]
 ) -> dict[str, str]:
     """The key of each table that is saved by itself, once all their shapes are known to fit."""
     found = {}

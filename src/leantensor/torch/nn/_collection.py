@@ -11,8 +11,9 @@ from leantensor.dispatch.torch_errors import RUNTIME, raising_also
 from leantensor.segment.checks import check_mode
 from leantensor.torch._tables import rows_by_name
 from leantensor.torch.nn import _checkpoints
-from leantensor.torch.nn._arrangement import Arrangement
+from leantensor.torch.nn._arrangement import Arrangement, bags_of_stack, side_by_side
 from leantensor.torch.nn._embedding import EmbeddingBag
+from leantensor.torch.nn._features import by_position
 from leantensor.torch.nn._sharded import pool_across_ranks
 
 Tensor = torch.Tensor
@@ -213,3 +214,19 @@ def _check_alike(bags: Sequence[Any]) -> None:
                 raise ValueError(
                     f"bags[{number}].{name} is {own}; it must be {first}, as in bags[0]"
                 )
+
+
+# A graph that `fx.symbolic_trace` recorded under 0.1.0 calls these by name once it is unpickled.
+
+
+def _bounds(ids: Any, offsets: Any, tables: int) -> Tensor:
+    return by_position(ids, offsets, None, tables)[1]
+
+
+def _stacked(ids: Any, bounds: Any, factors: Any, count: int, tables: Any, sizes: Any) -> Any:
+    flat = by_position(ids, None if ids.ndim == 3 else bounds, factors, count)
+    return bags_of_stack(flat, count, tables, sizes, [])
+
+
+def _side_by_side(pooled: list[Tensor], members: list[list[int]]) -> Any:
+    return side_by_side(pooled, members, pooled[0], ())

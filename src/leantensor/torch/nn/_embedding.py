@@ -11,14 +11,14 @@ from leantensor.arrays.checks import FLOATS
 from leantensor.arrays.pages import prefer_huge_pages
 from leantensor.arrays.tensors import check_not_freed, plain_address
 from leantensor.arrays.views import as_numpy, dtype_name
+from leantensor.dispatch.sparsity_warning import UNDER_FSDP, warn_of_dense_gradient
 from leantensor.dispatch.torch_errors import RUNTIME, also, raising_also
-from leantensor.dispatch.torch_sparsity import UNDER_FSDP, warn_of_dense_gradient
-from leantensor.dispatch.tracing import torch_is_watching
+from leantensor.dispatch.torch_modes import torch_is_watching
 from leantensor.segment import bags
 from leantensor.segment.checks import check_mode, check_weights
 from leantensor.segment.plans import follow_plan
 from leantensor.segment.request import CLOSED_OFFSETS, LOOKUP, OFFSETS, ROWS, check_rows
-from leantensor.torch._tables import Table, register_table
+from leantensor.torch._tables import TableShape, register_table
 
 Tensor = torch.Tensor
 look_up = raising_also(RUNTIME, bags.look_up)
@@ -36,7 +36,7 @@ class _Table:
     # For modules that were unpickled, which `__init__` never saw.
     check_indices: bool = True
     _is_fsdp_managed_module: bool = False  # set by `fully_shard`, which takes no sparse gradient
-    _stacked_tables: Sequence[Table] = ()  # set by a collection
+    _stacked_tables: Sequence[TableShape] = ()  # set by a collection
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc]

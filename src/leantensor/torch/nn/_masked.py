@@ -11,7 +11,7 @@ from leantensor.arrays.tensors import check_not_freed
 from leantensor.arrays.views import as_tensor_like, dtype_name
 from leantensor.dispatch.torch_errors import RUNTIME, raising_also
 from leantensor.dispatch.torch_transforms import layers_of
-from leantensor.masked._normalising import normalise, update_running
+from leantensor.masked._normalisation import normalise, update_running
 from leantensor.masked._synchronised import batch_norm_across_ranks, has_other_ranks
 
 Tensor = torch.Tensor

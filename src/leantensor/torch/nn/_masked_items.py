@@ -6,7 +6,7 @@ import torch
 
 from leantensor import masked
 from leantensor.dispatch.torch_errors import raising_also
-from leantensor.masked._normalising import normalise_groups, update_running
+from leantensor.masked._normalisation import normalise_groups, update_running
 from leantensor.torch.nn._masked import NORM_ERRORS, _with_channel_axis
 
 Tensor = torch.Tensor

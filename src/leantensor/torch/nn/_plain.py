@@ -16,6 +16,11 @@ class EmbeddingBags(torch.nn.Module):
         self.names, self.tables = list(features), list(features.values())
         self.is_closed = [bag.include_last_offset for bag in bags]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        tables = list(range(state["count"]))  # 0.1.0 had one feature for each, and open offsets
+        plain = {"names": [*map(str, tables)], "tables": tables, "is_closed": [False] * len(tables)}
+        super().__setstate__(plain | state)  # type: ignore[no-untyped-call]
+
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:

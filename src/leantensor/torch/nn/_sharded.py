@@ -18,7 +18,7 @@ from leantensor.segment import reductions
 from leantensor.segment.bags import embedding_bag
 from leantensor.segment.checks import check_weights
 from leantensor.segment.portable import divisor_of
-from leantensor.segment.routing import Routes, route
+from leantensor.segment.routes import Routes, route
 from leantensor.torch._shards import own_rows, rows_per_rank
 from leantensor.torch.nn._arrangement import Arrangement
 from leantensor.torch.nn._features import Flat
@@ -28,7 +28,8 @@ Tensor = torch.Tensor
 _FAILED, _WEIGHTED, _WEIGHTS_LEARN, _RECORDS, _COUNTS = range(5)
 
 
-@torch._disable_dynamo  # unlike `torch.compiler.disable`, it imports the compiler only when called
+# Unlike `torch.compiler.disable`, this imports the compiler only when it is called.
+@torch._disable_dynamo  # type: ignore[attr-defined]
 def pool_across_ranks(
     stacks: Iterable[Any], arrangement: Arrangement, input: Any, offsets: Any, factors: Any
 ) -> list[Tensor]:

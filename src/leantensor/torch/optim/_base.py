@@ -8,10 +8,10 @@ from torch.optim.optimizer import ParamsT
 
 from leantensor.dispatch.devices import on_host
 from leantensor.dispatch.torch_errors import RUNTIME, also, raising_also
-from leantensor.optim._forms import Step
+from leantensor.optim._forms import StepOperands
 from leantensor.optim._methods import Method, without_default_rounding
-from leantensor.optim._saving import FORMAT_KEY, check_format, format_of, restore
-from leantensor.optim._stepping import State, take_step
+from leantensor.optim._saved_state import FORMAT_KEY, check_format, format_of, restore
+from leantensor.optim._step import State, take_step
 from leantensor.torch.optim._tensors import TENSORS
 
 # These say how a step is computed, not what: saved state does not bring them along.
@@ -60,7 +60,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _before_update(
         self, parameters: list[Any], gradients: list[Any]
-    ) -> Callable[[Step], Step] | None:
+    ) -> Callable[[StepOperands], StepOperands] | None:
         """Gives `take_step`'s `refine`."""
         return None
 

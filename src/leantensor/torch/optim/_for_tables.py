@@ -6,12 +6,12 @@ from typing import Any
 
 from leantensor.arrays.tensors import is_sharded
 from leantensor.dispatch.torch_errors import RUNTIME, raising_also
-from leantensor.optim._forms import Step
-from leantensor.optim._saving import TABLE_OPTIONS
+from leantensor.optim._forms import StepOperands
+from leantensor.optim._saved_state import TABLE_OPTIONS
 from leantensor.torch.optim._base import Optimizer
 from leantensor.torch.optim._pieces import cut_into_pieces
+from leantensor.torch.optim._sparsity_watch import SparsityWatch
 from leantensor.torch.optim._table_options import check_table_options, keep_layouts, record_layouts
-from leantensor.torch.optim._watching import SparsityWatch
 
 
 class TableOptimizer(Optimizer):
@@ -29,7 +29,7 @@ class TableOptimizer(Optimizer):
 
     def _before_update(
         self, parameters: list[Any], gradients: list[Any]
-    ) -> Callable[[Step], Step] | None:
+    ) -> Callable[[StepOperands], StepOperands] | None:
         self._watch.look(self.param_groups, gradients)
         needs_pieces = any(is_sharded(parameters[n]) for n in self._watch.sparse_numbers)
         for group in self.param_groups:

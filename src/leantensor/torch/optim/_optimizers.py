@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from leantensor.optim import _methods
-from leantensor.optim._stepping import new_state, parameter_name
+from leantensor.optim._step import new_state, parameter_name
 from leantensor.torch.optim._for_tables import TableOptimizer
 from leantensor.torch.optim._tensors import TENSORS
 

@@ -7,9 +7,9 @@ import torch
 
 from leantensor.arrays.tensors import is_sharded
 from leantensor.dispatch.torch_front_end import TORCH
-from leantensor.optim._forms import Run, Step
+from leantensor.optim._forms import Run, StepOperands
+from leantensor.optim._launch_plans import check_distinct, check_shape, state_shape
 from leantensor.optim._methods import Method
-from leantensor.optim._planning import check_distinct, check_shape, state_shape
 from leantensor.torch._shards import overlap, own_rows, within
 from leantensor.torch.optim._table_options import options_by_rows
 from leantensor.torch.optim._tensors import TENSORS
@@ -18,12 +18,12 @@ Tensor = torch.Tensor
 Piece = tuple[Run, Any, Any, list[Any], int]  # its gradient, itself, its states and first row
 
 
-def cut_into_pieces(method: Method, step: Step) -> Step:
+def cut_into_pieces(method: Method, step: StepOperands) -> StepOperands:
     """The same update, on plain views. A parameter that needs no cut stays as it is."""
     check_distinct(step)
     sources: list[int] = []
     owner = id(step.parameters[0])
-    cut = Step([], [], {}, [], [], lambda position: step.name(sources[position]), {}, owner)
+    cut = StepOperands([], [], {}, [], [], lambda position: step.name(sources[position]), {}, owner)
     states, positions = iter(step.states), iter(range(len(step.values)))
     for run in step.runs:
         options = options_by_rows(run.group)

@@ -6,10 +6,10 @@ from functools import lru_cache
 from typing import Any
 
 from leantensor.optim._methods import Method, Options, checked_number
-from leantensor.optim._saving import TABLE_LAYOUTS, TABLE_OPTIONS
-from leantensor.optim._stepping import parameter_name
+from leantensor.optim._saved_state import TABLE_LAYOUTS, TABLE_OPTIONS
+from leantensor.optim._step import parameter_name
 from leantensor.torch._tables import (
-    Table,
+    TableShape,
     check_layout,
     decode_layout,
     encode_layout,
@@ -100,5 +100,5 @@ def _joined(group: Options, options: Options) -> Options:
 
 
 @lru_cache(maxsize=256)
-def _decoded(layout: str) -> list[Table]:
+def _decoded(layout: str) -> list[TableShape]:
     return decode_layout(layout, TABLE_LAYOUTS)

@@ -18,13 +18,13 @@ from leantensor.arrays.views import as_numpy, as_tensor, dtype_name
 from leantensor.dispatch import devices
 from leantensor.dispatch.devices import on_host, route_of
 from leantensor.dispatch.guards import Guard, tensor_guard
-from leantensor.kernels.cpu.locating import locate, locate_rows
+from leantensor.kernels.cpu.addresses import locate, locate_rows
 from leantensor.kernels.stochastic_rounding import Bits
 from leantensor.optim._operands import (
     NUMPY,
     Gradient,
-    Layout,
     Library,
+    OperandLayout,
     Unpacked,
     Watch,
     check_no_overlap,
@@ -33,7 +33,7 @@ from leantensor.optim._operands import (
     state_dtype,
     sum_duplicates,
 )
-from leantensor.torch.optim import _sharding
+from leantensor.torch.optim import _dtensors
 
 Tensor = torch.Tensor
 
@@ -59,10 +59,10 @@ class Tensors(Library):
 
         return addresses
 
-    def describe(self, array: Any) -> Layout:
+    def describe(self, array: Any) -> OperandLayout:
         steps = tuple(step * array.itemsize for step in array.stride())
         route = "portable" if array.is_neg() else route_of(array)
-        return Layout(named_dtype(dtype_name(array)), steps, route)
+        return OperandLayout(named_dtype(dtype_name(array)), steps, route)
 
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
@@ -79,7 +79,7 @@ class Tensors(Library):
 
     def part_for(self, parameter: Any, values: Any, name: str) -> Any:
         if is_sharded(parameter):
-            values = _sharding.local_part(parameter, values, name)
+            values = _dtensors.local_part(parameter, values, name)
         return readable(values, name).resolve_neg()
 
     def check_writable(self, array: Any, name: str) -> None:
@@ -135,7 +135,7 @@ class Tensors(Library):
     def _empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
         if is_sharded(like):
             own = like._local_tensor
-            return _sharding.sharded_like(like, self._empty(own, own.shape[: len(shape)], dtype))
+            return _dtensors.sharded_like(like, self._empty(own, own.shape[: len(shape)], dtype))
         if like.is_cpu:
             return as_tensor(empty_in_order(shape, like.stride(), dtype))
         if like.shape == shape:
@@ -147,7 +147,7 @@ class Tensors(Library):
         if not isinstance(value, Tensor):
             self.local(state).fill_(value)
         elif is_sharded(state):
-            state._local_tensor.copy_(_sharding.local_part(state, value, "a saved state"))
+            state._local_tensor.copy_(_dtensors.local_part(state, value, "a saved state"))
         else:
             state.copy_(value)
         return state

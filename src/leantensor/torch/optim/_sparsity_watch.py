@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from leantensor.dispatch.torch_sparsity import UNDER_FSDP, warn_of_dense_gradient
+from leantensor.dispatch.sparsity_warning import UNDER_FSDP, warn_of_dense_gradient
 from leantensor.optim._methods import Options
-from leantensor.optim._stepping import parameter_name
+from leantensor.optim._step import parameter_name
 from leantensor.torch._tables import modules_by_parameter
 
 _CAUSE = (

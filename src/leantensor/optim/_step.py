@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 from leantensor.arrays.views import dtype_name
 from leantensor.kernels.interrupts import uninterrupted
 from leantensor.kernels.stochastic_rounding import HALF_DTYPES, key_of
-from leantensor.optim._forms import Job, Run, Step
+from leantensor.optim._forms import Job, Run, StepOperands
+from leantensor.optim._launch_plans import prepare_jobs, state_shape
 from leantensor.optim._methods import Method, Options, Recipe, checked_number, rounds_at_random
 from leantensor.optim._operands import Library, state_dtype
-from leantensor.optim._planning import prepare_jobs, state_shape
 
 State: TypeAlias = dict[str, Any]
 
@@ -30,7 +30,7 @@ def new_state(library: Library, recipe: Recipe, parameter: Any, name: str) -> An
 def take_step(
     library: Library, method: Method, groups: Sequence[Options], gradients: Sequence[Any],
     state_of: Callable[[int], Mapping[str, Any]], store: Callable[[int, State], object],
-    refine: Callable[[Step], Step] | None = None,
+    refine: Callable[[StepOperands], StepOperands] | None = None,
 ) -> None:  # fmt: skip
     """Update the parameters that have a gradient, and `store` what is new in their states.
 
@@ -38,7 +38,7 @@ def take_step(
     `refine` may give the same update on other arrays, such as views of these.
     """
     numbers: list[int] = []
-    step = Step([], [], {}, [], [], lambda position: _name(groups, numbers[position]), {})
+    step = StepOperands([], [], {}, [], [], lambda position: _name(groups, numbers[position]), {})
     news: dict[int, State] = {}
     counting: list[Job] = []
     first = 0
@@ -88,7 +88,12 @@ class _Tracker:
     """Adds a group's parameters to a step, with their states, in runs of one step count."""
 
     def __init__(
-        self, library: Library, method: Method, group: Options, step: Step, counting: list[Job]
+        self,
+        library: Library,
+        method: Method,
+        group: Options,
+        step: StepOperands,
+        counting: list[Job],
     ) -> None:
         self._library, self._method, self._group = library, method, group
         self._step, self._counting = step, counting

@@ -5,10 +5,10 @@ from copy import deepcopy
 from typing import Any
 
 from leantensor.dispatch.torch_errors import also
+from leantensor.optim._launch_plans import check_shape, state_shape
 from leantensor.optim._methods import Method, Options, Recipe, checked_number, rounds_at_random
 from leantensor.optim._operands import Library, state_dtype
-from leantensor.optim._planning import check_shape, state_shape
-from leantensor.optim._stepping import State, parameter_name
+from leantensor.optim._step import State, parameter_name
 
 FORMAT_KEY, FORMAT = "leantensor_format", 2
 TABLE_LAYOUTS, TABLE_OPTIONS = "table_layouts", "table_options"  # in a group of tensors

@@ -15,7 +15,7 @@ from leantensor.sparse.base import SparseArray
 from leantensor.sparse.protocols import refuse
 from leantensor.sparse.slices import IndexedSlices
 from leantensor.sparse.stored import Stored, to_keys
-from leantensor.sparse.summing import is_summable
+from leantensor.sparse.sums import is_summable
 from leantensor.sparse.tensor import SparseTensor
 
 _CHUNK_ELEMENTS = 2**16

@@ -17,7 +17,7 @@ _MASK = 2
 _TILE = 2048
 
 
-class Side(NamedTuple):
+class SweepSide(NamedTuple):
     loops: list[Loop]  # innermost first, counted in units
     lanes: int
     advance: int  # the units that a tile covers
@@ -32,9 +32,9 @@ class Side(NamedTuple):
         return -(-self.units // self.advance)
 
 
-class Tiling(NamedTuple):
-    slices: Side
-    elements: Side
+class SweepTiling(NamedTuple):
+    slices: SweepSide
+    elements: SweepSide
     elements_lead: bool
     # For each array, whether a unit is consecutive in it. All its steps then count units.
     wide: tuple[bool, ...]
@@ -43,7 +43,7 @@ class Tiling(NamedTuple):
 def plan_tiles(
     shape: Sequence[int], axes: Sequence[int], order: Sequence[int],
     strides: Sequence[Sequence[int]], widest_unit: int,
-) -> Tiling:  # fmt: skip
+) -> SweepTiling:  # fmt: skip
     """`order` lists the axes as they lie in memory, outermost first."""
     inward = [axis for axis in reversed(order) if shape[axis] > 1]
     elements_lead = not inward or inward[0] in axes
@@ -72,9 +72,11 @@ def plan_tiles(
     else:
         unit = 1
     # A run of three is not cut, or two programs would fetch the same memory.
-    lead = Side(leading, columns, 3 if (run, columns, unit) == (3, 4, 1) else columns // unit, unit)
-    rows = Side(other, _TILE // columns, _TILE // columns)
-    return Tiling(*((rows, lead) if elements_lead else (lead, rows)), elements_lead, wide)
+    lead = SweepSide(
+        leading, columns, 3 if (run, columns, unit) == (3, 4, 1) else columns // unit, unit
+    )
+    rows = SweepSide(other, _TILE // columns, _TILE // columns)
+    return SweepTiling(*((rows, lead) if elements_lead else (lead, rows)), elements_lead, wide)
 
 
 def _columns(run: int, across: int, down: int, elements_lead: bool) -> int:

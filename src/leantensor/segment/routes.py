@@ -7,7 +7,7 @@ import torch
 from leantensor.arrays.dtypes import INT32, INT64
 from leantensor.arrays.views import as_numpy, as_tensor
 from leantensor.dispatch.devices import on_host
-from leantensor.kernels.cpu.routing import route_bags
+from leantensor.kernels.cpu.routes import route_bags
 
 Tensor = torch.Tensor
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from leantensor.kernels.cpu.merging import intersect
+from leantensor.kernels.cpu.key_sets import intersect
 from leantensor.sparse.stored import Shape, Stored, check_entry_count, have_same_keys, to_keys
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from leantensor.arrays.dtypes import Array, DType, kind_of, native
 from leantensor.arrays.tables import as_tables
-from leantensor.kernels.cpu.grouping import Groups, group, is_increasing
+from leantensor.kernels.cpu.groups import Groups, group, is_increasing
 from leantensor.kernels.cpu.segment import reduce_segments
 from leantensor.kernels.segment_modes import SUM
 

@@ -17,7 +17,7 @@ import numpy as np
 from leantensor.arrays.dtypes import INT64, Array
 from leantensor.arrays.tensors import owns_its_elements
 from leantensor.arrays.views import address_of
-from leantensor.kernels.cpu.base.calling import ask
+from leantensor.kernels.cpu.base.calls import ask
 from leantensor.kernels.cpu.base.launch import kernel
 from leantensor.kernels.cpu.base.memory import Pointer, advance
 from leantensor.kernels.cpu.base.registry import inline

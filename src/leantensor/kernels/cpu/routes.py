@@ -10,7 +10,7 @@ from leantensor.kernels.cpu.base.memory import Pointer
 def route_bags(
     rows: Array, starts: Array, rows_per_rank: int, ranks: int, dtype: DType, with_positions: bool
 ) -> tuple[Array, Array, Array, Array, Array]:
-    """The fields of `segment.routing.Routes`, from checked int64 rows and closed offsets."""
+    """The fields of `segment.routes.Routes`, from checked int64 rows and closed offsets."""
     tally, bag_count = np.zeros((3, ranks), INT64), len(starts) - 1
     given = (tally, ranks, rows, starts, bag_count, rows_per_rank)
     _route(1, None, None, None, None, *given)

@@ -13,7 +13,7 @@ from leantensor.kernels.cpu.overlaps import Spans
 from leantensor.kernels.cpu.update import ALL_ROWS, DENSE, GIVEN_ROWS
 from leantensor.kernels.cpu.update_plan import fit
 from leantensor.kernels.update_rules import ROWWISE_ADAGRAD
-from leantensor.optim._forms import UPDATE, Job, Jobs, Memory, Step, Target
+from leantensor.optim._forms import UPDATE, Job, Jobs, StepMemory, StepOperands, Target
 from leantensor.optim._methods import Recipe
 from leantensor.optim._operands import Library, Watch, state_dtype
 
@@ -21,13 +21,13 @@ _MOST_PLANS = 32
 _NO_ROWS = np.empty((0, 2), INT64)
 
 
-class _Plan(NamedTuple):
+class _LaunchPlan(NamedTuple):
     forms: list[Jobs]
     spans: Spans
     sparse_shapes: dict[int, tuple[int, ...]]
 
 
-_plans: dict[object, tuple[Watch, _Plan]] = {}
+_plans: dict[object, tuple[Watch, _LaunchPlan]] = {}
 
 
 def state_shape(recipe: Recipe, parameter: Any) -> tuple[int, ...]:
@@ -39,7 +39,7 @@ def check_shape(shape: Sequence[int], expected: Sequence[int], name: str) -> Non
         raise ValueError(f"{name} has shape {tuple(shape)}; it must be {tuple(expected)}")
 
 
-def prepare_jobs(library: Library, step: Step) -> list[Job]:
+def prepare_jobs(library: Library, step: StepOperands) -> list[Job]:
     """Functions that make the update. Whatever can be wrong with it raises here."""
     step, plan, addresses, rows = _planned(library, step)
     are_aliased, endangered = plan.spans.find_overlaps(addresses, rows)
@@ -52,12 +52,14 @@ def prepare_jobs(library: Library, step: Step) -> list[Job]:
         step = step._replace(values=values)
         addresses, plan = _addresses(library, step), _plan(library, step)
 
-    memory = Memory(addresses, rows, are_aliased)
+    memory = StepMemory(addresses, rows, are_aliased)
     jobs = [job for form in plan.forms for job in form(step, memory)]
     return [*jobs, lambda: step]  # the kernel has only addresses, so this holds the arrays
 
 
-def _planned(library: Library, step: Step) -> tuple[Step, _Plan, Array, Array]:
+def _planned(
+    library: Library, step: StepOperands
+) -> tuple[StepOperands, _LaunchPlan, Array, Array]:
     """The step on arrays that a kernel may use, its plan, addresses, and `Unpacked.rows`."""
     kinds = [(x.length, x.recipe.rule, len(x.recipe.states), x.skip_absent) for x in step.runs]
     key = (step.owner or id(step.parameters[0]), *kinds, *step.keys)
@@ -88,22 +90,22 @@ def _planned(library: Library, step: Step) -> tuple[Step, _Plan, Array, Array]:
     return step, plan, addresses, rows
 
 
-def check_distinct(step: Step) -> None:
+def check_distinct(step: StepOperands) -> None:
     identities = list(map(id, step.parameters))
     if len(set(identities)) < len(identities):
         twice = next(n for n, x in enumerate(identities) if identities.index(x) < n)
         raise ValueError(f"{step.name(twice)} is listed twice; each parameter must appear once")
 
 
-def _arrays(step: Step) -> list[Any]:
+def _arrays(step: StepOperands) -> list[Any]:
     return step.values + step.parameters + step.states
 
 
-def _addresses(library: Library, step: Step) -> Array:
+def _addresses(library: Library, step: StepOperands) -> Array:
     return np.array(list(map(library.address, _arrays(step))), INT64)
 
 
-def _each_parameter(step: Step) -> Iterator[tuple[int, list[int]]]:
+def _each_parameter(step: StepOperands) -> Iterator[tuple[int, list[int]]]:
     """Its run, and where its gradient, itself and its states stand among all arrays."""
     count, position = len(step.values), 0
     state = 2 * count
@@ -114,7 +116,7 @@ def _each_parameter(step: Step) -> Iterator[tuple[int, list[int]]]:
             position, state = position + 1, following
 
 
-def _checked(library: Library, step: Step) -> Step:
+def _checked(library: Library, step: StepOperands) -> StepOperands:
     """The same step on arrays that a kernel may use."""
     arrays, count = _arrays(step), len(step.values)
     for number, places in _each_parameter(step):
@@ -149,7 +151,7 @@ def _check_device(array: Any, parameter: Any, name: str) -> None:
         raise ValueError(f"{name} is on {array.device}; it must be on {parameter.device}")
 
 
-def _plan(library: Library, step: Step) -> _Plan:
+def _plan(library: Library, step: StepOperands) -> _LaunchPlan:
     arrays = _arrays(step)
     described = [library.describe(array) for array in arrays]
     sparse_numbers = {position: number for number, position in enumerate(step.sparse)}
@@ -173,7 +175,7 @@ def _plan(library: Library, step: Step) -> _Plan:
         for shape, x in zip(shapes, described, strict=True)
     ]
     row_steps = {position: described[position].strides[0] for position in step.sparse}
-    return _Plan(
+    return _LaunchPlan(
         [UPDATE.on(route)(library, own) for route, own in targets.items()],
         Spans(reaches, len(step.values), row_steps),
         {position: x.shape for position, x in step.sparse.items()},

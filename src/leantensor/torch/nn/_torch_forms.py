@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from leantensor.dispatch.torch_sparsity import warn_of_dense_gradient
+from leantensor.dispatch.sparsity_warning import warn_of_dense_gradient
 from leantensor.torch.nn import _plain
 from leantensor.torch.nn._collection import EmbeddingBagCollection
 from leantensor.torch.nn._embedding import Embedding, EmbeddingBag
