@@ -2,6 +2,7 @@
 
 import random
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -28,6 +29,7 @@ def test_an_interrupted_step_is_whole_or_not_begun(engine):
                 signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-5, 5e-3))
                 while signal.getitimer(signal.ITIMER_REAL)[0]:
                     optimiser.step()
+                time.sleep(0.01)  # the timer reads 0 a moment before its signal arrives
             except KeyboardInterrupt:
                 interrupts += 1
             assert torch.is_grad_enabled()
