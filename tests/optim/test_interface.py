@@ -1,5 +1,6 @@
 import copy
 import inspect
+import sys
 
 import numpy as np
 import pytest
@@ -184,3 +185,29 @@ def test_any_sparse_gradient_that_torchs_sgd_takes(sparse_axes, engine):
         clip(parameter, 0.1)
         module.SGD([parameter], 0.5, weight_decay=0.1).step()
     assert_same([ours], [theirs])
+
+
+def test_hooks_and_the_profiler_see_a_step_whenever_they_are_there():
+    parameter, seen = torch.ones(2), []
+    optimiser = optim.SGD([parameter])
+    hooks = sys.modules["torch.optim.optimizer"]
+    for register in (
+        optimiser.register_step_pre_hook,
+        optimiser.register_step_post_hook,
+        hooks.register_optimizer_step_pre_hook,
+        hooks.register_optimizer_step_post_hook,
+    ):
+        with register(lambda own, *_: seen.append(own)):
+            optimiser.step()
+        optimiser.step()
+    assert seen == [optimiser] * 4
+    with torch.autograd.profiler.profile() as profile:
+        optimiser.step()
+        optimiser.zero_grad()
+    names = {event.name for event in profile.function_events}
+    assert names >= {"Optimizer.step#SGD.step", "Optimizer.zero_grad#SGD.zero_grad"}
+    parameter.grad = torch.ones(2)
+    optimiser.zero_grad(set_to_none=False)
+    assert parameter.grad.tolist() == [0, 0]
+    optimiser.zero_grad()
+    assert parameter.grad is None

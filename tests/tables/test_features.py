@@ -136,3 +136,36 @@ def test_bad_arguments():
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.integers(1, 3), st.integers(1, 2), st.booleans()), max_size=3))
+def test_a_planned_stacking_follows_each_calls_shapes_and_dtypes(calls):
+    bags = torchs_bags()
+    ours = Many.from_embedding_bags(bags, features=FEATURES)
+    for batch, length, is_narrow in calls:
+        ids = torch.stack([torch.randint(SHAPES[x][0], (batch, length)) for x in FEATURES.values()])
+        expected = torch.cat([bags[x](y) for x, y in zip(FEATURES.values(), ids, strict=True)], 1)
+        ids, offsets = ids.int() if is_narrow else ids, torch.arange(5 * batch + 1) * length
+        strided = ids.repeat_interleave(2, 2)[..., ::2]
+        for given_ in ((ids,), (ids.view(-1), offsets), (strided,), (ids.view(-1), offsets.int())):
+            lt.assert_close(ours(*given_), expected)
+
+
+def test_a_planned_stacking_leaves_bad_input_to_the_checks(monkeypatch):
+    ours, ids, offsets = Many([5, 3], 2), torch.tensor([4, 4, 2, 2]), torch.arange(5)
+    with monkeypatch.context() as patch:
+        patch.setattr("leantensor.torch.nn._arrangement.STACK_IDS", None)  # it is not needed
+        assert torch.equal(ours(ids, offsets), ours(ids.view(2, 2, 1)))
+    freed = ids.clone()
+    freed.untyped_storage().resize_(0)
+    for message, call in {
+        r"input\[2\] is 4": lambda: ours(ids.flip(0), offsets),
+        r"offsets\[0\] is 1": lambda: ours(ids, offsets.clamp(min=1)),
+        r"offsets\[3\] is 6": lambda: ours(ids, offsets * 2),
+        "offsets has 4 entries": lambda: ours(ids, offsets[:4]),
+        r"must be \(2, batch": lambda: ours(ids.view(4, 1, 1)),
+        "storage": lambda: ours(freed, offsets),
+    }.items():
+        with pytest.raises(RuntimeError, match=message):
+            call()

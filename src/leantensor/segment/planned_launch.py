@@ -92,13 +92,13 @@ def make_plan(kind: Kind, example: Any, is_padded: bool, has_gradient: bool) -> 
     ) -> Any:  # fmt: skip
         offsets, shape, strides, spare, dense = bounds, None, steps, SPARE, -1
         if action == COPIES:
-            offsets = _even_offsets(segments, 1) if (segments := size(indices)) and sorts else None
+            offsets = even_offsets(segments, 1) if (segments := size(indices)) and sorts else None
             if indices.ndim > 1:
                 strides = _strides(shape := (*indices.shape, *row))
         elif bounds is None:
             if weights is not None and weights.shape != indices.shape:
                 return None
-            offsets = _even_offsets(*indices.shape)
+            offsets = even_offsets(*indices.shape)
             segments = len(offsets)
         elif not by_ids:
             segments = size(bounds) - is_closed
@@ -183,5 +183,5 @@ def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=8)
-def _even_offsets(bags: int, length: int) -> Array:
+def even_offsets(bags: int, length: int) -> Array:
     return np.asarray(np.arange(bags, dtype=INT64) * length)

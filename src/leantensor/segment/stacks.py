@@ -34,23 +34,20 @@ def check_ids_by_table(
             )
 
 
+def described(tables: list[int], sizes: list[int], firsts: list[int] | None) -> Array:
+    """As the kernel takes them."""
+    return np.array([tables, sizes, firsts or _one_below_another(sizes)], INT64)
+
+
 def _on_host(
-    ids: Array, offsets: Array, batch: int, tables: list[int], sizes: list[int], weighted: bool
-) -> tuple[Array, Array, Array]:
-    described = np.array([tables, sizes], INT64)
-    stacked = stack_bags(as_ids(ids), as_ids(offsets), batch, described[0], described[1], weighted)
-    if stacked is None or offsets[0]:
+    ids: Array, offsets: Array, batch: int,
+    tables: list[int], sizes: list[int], weighted: bool, firsts: list[int] | None = None,
+) -> tuple[Array, Array, Array]:  # fmt: skip
+    stack = described(tables, sizes, firsts)
+    if (stacked := stack_bags(as_ids(ids), as_ids(offsets), batch, stack, weighted)) is None:
         check_ids_by_table(ids, offsets, batch, tables, sizes)
         raise RuntimeError("the indices changed while they were being read")
     return stacked
-
-
-def _shared_on_host(*arguments: Any) -> tuple[Array, Array, Array]:
-    *_, batch, _, sizes, _, firsts = arguments
-    rows, starts, positions = _on_host(*arguments[:-1])
-    shifts = np.subtract(firsts, _one_below_another(sizes), dtype=INT64)
-    rows[: starts[-1]] += np.tile(shifts, batch).repeat(np.diff(starts))
-    return rows, starts, positions
 
 
 def _one_below_another(sizes: list[int]) -> list[int]:
@@ -105,5 +102,4 @@ STACK_SHARED_IDS = replace(
     STACK_IDS,
     name="stack_shared_ids",
     signature=STACK_IDS.signature.replace("weighted)", "weighted, int[] firsts)"),
-    cpu=_shared_on_host,
 )

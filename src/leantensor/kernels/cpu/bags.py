@@ -9,7 +9,7 @@ import numpy as np
 from leantensor.arrays.dtypes import FLOAT64, INT32, INT64, Array, DType
 from leantensor.arrays.views import address_of
 from leantensor.kernels.cpu.base.calls import address_in
-from leantensor.kernels.cpu.base.launch import Variant, count_tasks, kernel
+from leantensor.kernels.cpu.base.launch import BYTES_PER_TASK, Variant, count_tasks, kernel
 from leantensor.kernels.cpu.base.memory import Pointer, advance
 from leantensor.kernels.cpu.base.registry import inline
 from leantensor.kernels.cpu.base.vectors import rarely
@@ -26,7 +26,9 @@ _KEYS, _SPARE, _UNSORTED_BAGS, _BAGS, _BOUNDS, _ROWS, _FACTORS, _UNSORTED_FACTOR
 _CURSORS, _LISTS = 8, 12
 
 # Stacking has two stages, and only the second can be shared. A small batch has both in one launch.
-_PLACES, _MOVES = 1, 2
+_PLACES, _MOVES, BOTH_STAGES = 1, 2, 3
+_STACKED_BYTES = 16
+MOST_STACKED_ALONE = 2 * BYTES_PER_TASK // _STACKED_BYTES  # ids and bags
 
 
 def number_entries(ids: Array, rows: int, offsets: Array, bags: int) -> Array | None:
@@ -153,30 +155,31 @@ def _transpose(
 
 
 def stack_bags(
-    ids: Array, offsets: Array, batch: int, tables: Array, sizes: Array, with_positions: bool
+    ids: Array, offsets: Array, batch: int, tables: Array, with_positions: bool
 ) -> tuple[Array, Array, Array] | None:
     """The bags of some tables by sample, as rows of those tables stacked; None on a bad input.
 
-    `offsets` is closed, and has `batch` bags for each table in turn. Returns the rows, their closed
+    `offsets` is closed, and has `batch` bags for each table in turn. The three rows of `tables` are
+    each one's turn, its size, and its first row in the stack. Returns the rows, their closed
     offsets and, if asked, where each one stood. Past the last offset they are 0.
     """
-    count, bags, failed = len(ids), batch * len(tables), ctypes.c_int64()
+    count, bags, failed = len(ids), batch * tables.shape[1], ctypes.c_int64()
     rows, starts = np.empty(count, INT64), np.empty(bags + 1, INT64)
     positions = np.empty(count * with_positions, INT64)
-    arrays = (rows, positions, starts, ids, offsets, tables, sizes)
-    words = (ctypes.addressof(failed), *map(address_of, arrays), count, batch, len(tables))
-    launch = _moving(ids.dtype, offsets.dtype, with_positions).launch
-    is_small = count_tasks(16 * (count + bags), batch) == 1
-    launch(1, _PLACES | _MOVES if is_small else _PLACES, 1, *words)
+    arrays = (rows, positions, starts, ids, offsets, tables)
+    words = (ctypes.addressof(failed), *map(address_of, arrays), count, batch, tables.shape[1])
+    launch = moving(ids.dtype, offsets.dtype, with_positions).launch
+    is_small = count + bags <= MOST_STACKED_ALONE
+    launch(1, BOTH_STAGES if is_small else _PLACES, 1, *words)
     if not (is_small or failed):
-        tasks = count_tasks(16 * (int(starts[-1]) + bags), batch)
+        tasks = count_tasks(_STACKED_BYTES * (int(starts[-1]) + bags), batch)
         launch(tasks, _MOVES, tasks, *words)
     return None if failed else (rows, starts, positions)
 
 
 @cache
-def _moving(ids: DType, offsets: DType, with_positions: bool) -> Variant:
-    arrays = (INT64, INT64, INT64 if with_positions else None, INT64, ids, offsets, INT64, INT64)
+def moving(ids: DType, offsets: DType, with_positions: bool) -> Variant:
+    arrays = (INT64, INT64, INT64 if with_positions else None, INT64, ids, offsets, INT64)
     return _move_bags.variant((int, int, *arrays, int, int, int))
 
 
@@ -195,14 +198,14 @@ def _place_bags(
             starts[sample * table_count + place] = total
             total += stop - start
     starts[batch * table_count] = total
-    return total if total <= count else -1
+    return total if total <= count and offsets[0] == 0 else -1
 
 
 @kernel
 def _move_bags(
     task: int, stages: int, tasks: int, failed: Pointer, rows: Pointer, positions: Pointer | None,
-    starts: Pointer, ids: Pointer, offsets: Pointer, tables: Pointer, sizes: Pointer,
-    count: int, batch: int, table_count: int,
+    starts: Pointer, ids: Pointer, offsets: Pointer, tables: Pointer, count: int, batch: int,
+    table_count: int,
 ) -> None:  # fmt: skip
     if stages & _PLACES:
         total = _place_bags(starts, offsets, count, batch, tables, table_count)
@@ -215,9 +218,9 @@ def _move_bags(
                 positions[unused] = 0
     if not stages & _MOVES:
         return
-    share, is_bad, first_row = task_range(task, tasks, batch), False, 0
+    share, is_bad = task_range(task, tasks, batch), False
     for place in range(table_count):
-        size = sizes[place]
+        size, first_row = tables[table_count + place], tables[2 * table_count + place]
         for sample in share:
             bag = sample * table_count + place
             target, length = starts[bag], starts[bag + 1] - starts[bag]
@@ -228,6 +231,5 @@ def _move_bags(
                 rows[target + step] = first_row + row
                 if positions is not None:
                     positions[target + step] = source + step
-        first_row += size
     if is_bad:
         failed[0] = 1

@@ -1,6 +1,6 @@
 """A whole small call in one launch: find the arrays, see that they fit, and run the kernels.
 
-These two take Python objects, whose types and contiguity a guard has vouched for. They check
+These take Python objects, whose types and contiguity a guard has vouched for. They check
 all lengths, and the kernels that they call check all values. Work that is enough for several
 threads is only made ready. The caller then finds the threads, and launches it.
 """
@@ -63,6 +63,11 @@ def on_team() -> tuple[Callable[[bytes], None], Callable[..., bytes]]:
 @cache
 def backward() -> tuple[Callable[[bytes], None], Callable[..., bytes]]:
     return _backward.variant((INT64, INT64, *[int] * 10)).bare()
+
+
+@cache
+def stack() -> tuple[Callable[[bytes], None], Callable[..., bytes]]:
+    return _stack.variant((INT64, *[int] * 12)).bare()
 
 
 @inline
@@ -178,3 +183,24 @@ def _backward(
         return
     run_alone(work, (1, report, kept, width, *words, width * item, step, item, NO_PADDING))
     room[STATE] = DECLINED if report[0] else DONE
+
+
+@kernel
+def _stack(
+    task: int, null: Pointer, reader_at: int, bounds_reader_at: int, work: int, id_item: int,
+    bound_item: int, room_array: int, rows: int, starts: int, ids: int, bounds: int, tables: int,
+    batch: int,
+) -> None:  # fmt: skip
+    """As `bags.stack_bags`. The room holds a state, and `rows` and `starts` are new tensors."""
+    room, reader = ndarray_data(null, room_array), advance(null, reader_at)
+    ids_at, count = contents(null, reader, ids, id_item)
+    bounds_at = contents(null, advance(null, bounds_reader_at), bounds, bound_item)[0]
+    starts_at, start_count = contents(null, reader, starts, 8)
+    room[STATE], room[REPORT] = DECLINED, 0
+    if count and bounds_at:
+        arrays = (contents(null, reader, rows, 8)[0], 0, starts_at, ids_at, bounds_at)
+        sizes = (count, batch, (start_count - 1) // batch)
+        run_alone(
+            work, (bags.BOTH_STAGES, 1, room + REPORT, *arrays, ndarray_data(null, tables), *sizes)
+        )
+        room[STATE] = DECLINED if room[REPORT] else DONE

@@ -9,7 +9,8 @@ import torch
 from leantensor.arrays.checks import as_integer
 from leantensor.arrays.views import as_numpy
 from leantensor.dispatch.torch_errors import RUNTIME, also, raising_also
-from leantensor.segment.stacks import STACK_IDS, STACK_SHARED_IDS, check_ids_by_table
+from leantensor.segment.planned_stacks import stack_directly
+from leantensor.segment.stacks import STACK_IDS, STACK_SHARED_IDS, check_ids_by_table, described
 from leantensor.torch._tables import TableShape, rows_by_name
 from leantensor.torch.nn import _features
 from leantensor.torch.nn._features import Flat
@@ -37,6 +38,7 @@ class Arrangement:
             self._members.append([n for n, table in enumerate(self.used) if table in stacked])
             self._sizes.append([table.rows for table in own])
             self._firsts.append([] if own == stacked else [rows[x.name].start for x in own])
+        self._described = list(map(described, self._members, self._sizes, self._firsts))
         self.include_last_offsets([False] * len(tables))
 
     def include_last_offsets(self, by_table: Sequence[bool]) -> None:
@@ -54,6 +56,10 @@ class Arrangement:
 
     def bags(self, input: Any, offsets: Any, factors: Any) -> list[Flat]:
         """What each stack is to look up. Only on the CPU does a bad id or offset raise here."""
+        if factors is None and not torch.compiler.is_dynamo_compiling():
+            stacked: Any = stack_directly(input, offsets, len(self.used), self._described)
+            if stacked:
+                return stacked  # type: ignore[no-any-return]
         flat = _flattened(input, offsets, factors, self._closed)
         try:
             return [

@@ -1,10 +1,11 @@
 """Fits the shared step and saved state to `torch.optim.Optimizer`."""
 
 from collections.abc import Callable, Mapping
+from functools import wraps
 from typing import Any, ClassVar, overload
 
 import torch
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from leantensor.dispatch.devices import on_host
 from leantensor.dispatch.torch_errors import RUNTIME, also, raising_also
@@ -17,6 +18,11 @@ from leantensor.torch.optim._tensors import TENSORS
 # These say how a step is computed, not what: saved state does not bring them along.
 _IMPLEMENTATIONS = ("foreach", "fused", "capturable")
 _take_step, _restore = raising_also(RUNTIME, take_step), raising_also(RUNTIME, restore)
+_GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+
+
+def _is_recorded() -> bool:
+    return torch.compiler.is_compiling() or torch.autograd._profiler_enabled()
 
 
 def _refuse_unsupported(options: Mapping[str, Any]) -> None:
@@ -51,6 +57,28 @@ class Optimizer(torch.optim.Optimizer):
         self._check_options(added)
         self._adopt_group(added)
         self.param_groups.append(added)
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """As torch's, whose wrapper costs a tenth of a small step. It runs if anyone is looking."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @wraps(func)
+        def step(self: Any, *arguments: Any, **options: Any) -> Any:
+            has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+            is_observed = has_hooks or any(_GLOBAL_HOOKS) or _is_recorded()
+            return (observed if is_observed else func)(self, *arguments, **options)
+
+        return step
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As torch's."""
+        if not set_to_none or _is_recorded():
+            super().zero_grad(set_to_none)
+            return
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
     def _adopt_group(self, group: dict[str, Any]) -> None:
         """Complete a new group, or raise."""
