@@ -87,6 +87,9 @@ def test_a_table_that_keras_updates_stays_dense():
     mapping = keras.optimizers.OptimizerMap(ours, {".*embeddings": theirs})
     assert trained(model, keras.optimizers.MultiOptimizer(mapping)) == []
     assert not is_sparse(model)
+    model.table.sparse = False
+    assert trained(model, optimizers.Adam()) == []
+    assert not is_sparse(model)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +139,7 @@ def test_given_weights_are_checked_copied_and_saved(kind, tmp_path):
         kind(7, 4, weights=TABLE)
 
 
-def test_an_embedding_keeps_the_features_of_keras():
+def test_an_embedding_keeps_the_features_of_keras(tmp_path):
     ours, theirs = (m.Embedding(8, 4, weights=TABLE) for m in (layers, keras.layers))
     for ids in (IDS[0, 0], IDS[:0], IDS[None].astype("f4")):
         close(ours(np.asarray(ids)), theirs(np.asarray(ids)))
@@ -144,7 +147,8 @@ def test_an_embedding_keeps_the_features_of_keras():
         ours(-IDS[0, 1:2])
     for layer in (ours, theirs):
         layer.quantize("int8")
-    close(ours(IDS), theirs(IDS))
+    keras.Sequential([keras.Input((4,), dtype="int32"), ours]).save(tmp_path / "model.keras")
+    close([ours(IDS), keras.saving.load_model(tmp_path / "model.keras")(IDS)], [theirs(IDS)] * 2)
     adapted = layers.Embedding(8, 4, weights=TABLE, lora_rank=2)
     adapted.lora_embeddings_b.assign(np.ones((2, 4)))
     close(adapted(IDS), ops.convert_to_numpy(adapted.embeddings)[IDS])

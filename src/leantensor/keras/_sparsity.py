@@ -23,6 +23,8 @@ class _Owner:
 
 def is_sparse_now(layer: Any, table: Any) -> bool:
     """For the call of `layer` that is under way."""
+    if table._leantensor_owner.sparse is not layer.sparse:  # it was set after the layer was built
+        table._leantensor_owner.sparse = layer.sparse
     if not (table.trainable and (layer.sparse or layer.sparse is None)):
         return False
     if IS_JAX:

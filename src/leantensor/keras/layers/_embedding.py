@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from leantensor.arrays.checks import as_integer
-from leantensor.keras._sparsity import is_sparse_now, register_table
+from leantensor.keras._sparsity import IS_JAX, is_sparse_now, register_table
 from leantensor.keras.layers._backend import leading
 from leantensor.segment.bags import embedding_bag
 from leantensor.segment.checks import check_mode
@@ -60,6 +60,10 @@ class Embedding(keras.layers.Embedding):
         table, ids = self._embeddings, _as_ids(inputs).reshape((math.prod(inputs.shape), 1))
         rows = embedding_bag(ids, leading(table), mode="sum", sparse=is_sparse_now(self, table))
         return ops.cast(rows.reshape((*inputs.shape, self.output_dim)), self.compute_dtype)
+
+    def _quantization_geometry(self) -> Any:
+        """Keras quantises only the class that defines this."""
+        return super()._quantization_geometry()
 
     def get_config(self) -> dict[str, Any]:
         """The arguments that make this layer again."""
@@ -194,7 +198,7 @@ def _start_from(weights: Any, layer: Any) -> None:
     if (given := tuple(np.shape(table))) != shape:
         raise ValueError(f"weights has shape {given}; it must be {shape}, (input_dim, output_dim)")
     layer.build()
-    layer.weights[0].assign(table)
+    layer.weights[0].assign(np.array(table) if IS_JAX else table)  # JAX would share its memory
 
 
 def _as_size(name: str, value: Any) -> int:
