@@ -15,7 +15,7 @@ HEADER = [f"| {' | '.join(_COLUMNS)} | Target | Compiling |", "|---" * 8 + "|"]
 # Rows that check how the work scales, or that a mean sums up. They are printed, not published.
 _DETAILS = re.compile(
     r"ten times|same ids|one tensor|100,000 nodes|shape 10|half a second|the live set|one bag of"
-    r"|(sum|mean)(, bfloat16)?, [\d,]+ × \d+ .*torch `embedding_bag`|`sparse_segment_sum`, geo"
+    r"|(sum|mean)(, bfloat16)?, [\d,]+ × \d+ .*torch `embedding_bag`"
     r"|unrelated|broadcast|float16 and float32|GiB, float32|channels first"
 )
 # The start of a row's work, with the label that it has in the chart.
@@ -58,8 +58,8 @@ def publish(suite: str, rows: list[Row]) -> None:
     lines = [line for line in map(_published, rows) if not _DETAILS.search(line)]
     table = "\n".join([f"| {' | '.join(_COLUMNS)} |", "|---" * len(_COLUMNS) + "|", *lines])
     before, _, rest = text.partition(start)
-    text = f"{before}{start}\n{table}\n{rest[rest.index('<!-- end -->') :]}"
-    page.write_text(re.sub(r"Hardware: .*", f"Hardware: {_hardware()}.", text))
+    after = rest[rest.index("<!-- end -->") :]
+    page.write_text(f"{before}{start}\n{table}\n\nMeasured on {_hardware()}.\n{after}")
     (DOCS / "images" / "speed.svg").write_text(_chart(main.read_text().splitlines()))
 
 

@@ -3,7 +3,7 @@
 Nothing here trusts `bounds`: whatever it holds, no read leaves it.
 """
 
-from leantensor.kernels.cpu.base.memory import Pointer, load, prefetch
+from leantensor.kernels.cpu.base.memory import Pointer, load, prefetch_far
 from leantensor.kernels.cpu.base.registry import inline
 from leantensor.kernels.cpu.base.vectors import lane_bits, lowest_bit, widen_integers
 
@@ -17,7 +17,7 @@ def segment_end(
     if not by_ids:
         return bounds[segment + 1] if segment + 1 < bound_count else count
     while start + _LANES <= count:
-        prefetch(bounds + (start + 16 * _LANES))
+        prefetch_far(bounds + (start + 64 * _LANES))
         others = lane_bits(widen_integers(load(bounds + start, _LANES)) != segment)
         if others:
             return start + int(lowest_bit(others))

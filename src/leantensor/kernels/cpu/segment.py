@@ -9,6 +9,7 @@ import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, INT64, UINT64, Array, DType
 from leantensor.arrays.views import address_of
+from leantensor.kernels.cpu.base.calls import address_in
 from leantensor.kernels.cpu.base.formats import register_dtype
 from leantensor.kernels.cpu.base.launch import Prepared, count_tasks, kernel
 from leantensor.kernels.cpu.base.memory import (
@@ -46,10 +47,10 @@ Totals: TypeAlias = tuple[Vector, ...]  # one for each cache line of a row
 LEAST_ROW_BYTES = 32  # a shorter row takes as long
 _MOST_TASKS = 64
 _MOST_HALF_BYTES = 256  # two such runs fill AVX2's registers
-# How many entries early a row is prefetched. In a table that fits the last cache, the first line of
-# a long row is asked for earlier still. From memory, long rows already fill the queue of misses.
-_SHORT_ROWS_AHEAD, _LONG_ROWS_AHEAD, _FIRST_LINES_AHEAD = 32, 12, 48
-_CACHED_TABLE_BYTES = 2**23
+# How many entries early a row is prefetched. The first-level cache can wait for few lines at once,
+# so a table that overflows the second level has two stages: into that one, and then into the first.
+_ONLY, _SOON, _LATER = 16, 8, 32
+_CACHED_TABLE_BYTES = 2**20
 # Long segments are summed in blocks, so that small terms still count when the total is large.
 _BLOCK_ROWS = 256
 # A giant segment, with an eighth of all entries and this many bytes, is cut up for all threads.
@@ -137,7 +138,8 @@ def prepare_reduction(
     # Two runs of `half` columns cover a row, overlapping if need be, so no load is partial.
     most = 4 if strided else _MOST_HALF_BYTES // max(4, table.itemsize)
     half = min(most, 1 << (width - 1).bit_length() >> 1)  # 0 for a single column
-    constants = (mode, half, int(strided), int(padded), int(by_ids))
+    exact = width == 2 * half and not strided  # then the compiler knows every column
+    constants = (mode, half, int(exact), int(strided), int(padded), int(by_ids))
     variant = _reduce.variant(
         (int, INT64, int, int, out, table, indices, bounds, weights, *[int] * 8, *constants)
     )
@@ -183,8 +185,8 @@ def outside(row: Scalar, rows: Scalar) -> Scalar:
 
 
 @primitive
-def _identities(table: Pointer, mode: int, half: int) -> Totals:
-    dtype, lanes = register_dtype(table.dtype), _line_lanes(table, half)
+def _identities(table: Pointer, mode: int, half: int, exact: int) -> Totals:
+    dtype, lanes = register_dtype(table.dtype), _line_lanes(table, half << exact)
     start: float = 0
     if mode in (MAX, MIN):
         limits = (-math.inf, math.inf) if dtype.kind == "f" else _integer_limits(dtype)
@@ -196,8 +198,8 @@ def _integer_limits(dtype: DType) -> tuple[int, int]:
     return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
-def _line_lanes(table: Pointer, half: int) -> int:
-    return min(max(half, 1), CACHE_LINE // table.dtype.itemsize)
+def _line_lanes(table: Pointer, columns: int) -> int:
+    return min(max(columns, 1), CACHE_LINE // table.dtype.itemsize)
 
 
 def _combine(total: Vector, values: Vector, weight: Vector | None, mode: int) -> Vector:
@@ -211,27 +213,31 @@ def _combine(total: Vector, values: Vector, weight: Vector | None, mode: int) ->
     return total + values if weight is None else multiply_add(values, weight, total)
 
 
+def _columns(totals: Totals, high: Scalar) -> list[Any]:
+    """Where each total starts: in two runs, of which the second is `high` columns on."""
+    lanes, count = totals[0].lanes, (len(totals) + 1) // 2
+    return [n % count * lanes + (high if n >= count else 0) for n in range(len(totals))]
+
+
 @primitive
 def _add_row(
-    totals: Totals, row: Pointer, coming: Pointer, high: Scalar, step: Scalar,
+    totals: Totals, row: Pointer, soon: Pointer, later: Pointer | None, high: Scalar, step: Scalar,
     weights: Pointer | None, position: Scalar, mode: int, strided: int,
 ) -> Totals:  # fmt: skip
-    """Take in two runs of columns, the second `high` columns on, and prefetch a later row's."""
+    """Take in a row's columns, and prefetch those of coming rows."""
     weight = None if weights is None else weights[position]
-    lanes, count, combined = totals[0].lanes, (len(totals) + 1) // 2, []
-    columns = [n % count * lanes + (high if n >= count else 0) for n in range(len(totals))]
-    for number, (total, column) in enumerate(zip(totals, columns, strict=True)):
+    lanes, combined = totals[0].lanes, []
+    for number, (total, column) in enumerate(zip(totals, _columns(totals, high), strict=True)):
         if strided:
             values = gather(advance(row, step * column), step, lanes)
         else:
             values = load(row + column, lanes)
         combined.append(_combine(total, values, weight, mode))
-        # One prefetch after each load: in a burst they are a fifth slower. Out of order they are
-        # a little faster. The number of lines is a power of two, so steps of 3 visit them all.
+        # Prefetches follow each load: in a burst they are a fifth slower.
         if not strided and (number == 0 or lanes * row.dtype.itemsize == CACHE_LINE):
-            prefetch(coming + columns[3 * number % len(totals)])
-    if not strided and len(totals) > 1:  # a row that is not aligned ends in one more line
-        prefetch(coming + (high + (count * lanes - 1)))
+            prefetch(soon + column)
+            if later is not None:
+                prefetch_far(later + column)
     return tuple(combined)
 
 
@@ -244,13 +250,12 @@ def _merge(totals: Totals, others: Totals, mode: int) -> Totals:
 def _store_row(
     row: Pointer, high: Scalar, totals: Totals, kept: Scalar, divisor: Scalar, mode: int
 ) -> None:
-    lanes, count = totals[0].lanes, (len(totals) + 1) // 2
-    for number, total in enumerate(totals):
+    for total, column in zip(totals, _columns(totals, high), strict=True):
         if mode in (MAX, MIN):
             total = where(spread(kept, INT64, SCALAR) > 0, total, 0)
         elif mode != SUM:
             total = where(divisor != 0, total / divisor, 0)
-        store(row + (number % count * lanes + (high if number >= count else 0)), total)
+        store(row + column, total)
 
 
 @kernel
@@ -259,12 +264,17 @@ def _reduce(
     out: Pointer, table: Pointer, indices: Pointer | None, bounds: Pointer, weights: Pointer | None,
     segments: int, rows: int, count: int, bound_count: int,
     out_step: int, row_step: int, column_step: int, padding: int,
-    MODE: int, HALF: int, STRIDED: int, PADDED: int, BY_IDS: int,
+    MODE: int, HALF: int, EXACT: int, STRIDED: int, PADDED: int, BY_IDS: int,
 ) -> None:  # fmt: skip
     first, stop = task_start(task, tasks, bounds, bound_count, segments, count, BY_IDS)
     last, end = task_start(task + 1, tasks, bounds, bound_count, segments, count, BY_IDS)
-    is_short = 2 * HALF * itemsize(table) <= 2 * CACHE_LINE
-    is_staged = indices is not None and not is_short and rows * row_step <= _CACHED_TABLE_BYTES
+    if EXACT:
+        width = 2 * HALF
+    is_large = rows * row_step > _CACHED_TABLE_BYTES
+    line = min(width * itemsize(table), CACHE_LINE)
+    is_aligned = EXACT and (address_in(table) | row_step) & (line - 1) == 0
+    straddles = not (is_aligned or STRIDED or HALF == 0)  # a row may end in one more line
+    nearest = _SOON if is_large else _ONLY
     for segment in range(first, last):
         start = stop
         stop = segment_end(bounds, bound_count, segment, start, count, BY_IDS)
@@ -281,28 +291,34 @@ def _reduce(
             low = max(0, high - HALF)
             columns = advance(table, low * column_step)
             kept, divisor, position = 0, 0.0, start
-            earlier = _identities(table, MODE, HALF)
+            earlier = _identities(table, MODE, HALF, EXACT)
             while True:
-                totals = _identities(table, MODE, HALF)
+                totals = _identities(table, MODE, HALF, EXACT)
                 block_end = min(position + _BLOCK_ROWS, stop)
-                near, far = _SHORT_ROWS_AHEAD if is_short else _LONG_ROWS_AHEAD, _FIRST_LINES_AHEAD
-                if rarely(block_end + far > count):
-                    near, far = min(near, count - block_end), count - block_end
+                near, far = min(nearest, count - block_end), min(_LATER, count - block_end)
                 while position < block_end:
                     index = row_at(indices, position)
                     if rarely(outside(index, rows)):
                         report[0] = 1
                         return
                     if not (PADDED and index == padding):
-                        coming = advance(columns, row_at(indices, position + near) * row_step)
-                        totals = _add_row(
-                            totals, advance(columns, index * row_step), coming, high - low,
-                            column_step, weights, position, MODE, STRIDED,
-                        )  # fmt: skip
-                        if is_staged:
-                            prefetch_far(
-                                advance(columns, row_at(indices, position + far) * row_step)
-                            )
+                        row, second = advance(columns, index * row_step), high - low
+                        soon = advance(columns, row_at(indices, position + near) * row_step)
+                        later = advance(columns, row_at(indices, position + far) * row_step)
+                        if is_large:
+                            totals = _add_row(
+                                totals, row, soon, later, second, column_step, weights, position,
+                                MODE, STRIDED,
+                            )  # fmt: skip
+                        else:
+                            totals = _add_row(
+                                totals, row, soon, None, second, column_step, weights, position,
+                                MODE, STRIDED,
+                            )  # fmt: skip
+                        if straddles and is_large:
+                            prefetch_far(later + (second + HALF - 1))
+                        elif straddles:
+                            prefetch(soon + (second + HALF - 1))
                         weight = np.float64(weight_at(weights, position))
                         divisor += weight * weight if MODE == SQRT_N else weight
                         kept += 1
