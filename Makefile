@@ -4,8 +4,8 @@ BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-# These spend their time in Triton's compiler and in XLA.
-COMPILING := tests/gpu/test_compilation.py tests/jax_front_end
+# These spend their time in Triton's compiler, in XLA, and in compiling kernels for many ranks and modes.
+COMPILING := tests/gpu/test_compilation.py tests/jax_front_end tests/distributed/test_sharding.py tests/tables/test_transforms.py
 
 .PHONY: demo test test-compilers test-nodes test-keras test-torch-audit lint check-wheel check-oldest check-git bench zoo bench-gpu examples
 
