@@ -22,7 +22,7 @@ _GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 
 
 def _is_recorded() -> bool:
-    return torch.compiler.is_compiling() or torch.autograd._profiler_enabled()
+    return torch.compiler.is_compiling() or torch._C._autograd._profiler_enabled()
 
 
 def _refuse_unsupported(options: Mapping[str, Any]) -> None:
