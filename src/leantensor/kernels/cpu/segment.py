@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -17,7 +18,6 @@ from leantensor.kernels.cpu.base.memory import (
     Pointer,
     advance,
     gather,
-    itemsize,
     load,
     prefetch,
     prefetch_far,
@@ -31,6 +31,7 @@ from leantensor.kernels.cpu.base.vectors import (
     Vector,
     constant,
     convert,
+    emit,
     maximum,
     minimum,
     multiply_add,
@@ -49,7 +50,7 @@ _MOST_TASKS = 64
 _MOST_HALF_BYTES = 256  # two such runs fill AVX2's registers
 # How many entries early a row is prefetched. The first-level cache can wait for few lines at once,
 # so a table that overflows the second level has two stages: into that one, and then into the first.
-_ONLY, _SOON, _LATER = 16, 8, 32
+_ONLY, _SOON, _LATER = 16, 12, 40
 _CACHED_TABLE_BYTES = 2**20
 # Long segments are summed in blocks, so that small terms still count when the total is large.
 _BLOCK_ROWS = 256
@@ -221,24 +222,50 @@ def _columns(totals: Totals, high: Scalar) -> list[Any]:
 
 @primitive
 def _add_row(
-    totals: Totals, row: Pointer, soon: Pointer, later: Pointer | None, high: Scalar, step: Scalar,
-    weights: Pointer | None, position: Scalar, mode: int, strided: int,
+    totals: Totals, row: Pointer, high: Scalar, step: Scalar, weights: Pointer | None,
+    position: Scalar, mode: int, strided: int,
 ) -> Totals:  # fmt: skip
-    """Take in a row's columns, and prefetch those of coming rows."""
     weight = None if weights is None else weights[position]
     lanes, combined = totals[0].lanes, []
-    for number, (total, column) in enumerate(zip(totals, _columns(totals, high), strict=True)):
+    for total, column in zip(totals, _columns(totals, high), strict=True):
         if strided:
             values = gather(advance(row, step * column), step, lanes)
         else:
             values = load(row + column, lanes)
         combined.append(_combine(total, values, weight, mode))
-        # Prefetches follow each load: in a burst they are a fifth slower.
-        if not strided and (number == 0 or lanes * row.dtype.itemsize == CACHE_LINE):
-            prefetch(soon + column)
-            if later is not None:
-                prefetch_far(later + column)
     return tuple(combined)
+
+
+@primitive
+def _prefetch_rows(
+    totals: Totals, columns: Pointer, high: Scalar, row_step: Scalar, rows: Scalar,
+    indices: Pointer | None, position: Scalar, left: Scalar, exact: int, strided: int,
+) -> None:  # fmt: skip
+    """Ask for these columns of coming rows, of which `left` follow the block.
+
+    The branches are built here because Numba would take long over them. LLVM lifts them out.
+    """
+    if strided:
+        return
+    run_bytes, lines = totals[0].lanes * columns.dtype.itemsize, _columns(totals, high)
+    last, lines = lines[-1] + (totals[0].lanes - 1), lines if run_bytes == CACHE_LINE else [0]
+
+    def ask(function: Callable[[Pointer], None], distance: int, with_end: bool) -> None:
+        row = advance(columns, row_at(indices, position + minimum(left, distance)) * row_step)
+        for column in lines:
+            function(row + column)
+        if with_end and exact:  # only a row that starts within a line ends in one more
+            with emit().if_then(((address_in(columns) | row_step) & (run_bytes - 1) != 0).value):
+                function(row + last)
+        elif with_end and len(totals) > 1:
+            function(row + last)
+
+    with emit().if_else((rows * row_step > _CACHED_TABLE_BYTES).value) as (large, small):
+        with large:
+            ask(prefetch, _SOON, False)
+            ask(prefetch_far, _LATER, True)
+        with small:
+            ask(prefetch, _ONLY, True)
 
 
 @primitive
@@ -270,11 +297,6 @@ def _reduce(
     last, end = task_start(task + 1, tasks, bounds, bound_count, segments, count, BY_IDS)
     if EXACT:
         width = 2 * HALF
-    is_large = rows * row_step > _CACHED_TABLE_BYTES
-    line = min(width * itemsize(table), CACHE_LINE)
-    is_aligned = EXACT and (address_in(table) | row_step) & (line - 1) == 0
-    straddles = not (is_aligned or STRIDED or HALF == 0)  # a row may end in one more line
-    nearest = _SOON if is_large else _ONLY
     for segment in range(first, last):
         start = stop
         stop = segment_end(bounds, bound_count, segment, start, count, BY_IDS)
@@ -295,30 +317,20 @@ def _reduce(
             while True:
                 totals = _identities(table, MODE, HALF, EXACT)
                 block_end = min(position + _BLOCK_ROWS, stop)
-                near, far = min(nearest, count - block_end), min(_LATER, count - block_end)
                 while position < block_end:
                     index = row_at(indices, position)
                     if rarely(outside(index, rows)):
                         report[0] = 1
                         return
                     if not (PADDED and index == padding):
-                        row, second = advance(columns, index * row_step), high - low
-                        soon = advance(columns, row_at(indices, position + near) * row_step)
-                        later = advance(columns, row_at(indices, position + far) * row_step)
-                        if is_large:
-                            totals = _add_row(
-                                totals, row, soon, later, second, column_step, weights, position,
-                                MODE, STRIDED,
-                            )  # fmt: skip
-                        else:
-                            totals = _add_row(
-                                totals, row, soon, None, second, column_step, weights, position,
-                                MODE, STRIDED,
-                            )  # fmt: skip
-                        if straddles and is_large:
-                            prefetch_far(later + (second + HALF - 1))
-                        elif straddles:
-                            prefetch(soon + (second + HALF - 1))
+                        totals = _add_row(
+                            totals, advance(columns, index * row_step), high - low, column_step,
+                            weights, position, MODE, STRIDED,
+                        )  # fmt: skip
+                        _prefetch_rows(
+                            totals, columns, high - low, row_step, rows, indices, position,
+                            count - block_end, EXACT, STRIDED,
+                        )  # fmt: skip
                         weight = np.float64(weight_at(weights, position))
                         divisor += weight * weight if MODE == SQRT_N else weight
                         kept += 1
