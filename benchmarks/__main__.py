@@ -28,6 +28,8 @@ SUITES = (
     "executor",
     "fusing",
     "scaling",
+    "rounding",
+    "sharding",
 )
 
 

@@ -1,6 +1,7 @@
-"""Two worker processes, joined by Gloo over loopback, that run scenarios by name."""
+"""Worker processes, joined by Gloo over loopback, that run scenarios by name."""
 
 import datetime
+import importlib
 import multiprocessing
 import os
 import sys
@@ -10,17 +11,18 @@ import pytest
 
 # Generous, because a rank may be compiling kernels while the other waits.
 TIMEOUT = datetime.timedelta(seconds=240)
+# Importing these takes longer than the scenarios do, so one process does it for all ranks.
+PRELOADED = ["pytest", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
 
 
-def _serve(rank, store, connection):
+def _serve(module, rank, count, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     import torch
 
-    from tests.distributed import scenarios
-
+    scenarios = importlib.import_module(f"tests.distributed.{module}")
     torch.set_num_threads(1)
     torch.distributed.init_process_group(
-        "gloo", init_method=store, rank=rank, world_size=2, timeout=TIMEOUT
+        "gloo", init_method=store, rank=rank, world_size=count, timeout=TIMEOUT
     )
     while True:
         name, options = connection.recv()
@@ -33,7 +35,8 @@ def _serve(rank, store, connection):
 
 
 class Ranks:
-    def __init__(self, folders):
+    def __init__(self, folders, count=2, module="scenarios"):
+        self.count, self.module = count, module
         self.folders, self.processes, self.connections = folders, [], []
 
     def run(self, name, **options):
@@ -54,11 +57,13 @@ class Ranks:
             raise
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
+        context.set_forkserver_preload(PRELOADED)
         store = (self.folders.mktemp("ranks") / "store").as_uri()
-        for rank in range(2):
+        for rank in range(self.count):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, store, theirs), daemon=True)
+            given = (self.module, rank, self.count, store, theirs)
+            process = context.Process(target=_serve, args=given, daemon=True)
             process.start()
             theirs.close()
             self.processes.append(process)

@@ -11,7 +11,7 @@ from leantensor.arrays.dtypes import FLOAT64, Array
 from leantensor.dispatch.declaration import Routine
 from leantensor.kernels.cpu.update_plan import Fit, Launch, Member
 from leantensor.optim._chunked import update_in_blocks
-from leantensor.optim._methods import Recipe
+from leantensor.optim._methods import Options, Recipe
 from leantensor.optim._operands import Gradient, Library
 
 Job = Callable[[], object]
@@ -22,10 +22,15 @@ class Run(NamedTuple):
 
     length: int
     recipe: Recipe
-    skip_absent: bool
+    group: Options
+    count: Any  # the number of the step, as `Method.recipe` took it
+
+    @property
+    def skip_absent(self) -> bool:
+        return self.recipe.rests or bool(self.group["lazy"])
 
 
-class Step(NamedTuple):
+class StepOperands(NamedTuple):
     """The parameters that have a gradient. Lists follow their order."""
 
     runs: list[Run]
@@ -34,6 +39,8 @@ class Step(NamedTuple):
     parameters: list[Any]
     states: list[Any]  # each parameter's, one after another
     name: Callable[[int], str]
+    keys: dict[int, Any]  # by position, of those that are rounded at random
+    owner: int | None = None  # finds its plan again, if its first parameter is new each time
 
 
 class Target(NamedTuple):
@@ -45,7 +52,7 @@ class Target(NamedTuple):
     fit: Fit | None  # for the CPU kernel
 
 
-class Memory(NamedTuple):
+class StepMemory(NamedTuple):
     """Where a step's arrays lie."""
 
     addresses: Array
@@ -53,7 +60,7 @@ class Memory(NamedTuple):
     is_shared: bool  # by two of the arrays that are written
 
 
-Jobs = Callable[[Step, Memory], list[Job]]
+Jobs = Callable[[StepOperands, StepMemory], list[Job]]
 
 
 def _on_cpu(_: Library, targets: Sequence[Target]) -> Jobs:
@@ -64,11 +71,11 @@ def _on_cpu(_: Library, targets: Sequence[Target]) -> Jobs:
         by_signature.setdefault(member.fit.signature, []).append(member)
     together = [Launch(group) for group in by_signature.values()]
 
-    def jobs(step: Step, memory: Memory) -> list[Job]:
+    def jobs(step: StepOperands, memory: StepMemory) -> list[Job]:
         coefficients = np.array([step.runs[x].recipe.coefficients for x in runs], FLOAT64)
         # Parameters that share memory take turns, as they do in torch.
         launches = [Launch([x]) for x in members] if memory.is_shared else together
-        return [launch.prepare(memory.addresses, memory.rows, coefficients) for launch in launches]
+        return [x.prepare(memory.addresses, memory.rows, coefficients, step.keys) for x in launches]
 
     return jobs
 
@@ -77,15 +84,16 @@ def _one_by_one(kernels: str | None, library: Library, targets: Sequence[Target]
     """In blocks of array operations, unless `kernels` names a module whose kernel takes it."""
     prepare = importlib.import_module(kernels).prepare_update if kernels else lambda *_: None
 
-    def job(step: Step, target: Target) -> Job:
-        (_, recipe, skip_absent), (position, _, *rest) = step.runs[target.run], target.places
+    def job(step: StepOperands, target: Target) -> Job:
+        run, (position, _, *rest) = step.runs[target.run], target.places
+        recipe, skip_absent, key = run.recipe, run.skip_absent, step.keys.get(position)
         parameter, values = step.parameters[position], step.values[position]
         states = [step.states[x - 2 * len(step.values)] for x in rest]
         rows = None if target.rows is None else step.sparse[position].rows.reshape(-1)
-        operands = (parameter, states, values, rows, skip_absent)
+        operands = (parameter, states, values, rows, skip_absent, key)
         gradient = Gradient(values, rows, tuple(parameter.shape))
         return prepare(recipe.rule, recipe.coefficients, *operands) or partial(
-            update_in_blocks, library, recipe, parameter, states, gradient, skip_absent
+            update_in_blocks, library, recipe, parameter, states, gradient, skip_absent, key
         )
 
     return lambda step, _: [job(step, target) for target in targets]

@@ -19,7 +19,7 @@ from leantensor.auditor.numerics.deviation import (
 )
 from leantensor.auditor.numerics.limits import node_limits
 from leantensor.auditor.subject import Results, Step, Subject
-from leantensor.kernels.cpu.scoring import add_noise
+from leantensor.kernels.cpu.scores import add_noise
 from leantensor.program.dtypes import value_range
 from leantensor.program.error_models import Arithmetic
 from leantensor.program.manner import Manner, computing

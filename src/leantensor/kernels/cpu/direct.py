@@ -1,8 +1,8 @@
 """A whole small call in one launch: find the arrays, see that they fit, and run the kernels.
 
-These two take Python objects, whose types and contiguity a guard has vouched for. They check
+These take Python objects, whose types and contiguity a guard has vouched for. They check
 all lengths, and the kernels that they call check all values. Work that is enough for several
-threads is only made ready, and left to the caller.
+threads is only made ready. The caller then finds the threads, and launches it.
 """
 
 from collections.abc import Callable
@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from leantensor.arrays.dtypes import INT32, INT64
 from leantensor.kernels.cpu import bags
-from leantensor.kernels.cpu.base.calling import run_alone
+from leantensor.kernels.cpu.addresses import contents, describe, ndarray_data, row_step
+from leantensor.kernels.cpu.base.calls import run_alone, run_on_team
 from leantensor.kernels.cpu.base.launch import BYTES_PER_TASK, kernel
 from leantensor.kernels.cpu.base.memory import Pointer, advance
 from leantensor.kernels.cpu.base.registry import inline
-from leantensor.kernels.cpu.locating import contents, describe, ndarray_data, row_step
+from leantensor.kernels.cpu.segment import LEAST_ROW_BYTES, REPORT_WORDS, divide_work
 from leantensor.kernels.segment_modes import NO_PADDING
 
 REDUCES, SCATTERS, COPIES = range(3)
@@ -23,13 +24,12 @@ DECLINED, DONE, READY = range(3)
 
 # Each launch has a room, an int64 ndarray. Its state comes first, and then the words that a launch
 # from Python takes. From `SPARE` on, it holds a scatter's totals or the transposed bags.
-STATE, OUT, TABLE, IDS, BOUNDS, WEIGHTS, SEGMENTS, ROWS, COUNT, BOUND_COUNT, _REPORT = range(11)
-SPARE = _REPORT + 2
-_LEAST_ROW_BYTES = 32  # a shorter row takes as long
-MOST_SMALL = 2 * BYTES_PER_TASK // _LEAST_ROW_BYTES  # entries and segments, for one thread
+STATE, OUT, TABLE, IDS, BOUNDS, WEIGHTS, SEGMENTS, ROWS, COUNT, BOUND_COUNT, REPORT = range(11)
+SPARE = REPORT + REPORT_WORDS
+MOST_SMALL = 2 * BYTES_PER_TASK // LEAST_ROW_BYTES  # entries and segments, for one thread
 
 
-class Settings(NamedTuple):
+class PlanSettings(NamedTuple):
     """What stays the same from call to call."""
 
     reader: int  # the addresses of two readers: for the bounds, and for all else
@@ -56,8 +56,18 @@ def forward() -> tuple[Callable[[bytes], None], Callable[..., bytes]]:
 
 
 @cache
+def on_team() -> tuple[Callable[[bytes], None], Callable[..., bytes]]:
+    return _on_team.variant((INT64, INT64, *[int] * 4)).bare()
+
+
+@cache
 def backward() -> tuple[Callable[[bytes], None], Callable[..., bytes]]:
     return _backward.variant((INT64, INT64, *[int] * 10)).bare()
+
+
+@cache
+def stack() -> tuple[Callable[[bytes], None], Callable[..., bytes]]:
+    return _stack.variant((INT64, *[int] * 12)).bare()
 
 
 @inline
@@ -111,9 +121,9 @@ def _forward(
     words = (out_at, table_at, ids_at, bounds_at, weights_at, segments, rows, count, bound_count)
     for field, word in enumerate(words):
         room[OUT + field] = word
-    report, row_bytes, work = room + _REPORT, width * item, settings[_WORK]
+    report, row_bytes, work = room + REPORT, width * item, settings[_WORK]
     report[0] = report[1] = 0
-    if (count + segments) * max(row_bytes, _LEAST_ROW_BYTES) >= 2 * BYTES_PER_TASK:
+    if (count + segments) * max(row_bytes, LEAST_ROW_BYTES) >= 2 * BYTES_PER_TASK:
         room[STATE] = READY
         return
     if settings[_ACTION] == COPIES:
@@ -125,6 +135,24 @@ def _forward(
     else:
         run_alone(work, (1, report, count, width, *words, row_bytes, row_bytes, item, padding))
     room[STATE] = DECLINED if report[0] else DONE
+
+
+@kernel
+def _on_team(
+    task: int, null: Pointer, settings: Pointer, room_array: int, padding: int, parallel: int,
+    threads: int,
+) -> None:  # fmt: skip
+    """Run a reduction that is ready. From Python, with cold caches, that takes 50 µs longer."""
+    room, item, width = ndarray_data(null, room_array), settings[_ITEM], settings[_WIDTH]
+    report, row_bytes = room + REPORT, width * item
+    for field in range(REPORT_WORDS):
+        report[field] = 0
+    tasks, longest = divide_work(room[SEGMENTS], room[COUNT], row_bytes)
+    arrays = (room[OUT], room[TABLE], room[IDS], room[BOUNDS], room[WEIGHTS])
+    sizes = (room[SEGMENTS], room[ROWS], room[COUNT], room[BOUND_COUNT], row_bytes, row_bytes, item)
+    words = (tasks, report, longest, width, *arrays, *sizes, padding)
+    run_on_team(parallel, threads, settings[_WORK], tasks, words)
+    room[STATE] = DECLINED if report[0] or report[1] else DONE
 
 
 @kernel
@@ -143,15 +171,36 @@ def _backward(
         rows, found = advance(null, contents(null, reader, used, 8)[0]), bags.used_rows(lists)
         for position in range(height):
             rows[position] = found[position]
-    kept, report, step = lists[bags.KEPT], room + _REPORT, row_step(null, reader, grad) * item
+    kept, report, step = lists[bags.KEPT], room + REPORT, row_step(null, reader, grad) * item
     out_at, members, bounds, factors = contents(null, reader, out, item)[0], *bags.addresses(lists)
     bound_count = kept if dense else height
     words = (out_at, grad_at, members, bounds, factors, height, bag_count, kept, bound_count)
     for field, word in enumerate(words):
         room[OUT + field] = word
     report[0] = report[1] = 0
-    if (kept + height) * max(width * item, _LEAST_ROW_BYTES) >= 2 * BYTES_PER_TASK:
+    if (kept + height) * max(width * item, LEAST_ROW_BYTES) >= 2 * BYTES_PER_TASK:
         room[STATE] = READY
         return
     run_alone(work, (1, report, kept, width, *words, width * item, step, item, NO_PADDING))
     room[STATE] = DECLINED if report[0] else DONE
+
+
+@kernel
+def _stack(
+    task: int, null: Pointer, reader_at: int, bounds_reader_at: int, work: int, id_item: int,
+    bound_item: int, room_array: int, rows: int, starts: int, ids: int, bounds: int, tables: int,
+    batch: int,
+) -> None:  # fmt: skip
+    """As `bags.stack_bags`. The room holds a state, and `rows` and `starts` are new tensors."""
+    room, reader = ndarray_data(null, room_array), advance(null, reader_at)
+    ids_at, count = contents(null, reader, ids, id_item)
+    bounds_at = contents(null, advance(null, bounds_reader_at), bounds, bound_item)[0]
+    starts_at, start_count = contents(null, reader, starts, 8)
+    room[STATE], room[REPORT] = DECLINED, 0
+    if count and bounds_at:
+        arrays = (contents(null, reader, rows, 8)[0], 0, starts_at, ids_at, bounds_at)
+        sizes = (count, batch, (start_count - 1) // batch)
+        run_alone(
+            work, (bags.BOTH_STAGES, 1, room + REPORT, *arrays, ndarray_data(null, tables), *sizes)
+        )
+        room[STATE] = DECLINED if room[REPORT] else DONE

@@ -2,13 +2,15 @@
 
 import ctypes
 import math
+from collections.abc import Callable
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, INT64, UINT64, Array, DType
 from leantensor.arrays.views import address_of
+from leantensor.kernels.cpu.base.calls import address_in
 from leantensor.kernels.cpu.base.formats import register_dtype
 from leantensor.kernels.cpu.base.launch import Prepared, count_tasks, kernel
 from leantensor.kernels.cpu.base.memory import (
@@ -16,12 +18,12 @@ from leantensor.kernels.cpu.base.memory import (
     Pointer,
     advance,
     gather,
-    itemsize,
     load,
     prefetch,
+    prefetch_far,
     store,
 )
-from leantensor.kernels.cpu.base.registry import primitive
+from leantensor.kernels.cpu.base.registry import inline, primitive
 from leantensor.kernels.cpu.base.vectors import (
     SCALAR,
     Operand,
@@ -29,6 +31,7 @@ from leantensor.kernels.cpu.base.vectors import (
     Vector,
     constant,
     convert,
+    emit,
     maximum,
     minimum,
     multiply_add,
@@ -42,9 +45,13 @@ from leantensor.kernels.segment_modes import MAX, MIN, NO_PADDING, SQRT_N, SUM
 
 Totals: TypeAlias = tuple[Vector, ...]  # one for each cache line of a row
 
+LEAST_ROW_BYTES = 32  # a shorter row takes as long
 _MOST_TASKS = 64
 _MOST_HALF_BYTES = 256  # two such runs fill AVX2's registers
-_PREFETCH_BYTES = 4096
+# How many entries early a row is prefetched. The first-level cache can wait for few lines at once,
+# so a table that overflows the second level has two stages: into that one, and then into the first.
+_ONLY, _SOON, _LATER = 16, 12, 40
+_CACHED_TABLE_BYTES = 2**20
 # Long segments are summed in blocks, so that small terms still count when the total is large.
 _BLOCK_ROWS = 256
 # A giant segment, with an eighth of all entries and this many bytes, is cut up for all threads.
@@ -52,7 +59,8 @@ _GIANT_BYTES = 2**22
 _MOST_GIANTS = 8
 # What the kernel reports: whether it failed, whether it left giants, and for each of those its
 # number, start and stop.
-_Report = ctypes.c_int64 * (2 + 3 * _MOST_GIANTS)
+REPORT_WORDS = 2 + 3 * _MOST_GIANTS
+_Report = ctypes.c_int64 * REPORT_WORDS
 Giants: TypeAlias = list[list[int]]
 
 
@@ -131,23 +139,35 @@ def prepare_reduction(
     # Two runs of `half` columns cover a row, overlapping if need be, so no load is partial.
     most = 4 if strided else _MOST_HALF_BYTES // max(4, table.itemsize)
     half = min(most, 1 << (width - 1).bit_length() >> 1)  # 0 for a single column
-    constants = (mode, half, int(strided), int(padded), int(by_ids))
+    exact = width == 2 * half and not strided  # then the compiler knows every column
+    constants = (mode, half, int(exact), int(strided), int(padded), int(by_ids))
     variant = _reduce.variant(
         (int, INT64, int, int, out, table, indices, bounds, weights, *[int] * 8, *constants)
     )
     run = variant.launch
-    row_bytes = max(width * table.itemsize, 32)
 
     def launch(*words: int) -> Giants | None:
-        segments, count, report = words[5], words[7], _Report()
-        tasks = count_tasks((count + segments) * row_bytes, min(segments, _MOST_TASKS))
-        longest = max(count // _MOST_GIANTS + 1, _GIANT_BYTES // row_bytes, _BLOCK_ROWS)
+        report = _Report()
+        tasks, longest = divide_work(words[5], words[7], width * table.itemsize)
         run(tasks, tasks, ctypes.addressof(report), longest, width, *words, *constants)
-        if report[0] or not report[1]:
-            return None if report[0] else []
-        return [report[n : n + 3] for n in range(2, len(report), 3) if report[n + 2]]
+        return reported_giants(report)
 
     return Prepared(variant, launch)
+
+
+def reported_giants(report: Any) -> Giants | None:
+    """None if the kernel met a bad input."""
+    if report[0] or not report[1]:
+        return None if report[0] else []
+    return [report[n : n + 3] for n in range(2, REPORT_WORDS, 3) if report[n + 2]]
+
+
+@inline
+def divide_work(segments: int, count: int, row_bytes: int) -> tuple[int, int]:
+    """The number of tasks, and the length beyond which a segment is a giant."""
+    row_bytes = max(row_bytes, LEAST_ROW_BYTES)
+    tasks = count_tasks((count + segments) * row_bytes, min(segments, _MOST_TASKS))
+    return tasks, max(count // _MOST_GIANTS + 1, _GIANT_BYTES // row_bytes, _BLOCK_ROWS)
 
 
 @primitive
@@ -166,8 +186,8 @@ def outside(row: Scalar, rows: Scalar) -> Scalar:
 
 
 @primitive
-def _identities(table: Pointer, mode: int, half: int) -> Totals:
-    dtype, lanes = register_dtype(table.dtype), _line_lanes(table, half)
+def _identities(table: Pointer, mode: int, half: int, exact: int) -> Totals:
+    dtype, lanes = register_dtype(table.dtype), _line_lanes(table, half << exact)
     start: float = 0
     if mode in (MAX, MIN):
         limits = (-math.inf, math.inf) if dtype.kind == "f" else _integer_limits(dtype)
@@ -179,8 +199,8 @@ def _integer_limits(dtype: DType) -> tuple[int, int]:
     return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
-def _line_lanes(table: Pointer, half: int) -> int:
-    return min(max(half, 1), CACHE_LINE // table.dtype.itemsize)
+def _line_lanes(table: Pointer, columns: int) -> int:
+    return min(max(columns, 1), CACHE_LINE // table.dtype.itemsize)
 
 
 def _combine(total: Vector, values: Vector, weight: Vector | None, mode: int) -> Vector:
@@ -194,27 +214,58 @@ def _combine(total: Vector, values: Vector, weight: Vector | None, mode: int) ->
     return total + values if weight is None else multiply_add(values, weight, total)
 
 
+def _columns(totals: Totals, high: Scalar) -> list[Any]:
+    """Where each total starts: in two runs, of which the second is `high` columns on."""
+    lanes, count = totals[0].lanes, (len(totals) + 1) // 2
+    return [n % count * lanes + (high if n >= count else 0) for n in range(len(totals))]
+
+
 @primitive
 def _add_row(
-    totals: Totals, row: Pointer, coming: Pointer, high: Scalar, step: Scalar,
-    weights: Pointer | None, position: Scalar, mode: int, strided: int,
+    totals: Totals, row: Pointer, high: Scalar, step: Scalar, weights: Pointer | None,
+    position: Scalar, mode: int, strided: int,
 ) -> Totals:  # fmt: skip
-    """Take in two runs of columns, the second `high` columns on, and prefetch a later row's."""
     weight = None if weights is None else weights[position]
-    lanes, count, combined = totals[0].lanes, (len(totals) + 1) // 2, []
-    for number, total in enumerate(totals):
-        column = number % count * lanes + (high if number >= count else 0)
+    lanes, combined = totals[0].lanes, []
+    for total, column in zip(totals, _columns(totals, high), strict=True):
         if strided:
             values = gather(advance(row, step * column), step, lanes)
         else:
             values = load(row + column, lanes)
         combined.append(_combine(total, values, weight, mode))
-        # One prefetch after each load: in a burst they are a fifth slower.
-        if not strided and (number == 0 or lanes * row.dtype.itemsize == CACHE_LINE):
-            prefetch(coming + column)
-    if not strided and len(totals) > 1:  # a row that is not aligned ends in one more line
-        prefetch(coming + (high + (count * lanes - 1)))
     return tuple(combined)
+
+
+@primitive
+def _prefetch_rows(
+    totals: Totals, columns: Pointer, high: Scalar, row_step: Scalar, rows: Scalar,
+    indices: Pointer | None, position: Scalar, left: Scalar, exact: int, strided: int,
+) -> None:  # fmt: skip
+    """Ask for these columns of coming rows, of which `left` follow the block.
+
+    The branches are built here because Numba would take long over them. LLVM lifts them out.
+    """
+    if strided:
+        return
+    run_bytes, lines = totals[0].lanes * columns.dtype.itemsize, _columns(totals, high)
+    last, lines = lines[-1] + (totals[0].lanes - 1), lines if run_bytes == CACHE_LINE else [0]
+
+    def ask(function: Callable[[Pointer], None], distance: int, with_end: bool) -> None:
+        row = advance(columns, row_at(indices, position + minimum(left, distance)) * row_step)
+        for column in lines:
+            function(row + column)
+        if with_end and exact:  # only a row that starts within a line ends in one more
+            with emit().if_then(((address_in(columns) | row_step) & (run_bytes - 1) != 0).value):
+                function(row + last)
+        elif with_end and len(totals) > 1:
+            function(row + last)
+
+    with emit().if_else((rows * row_step > _CACHED_TABLE_BYTES).value) as (large, small):
+        with large:
+            ask(prefetch, _SOON, False)
+            ask(prefetch_far, _LATER, True)
+        with small:
+            ask(prefetch, _ONLY, True)
 
 
 @primitive
@@ -226,13 +277,12 @@ def _merge(totals: Totals, others: Totals, mode: int) -> Totals:
 def _store_row(
     row: Pointer, high: Scalar, totals: Totals, kept: Scalar, divisor: Scalar, mode: int
 ) -> None:
-    lanes, count = totals[0].lanes, (len(totals) + 1) // 2
-    for number, total in enumerate(totals):
+    for total, column in zip(totals, _columns(totals, high), strict=True):
         if mode in (MAX, MIN):
             total = where(spread(kept, INT64, SCALAR) > 0, total, 0)
         elif mode != SUM:
             total = where(divisor != 0, total / divisor, 0)
-        store(row + (number % count * lanes + (high if number >= count else 0)), total)
+        store(row + column, total)
 
 
 @kernel
@@ -241,11 +291,12 @@ def _reduce(
     out: Pointer, table: Pointer, indices: Pointer | None, bounds: Pointer, weights: Pointer | None,
     segments: int, rows: int, count: int, bound_count: int,
     out_step: int, row_step: int, column_step: int, padding: int,
-    MODE: int, HALF: int, STRIDED: int, PADDED: int, BY_IDS: int,
+    MODE: int, HALF: int, EXACT: int, STRIDED: int, PADDED: int, BY_IDS: int,
 ) -> None:  # fmt: skip
     first, stop = task_start(task, tasks, bounds, bound_count, segments, count, BY_IDS)
     last, end = task_start(task + 1, tasks, bounds, bound_count, segments, count, BY_IDS)
-    distance = max(16, min(48, _PREFETCH_BYTES // max(2 * HALF * itemsize(table), 1)))
+    if EXACT:
+        width = 2 * HALF
     for segment in range(first, last):
         start = stop
         stop = segment_end(bounds, bound_count, segment, start, count, BY_IDS)
@@ -262,21 +313,23 @@ def _reduce(
             low = max(0, high - HALF)
             columns = advance(table, low * column_step)
             kept, divisor, position = 0, 0.0, start
-            earlier = _identities(table, MODE, HALF)
+            earlier = _identities(table, MODE, HALF, EXACT)
             while True:
-                totals = _identities(table, MODE, HALF)
+                totals = _identities(table, MODE, HALF, EXACT)
                 block_end = min(position + _BLOCK_ROWS, stop)
-                ahead = min(distance, count - block_end)
                 while position < block_end:
                     index = row_at(indices, position)
                     if rarely(outside(index, rows)):
                         report[0] = 1
                         return
                     if not (PADDED and index == padding):
-                        coming = advance(columns, row_at(indices, position + ahead) * row_step)
                         totals = _add_row(
-                            totals, advance(columns, index * row_step), coming, high - low,
-                            column_step, weights, position, MODE, STRIDED,
+                            totals, advance(columns, index * row_step), high - low, column_step,
+                            weights, position, MODE, STRIDED,
+                        )  # fmt: skip
+                        _prefetch_rows(
+                            totals, columns, high - low, row_step, rows, indices, position,
+                            count - block_end, EXACT, STRIDED,
                         )  # fmt: skip
                         weight = np.float64(weight_at(weights, position))
                         divisor += weight * weight if MODE == SQRT_N else weight
