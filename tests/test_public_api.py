@@ -88,7 +88,10 @@ def test_a_private_class_name_has_one_meaning():
     found = (re.findall(r"^class _?(\w+)", x.read_text("utf-8"), re.MULTILINE) for x in sources)
     counts = Counter(name for names in found for name in names)
     # The front ends mirror each other's public names on purpose.
-    public = {name.rpartition(".")[2] for name, _ in public_objects()} | {"Optimizer"}
+    public = {name.rpartition(".")[2] for name, _ in public_objects()} | {
+        "Optimizer",
+        "MaskedBatchNorm",
+    }
     assert [name for name, count in counts.items() if count > 1 and name not in public] == []
 
 

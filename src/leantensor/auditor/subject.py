@@ -110,6 +110,7 @@ class Subject(abc.ABC):
     offers: Strength = "outputs"
     has_names = False  # whether its tensors' names may mean the same in another model
     is_exact = True  # whether the reference computes in float64
+    recorded: Values | None = None  # its outputs, where a walk would show nothing more than those
     program: Program
     given: Values  # the inputs and the weights
     constants: frozenset[str]  # those of `given` that the backend knows before it runs

@@ -37,14 +37,14 @@ class FolderListing:
 
 
 def list_folder(folder: Path, opened: Opened) -> FolderListing:
-    walk = _Listing(opened)
+    walk = _FolderTree(opened)
     walk.visit(folder, "", ())
     if not walk.holds_weights:
         raise ValueError("is a folder with no file of tensors")
     return walk.found
 
 
-class _Listing:
+class _FolderTree:
     def __init__(self, opened: Opened) -> None:
         self.found = FolderListing()
         self.holds_weights = False

@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 _MOST_AXES = 5
 
 
-class Arrangement(NamedTuple):
+class Relayout(NamedTuple):
     """Split a tensor's axes, reorder them, and merge them again."""
 
     start: Shape
@@ -31,7 +31,7 @@ class Arrangement(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def arrangements(start: Shape, end: Shape) -> list[Arrangement]:
+def arrangements(start: Shape, end: Shape) -> list[Relayout]:
     """Those that change something, where the axes of one shape are made of the other's."""
     found: dict[tuple[Shape, Shape], None] = {}
     for fine, coarse in ((start, end), (end, start)):
@@ -42,7 +42,7 @@ def arrangements(start: Shape, end: Shape) -> list[Arrangement]:
                 back = tuple(map(int, np.argsort(axes)))
                 found[(sizes, axes) if fine is start else (moved, back)] = None
     is_same_size = np.prod(start) == np.prod(end)
-    return [Arrangement(start, *x, end) for x in found if is_same_size]
+    return [Relayout(start, *x, end) for x in found if is_same_size]
 
 
 def _cuts(shape: Shape) -> set[int]:

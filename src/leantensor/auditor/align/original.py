@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, kind_of
-from leantensor.auditor.align.layouts import Arrangement, arrangements
+from leantensor.auditor.align.layouts import Relayout, arrangements
 from leantensor.auditor.numerics.deviation import is_float, is_half, sample_places
 from leantensor.auditor.numerics.noise import has_nan
 from leantensor.auditor.subject import Results, Step, Subject
@@ -36,7 +36,7 @@ class Original:
         self._draws: dict[str, Results | None] = {}
         self._sketches: dict[object, dict[str, Array]] = defaultdict(dict)
         self._norms: dict[int, dict[str, float]] = defaultdict(dict)
-        self._rearranged: dict[str, tuple[str, Arrangement]] = {}
+        self._rearranged: dict[str, tuple[str, Relayout]] = {}
         self._recall = Recall(subject, self._compute)
         for name in subject.given.keys() - subject.constants:
             self._remember(name, subject.given[name])

@@ -128,6 +128,8 @@ def check_nodes(
 
 def survey_nodes(subject: Subject) -> Survey:
     """By the reference alone, for a runtime that runs no pieces."""
+    if subject.recorded is not None:
+        return Survey(subject.recorded, has_open_values=True)
     survey, walk = Survey(), Walk(subject)
     for step in walk:
         survey.note(step)

@@ -1,5 +1,6 @@
 """Where in the user's code an operation comes from."""
 
+import functools
 import inspect
 import os
 import re
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -60,15 +61,22 @@ class Locator:
 
     def among(self, frames: Iterable[tuple[FrameType, int]]) -> Place:
         """From frames and their lines, the innermost first."""
-        module, lines = None, []
+        module, lines, has_users = None, [], False
         for frame, line in frames:
             code = frame.f_code
             lines.append((code.co_filename, line))
-            if module is None and "self" in (*code.co_varnames, *code.co_freevars):
+            has_users = has_users or is_users(code.co_filename)
+            if module is None and _may_be_in_a_module(code):
                 module = self._paths.get(id(frame.f_locals.get("self")))
-            if module is not None and any(is_users(file) for file, _ in lines):
+            if module is not None and has_users:
                 break
         return Place(module, best_source(lines))
+
+
+@functools.lru_cache(4096)
+def _may_be_in_a_module(code: CodeType) -> bool:
+    """Reading a frame's variables is slow."""
+    return "self" in code.co_varnames + code.co_freevars and not code.co_filename.startswith(_AUDIT)
 
 
 def _callers() -> Iterator[tuple[FrameType, int]]:
@@ -83,6 +91,7 @@ def run_users_code(function: Callable[..., Any], args: Iterable[Any], kwargs: An
     return function(*args, **kwargs)
 
 
+@functools.lru_cache(4096)
 def is_users(file: str) -> bool:
     is_standard = file.startswith(_LIBRARY) and "-packages" not in file
     is_generated = file.startswith(("<eval_with_key", "<frozen"))

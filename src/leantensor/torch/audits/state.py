@@ -15,6 +15,7 @@ from leantensor.torch.audits.places import Locator, modules_in, reachable
 from leantensor.torch.audits.values import Arguments, is_plain, leaves, tensors_in
 
 _CONTAINERS = (dict, list, set, deque)
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
 class State:
@@ -44,7 +45,7 @@ class State:
         """Also tensors in plain attributes, such as a cache."""
         found = [x for x in self._objects.items() if isinstance(x[1], Tensor)]
         for path, module in self.modules.items():
-            own = {n: x for n, x in vars(module).items() if n not in ("_parameters", "_buffers")}
+            own = {n: x for n, x in vars(module).items() if n not in _OF_EVERY_MODULE}
             found += leaves({**module._buffers, **own}, path)
         return {n: x for n, x in found if isinstance(x, Tensor) and not x.requires_grad}
 
@@ -59,9 +60,8 @@ class State:
                 undo.callback(api.set_rng_state, api.get_rng_state(device), device)
             for generator in self.generators:
                 undo.callback(generator.set_state, generator.get_state())
-            for module in self.modules.values():
-                attributes = vars(module)
-                _keep_contents(undo, [attributes, *attributes.values()])
+            attributes = map(vars, self.modules.values())
+            _keep_contents(undo, (y for x in attributes for y in (x, *x.values())))
             for tensor in filter(is_plain, [*self.buffers().values(), *self.changed.values()]):
                 undo.callback(restore, tensor.untyped_storage(), tensor.untyped_storage().clone())
             # Autocast keeps its casts of the weights, which would tie one run to the next.
@@ -80,15 +80,16 @@ def restore(storage: Any, saved: Any) -> None:
 
 
 def _keep_contents(undo: ExitStack, values: Iterable[Any]) -> None:
-    for container in values:
-        if isinstance(container, _CONTAINERS):
-            undo.callback(_refill, container, copy.copy(container))
+    containers = [x for x in values if isinstance(x, _CONTAINERS)]
+    # Most are a module's empty tables of hooks.
+    undo.callback(_refill, containers, [copy.copy(x) if x else () for x in containers])
 
 
-def _refill(container: Any, saved: Any) -> None:
+def _refill(containers: list[Any], copies: list[Any]) -> None:
     def contents(x: Any) -> list[int]:
         return [*map(id, x), *map(id, x.values() if isinstance(x, dict) else ())]
 
-    if contents(container) != contents(saved):
-        container.clear()
-        (container.update if isinstance(container, dict | set) else container.extend)(saved)
+    for container, saved in zip(containers, copies, strict=True):
+        if (container or saved) and contents(container) != contents(saved):
+            container.clear()
+            (container.update if isinstance(container, dict | set) else container.extend)(saved)

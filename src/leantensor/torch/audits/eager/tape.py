@@ -4,7 +4,7 @@ An operation in place gets a new result. Other views of that memory are then rea
 by helper nodes that no report shows.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -68,7 +68,7 @@ class Tape(TorchDispatchMode):
         self.given: dict[str, Tensor] = {}
         self.inputs: dict[str, str] = {}  # by the path in the arguments
         self.escapes: list[Escape] = []
-        self._storages: dict[StorageWeakRef, _Storage] = {}
+        self._storages = defaultdict[StorageWeakRef, _Storage](_Storage)
         self._unusual: dict[int, tuple[Tensor, str]] = {}
         self._counts: Counter[str] = Counter()
         self._forward: dict[int, Node] = {}  # by the number of its node in autograd
@@ -244,7 +244,7 @@ class Tape(TorchDispatchMode):
         return lambda: not torch.equal(before, position())
 
     def _storage(self, tensor: Tensor) -> _Storage:
-        return self._storages.setdefault(StorageWeakRef(tensor.untyped_storage()), _Storage())
+        return self._storages[StorageWeakRef(tensor.untyped_storage())]
 
     def _give(self, tensor: Tensor) -> str:
         name = self._state.names.get(id(tensor), "")

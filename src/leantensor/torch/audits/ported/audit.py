@@ -90,6 +90,8 @@ class PortAudit(Audit):
             )
         copy, source = ours.subject(list(got), is_pruned=True), theirs.subject(list(expected))
         copy.untouched = lambda: dict(got)
+        if not any(map(_needs_a_look, copy.nodes)):
+            copy.recorded = {name: ours.results[name] for name in got}
         inputs = {ours.tape.inputs[a]: theirs.tape.inputs[b] for a, b in paths.items()}
         original = _OriginalModule(
             source, inputs, outputs, "port", ours=Cuts(ours), theirs=Cuts(theirs)
@@ -113,6 +115,13 @@ class PortAudit(Audit):
             }
             invocation = replace(invocation, arguments=arguments.copied(suited))
             return invocation, invocation.run()
+
+
+def _needs_a_look(node: Node) -> bool:
+    """Whether it may be random, may not run again, or may overflow."""
+    operator = node.payload.operator
+    has_halves = any(x is None or x.itemsize == 2 for x in operator.dtypes)
+    return bool(operator.random or has_halves or node.payload.seen is not None)
 
 
 def _recorded(ported: Invocation, right: Invocation) -> tuple[Recording, Recording]:

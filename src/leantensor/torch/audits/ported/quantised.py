@@ -159,6 +159,8 @@ def _steps_of(blocks: Array) -> list[tuple[float, float]]:
     found = []
     for values in (x for x in map(np.unique, blocks) if len(x) >= 5 and np.isfinite(x).all()):
         gaps = np.diff(values)
+        if gaps.min() * (_MOST_STEPS + 1) < values[-1] - values[0]:
+            return []
         steps = gaps.min() / np.arange(1, 17)
         counts = gaps / steps[:, None]
         fits = (np.abs(counts - counts.round()).max(1) < 0.01) & (counts.sum(1) < _MOST_STEPS + 1)

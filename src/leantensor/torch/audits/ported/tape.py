@@ -102,10 +102,8 @@ class PortTape(Tape):
 
     def _note_levels(self, weight: Tensor) -> None:
         name = self.name_of(weight)
-        if (
-            not self._is_constant(name)
-            or name.startswith("levels#")
-            or not weight.is_floating_point()
+        if name.startswith("levels#") or not (
+            self._is_constant(name) and weight.is_floating_point()
         ):
             return
         for way, blur in quantised.blurs_of(weight.detach()):
