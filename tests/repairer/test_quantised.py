@@ -95,6 +95,21 @@ def test_qdq_gets_scales_for_each_channel_with_biases_to_match(mend):
     assert ops.count("QuantizeLinear") == 3
 
 
+def four_bit(source, target, block=32):
+    copy = onnx.load(source)
+    copy.opset_import.add(domain="com.microsoft", version=1)
+    weights = [onnx.numpy_helper.to_array(x) for x in copy.graph.initializer]
+    del copy.graph.initializer[:]
+    for node, weight in zip(copy.graph.node, weights, strict=False):
+        names = [f"{node.name}_{x}" for x in "qsz"]
+        arrays = by_block(weight, 4, block)
+        copy.graph.initializer.extend(map(onnx.numpy_helper.from_array, arrays, names))
+        sizes = {"K": 80, "N": 32, "bits": 4, "block_size": block, "domain": "com.microsoft"}
+        inputs = ["x", *names]
+        node.CopyFrom(onnx.helper.make_node("MatMulNBits", inputs, node.output, node.name, **sizes))
+    onnx.save(copy, target)
+
+
 def test_four_bits_become_eight_only_where_that_pays(mend):
     model = parse(
         """g (float[5, 80] x) => (float[5, 32] y) {
@@ -102,22 +117,6 @@ def test_four_bits_become_eight_only_where_that_pays(mend):
         w1=normal(80, 32),
         w2=normal(80, 32, seed=1, scale=0.1),
     )
-
-    def four_bit(source, target):
-        copy = onnx.load(source)
-        copy.opset_import.add(domain="com.microsoft", version=1)
-        weights = [onnx.numpy_helper.to_array(x) for x in copy.graph.initializer]
-        del copy.graph.initializer[:]
-        for node, weight in zip(copy.graph.node, weights, strict=False):
-            names = [f"{node.name}_{x}" for x in "qsz"]
-            arrays = by_block(weight, 4, 32)
-            copy.graph.initializer.extend(map(onnx.numpy_helper.from_array, arrays, names))
-            sizes = {"K": 80, "N": 32, "bits": 4, "block_size": 32, "domain": "com.microsoft"}
-            inputs = ["x", *names]
-            node.CopyFrom(
-                onnx.helper.make_node("MatMulNBits", inputs, node.output, node.name, **sizes)
-            )
-        onnx.save(copy, target)
 
     report, ops = mend(model, four_bit, {"x": normal(5, 80)}, 0.03)
     assert [(x.remedy, x.nodes) for x in report.changes] == [("weights of 8 bits", ["loud"])]
