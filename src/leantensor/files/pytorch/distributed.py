@@ -24,7 +24,7 @@ _PIECE_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
-class _Chunk:
+class _FileSpan:
     file: Path
     offset: int
     length: int
@@ -39,7 +39,7 @@ class _Chunk:
 class _Chunk:
     origin: tuple[int, ...]
     shape: tuple[int, ...]
-    place: _Chunk
+    place: _FileSpan
 
     @cached_property
     def dense(self) -> Dense | None:
@@ -93,7 +93,7 @@ def _read_items(index: Path) -> dict[str, _Item]:
     return items
 
 
-def _read_places(stored: Any, index: Path) -> Iterator[tuple[str, tuple[int, ...], _Chunk]]:
+def _read_places(stored: Any, index: Path) -> Iterator[tuple[str, tuple[int, ...], _FileSpan]]:
     files: dict[str, tuple[Path, int]] = {}
     for key, info in stored.items():
         location, offset, length = (info.state[x] for x in ("relative_path", "offset", "length"))
@@ -106,7 +106,7 @@ def _read_places(stored: Any, index: Path) -> Iterator[tuple[str, tuple[int, ...
                 f"shard {location!r} is truncated: it has {size} bytes, and {offset + length} "
                 "are needed"
             )
-        place = _Chunk(file, offset, length, info.state.get("transform_descriptors") or ())
+        place = _FileSpan(file, offset, length, info.state.get("transform_descriptors") or ())
         yield key.state["fqn"], key.state.get("offset") or (), place
 
 
