@@ -275,3 +275,35 @@ def test_a_wrapper_that_mangles_its_outputs_gets_no_node_blamed(outputs, words, 
     model = parse("g (float[2, 2] x) => (float[2, 2] y) { y = Relu(x) }")
     with pytest.raises(ChildProcessError, match=words):
         lt.audit(model, backend=f"command:run={sys.executable} {tmp_path / 'run.py'}")
+
+
+def test_one_score_beside_a_thousand_boxes():
+    gains = np.float16(np.where(np.arange(1001) == 7, 1, 640))
+    text = """g (float16[16, 1001] x) => (float16[16, 1001] y) {
+        [s] p = Sigmoid(x) [m] y = Mul(p, k) }"""
+    backend = fusing("s", "m", lambda xs, run: run(xs)[0] + np.float16(gains == 1) / 4)
+    report = lt.audit(parse(text, k=gains), backend=backend)
+    assert (blamed(report), ", 7]" in report.culprits[0].message) == ([("fusion", "s", "m")], True)
+
+
+def test_one_score_that_is_wiped_out_before_the_output_is_scaled():
+    text = """g (float[64, 35] x) => (float[64, 35] y) {{
+        s = Sigmoid(x) p = Mul(s, k) {} y = Mul(r, two) }}"""
+    weights = {"k": np.float32([640] * 34 + [1]), "two": np.float32(2), "step": np.float32(2.51)}
+    model, original = (
+        parse(text.format(x), 19, **weights) for x in (levels("p", "r", "step"), "r = Identity(p)")
+    )
+    assert [x.cause for x in lt.audit(model, original=original).culprits] == ["wiped_out"]
+
+
+def test_a_quantised_softmax_may_lean():
+    model = parse(
+        f"""g (float[500, 2] x) => (float[500, 2] y) {{ {levels("x", "a", "step, zero")}
+            p = Softmax(a) {levels("p", "y", "fine, none")} }}""",
+        19,
+        step=np.float32(0.03),
+        zero=np.uint8(128),
+        fine=np.float32(1 / 255),
+        none=np.uint8(0),
+    )
+    assert lt.audit(model).verdict == "clean"

@@ -217,3 +217,21 @@ def test_a_copy_that_is_converted_afresh_is_not_called_unchanged(tmp_path):
     feeds = {"x": np.abs(normal(8, scale=1e-3))}
     report = lt.repair(copy, feeds, output=tmp_path / "m.onnx", original=original)
     assert (report.ok, "add" in report.changes[0].nodes) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "constant", "probes"),
+    [
+        ("missing = Equal(x, k) y = Where(missing, zero, x)", -9999, [-9999, -10000, 1]),
+        ("s = Mul(x, x) m = Mul(s, k) y = Exp(m)", -1e5, [0.005, 0.002, 1]),
+    ],
+)
+def test_a_marker_and_a_gain_keep_their_meaning(nodes, constant, probes, tmp_path):
+    constants = f"<float k = {{{constant}}}, float zero = {{0}}>"
+    text = f"g (float[n] x) => (float[n] y) {constants} {{ {nodes} }}"
+    model, seen = parse(text), {"x": np.float32([0, 1, -1, 0.5, 2])}
+    assert lt.repair(model, seen, output=tmp_path / "m.onnx", to="float16").ok
+    got, expected = (
+        by_reference(x, {"x": np.float32(probes)}) for x in (tmp_path / "m.onnx", model)
+    )
+    np.testing.assert_allclose(got, expected, 0.01)

@@ -275,3 +275,13 @@ def test_the_backward_pass_runs_outside_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         report = audit_compile(Around(product), rows(), backward=True, backend="aot_eager")
     assert blamed(report) == GUILTY
+
+
+def test_a_backend_that_gives_the_same_memory_in_each_call():
+    def backend(graph, _):
+        kept = {}
+        return lambda *xs: [kept.setdefault(n, y).copy_(y) for n, y in enumerate(graph(*xs))]
+
+    with torch.no_grad():
+        (culprit,) = audit_compile(Around(), rows(), backend=backend).culprits
+    assert (culprit.module, culprit.cause) == ("last", "shared_memory")

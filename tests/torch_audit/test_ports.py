@@ -384,3 +384,51 @@ def test_a_residual_branch_that_gives_zeros():
     assert causes(audit_modules(port, original, args)) == [("1.mix.out", "weight_initial")]
     original[1].dense.load_state_dict(port[1].mix.out.state_dict())
     assert audit_modules(port, original, args).verdict == "clean"
+
+
+class Caching(nn.Module):
+    def __init__(self, name, slot):
+        super().__init__()
+        self.name, self.slot = name, slot
+        self.register_buffer(name, torch.zeros(4, 6, 8))
+
+    def forward(self, x):
+        getattr(self, self.name)[self.slot] = y = x.sin()
+        return y
+
+
+@pytest.mark.parametrize("name", ["cache", "renamed"])
+def test_state_that_only_later_calls_would_show(name):
+    original = Around(Caching("cache", 1))
+    assert audit_modules(Around(Caching(name, 1)), original, rows()).verdict == "clean"
+    assert blamed(audit_modules(Around(Caching(name, 2)), original, rows())) == GUILTY
+    assert audit_modules(Around(torch.sin), original, rows()).verdict == "incomplete"
+
+
+def test_a_port_that_overwrites_its_argument():
+    sides = (nn.Sequential(nn.ReLU(inplace), nn.Tanh()) for inplace in (True, False))
+    assert blamed(audit_modules(*sides, rows())) == [("port", "0")]
+
+
+@pytest.mark.parametrize(
+    "plain", [lambda x: x.sum().item(), torch.Tensor.tolist, torch.Tensor.numpy]
+)
+def test_results_that_are_no_tensors(plain):
+    right, wrong = (lambda x, f=f: (x * 2, plain(f(x))) for f in (torch.sin, torch.cos))
+    assert audit_modules(right, right, rows()).verdict == "clean"
+    assert audit_modules(wrong, right, rows()).verdict == "unexplained"
+
+
+def test_pytorchs_own_layers_in_other_types():
+    torch.manual_seed(0)
+    encoder = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1
+    ).eval()
+    lstm, padding = nn.LSTM(8, 8).eval(), {"src_key_padding_mask": torch.arange(5).expand(2, 5) > 3}
+    assert audit_modules(encoder, encoder, rows(2, 5), kwargs=padding).verdict == "clean"
+    assert audit_modules(copy.deepcopy(encoder).bfloat16(), encoder, rows(2, 5), backward=True).ok
+    assert audit_modules(copy.deepcopy(lstm).bfloat16(), lstm, rows(2, 5)).verdict == "clean"
+    with warnings.catch_warnings(action="ignore"):
+        quantised = torch.ao.quantization.quantize_dynamic(wrapped := nn.Sequential(lstm))
+    report = audit_modules(quantised, wrapped, rows(2, 5))
+    assert (report.verdict, report.evidence) == ("incomplete", "outputs")

@@ -85,7 +85,7 @@ def decide(
         culprits=[_explained(x.culprit, safe, originals if x.is_ours else {}) for x in faults],
         nodes=nodes,
         outputs=outputs,
-        notes=list(dict.fromkeys(x.text for x in remarks if faults or x.allows != "unexplained")),
+        notes=list(dict.fromkeys(x.text for x in remarks if x.text)),
         conversion=_conversion(all_of(Matched), all_of(Loss), originals, graph),
         max_error=gate.max_error,
         strict=bool(gate.strict),

@@ -16,16 +16,23 @@ from leantensor.program.values import Value
 
 # A part is this much smaller than the rest, and is set off from the next larger values by a gap.
 _SMALLER, _GAP = 16, 4
-_NEGLIGIBLE = 2**14  # what is this much smaller may be dead channels, or scores near zero
+_NEGLIGIBLE = 2**15  # what is this much smaller is dead channels, or noise where zero is right
 _ENOUGH, _LEAST_SHARE, _WIPED = 8, 0.05, 0.5
 
 
 def parts_of_outputs(subject: Subject) -> set[str]:
-    """The tensors whose values reach an output as they are."""
-    found = set(subject.outputs)
+    """The tensors whose values reach an output as they are, or only scaled or shifted."""
+    found, constants = set(subject.outputs), set(subject.constants)
+    for node in subject.nodes:
+        constants.update(node.writes if constants.issuperset(node.reads) else ())
     for node in (x for x in reversed(subject.nodes) if not found.isdisjoint(x.writes)):
         model = subject.model_of(node)
-        if model.converts or (model.arithmetic is Arithmetic.MOVES and not model.reads_shape):
+        rescales = model.pointwise and len(node.reads) - 1 == len(constants & {*node.reads}) > 0
+        if (
+            rescales
+            or model.converts
+            or (model.arithmetic is Arithmetic.MOVES and not model.reads_shape)
+        ):
             found.update(node.reads)
     return found
 
@@ -40,7 +47,7 @@ def wiped_part(got: Value, expected: Value) -> Diagnosis | None:
         return None
     for axis, length in enumerate(right.shape):
         slices, wrong = (np.moveaxis(x, axis, 0).reshape(length, -1) for x in (right, errors))
-        for part in _small_parts(np.abs(slices).max(1), slices.shape[1]):
+        for part in _small_parts(slices):
             if (error := np.linalg.norm(wrong[part]) / np.linalg.norm(slices[part])) >= _WIPED:
                 places = np.flatnonzero(part)
                 return Diagnosis(
@@ -52,15 +59,17 @@ def wiped_part(got: Value, expected: Value) -> Diagnosis | None:
     return None
 
 
-def _small_parts(peaks: Array, width: int) -> Iterator[Array]:
+def _small_parts(slices: Array) -> Iterator[Array]:
     """Which slices are in each, the largest first."""
+    peaks, width = np.abs(slices).max(1), slices.shape[1]
     ranked = np.unique(peaks[peaks > 0])[::-1]
     cuts = ranked[1:][(ranked[:-1] >= _GAP * ranked[1:]) & (_SMALLER * ranked[1:] <= ranked[:1])]
-    for at, peak in enumerate(cuts):
-        part, is_negligible = peaks <= peak, peak * _NEGLIGIBLE < ranked[0]
+    for peak in cuts[cuts * _NEGLIGIBLE >= ranked[:1]]:
+        part = peaks <= peak
         count = np.count_nonzero(part & (peaks > 0))
-        if count < max(_ENOUGH / width, _LEAST_SHARE * len(peaks)) or (at and is_negligible):
+        are_scores = 0.1 < peak <= 1 and slices[part].min() >= 0
+        if count < max(_ENOUGH / width, 0 if are_scores else _LEAST_SHARE * len(peaks)):
             return
         # Single values are small by chance, unless they stand together.
-        if np.count_nonzero(np.diff(part)) <= 2 or (width >= _ENOUGH and not is_negligible):
+        if width >= _ENOUGH or np.count_nonzero(np.diff(part)) <= 2:
             yield part

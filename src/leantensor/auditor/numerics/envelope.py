@@ -158,6 +158,9 @@ class _Spread:
         if status in ("differs", "rounding") and not deviation.mismatch:
             # The element that is furthest off says more than the first to pass its limit.
             shown = worst_of(furthest(x.got, x.expected) for x in self._tensors)
+            if status == "differs" and self._excess.overall <= 1 and deviation.score > 1:
+                # Only a small part is wrong, and the furthest is a large value that is right.
+                shown = replace(deviation, gap=shown.gap, size=shown.size)
             return self.outcome._replace(deviation=replace(shown, score=deviation.score))
         return self.outcome
 

@@ -241,7 +241,9 @@ class Noise:
         if step.model.near_one and self._stored and dtype.itemsize >= 4:
             noisy = noisy + eps * self._rng.uniform(-1, 1, x.shape) * (x != 0)
         if step.model.tabulates and self._reads_steps(step, 0):
-            noisy = noisy + self._rng.uniform(-1, 1, x.shape) / 255 * x.max(initial=0)
+            # A table's steps may all lean one way.
+            steps = self._rng.uniform(-1, 1, x.shape) + self._rng.uniform(-0.5, 0.5)
+            noisy = noisy + steps / 255 * x.max(initial=0)
         return np.asarray(noisy, x.dtype)
 
     def _type_of(self, x: Array) -> DType:

@@ -5,14 +5,17 @@ boxes in a detector's output say nothing of its scores, and a mask nothing of wh
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from leantensor.arrays.dtypes import FLOAT64, Array
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array
+from leantensor.program.dtypes import widen
 
 _ENOUGH = 16  # elements in a pool
 _GAP = 3  # between two classes, from which on they are never one pool
+_MUCH_LESS = 4
 _STEPS_IN_A_SLICE = 16  # the fewest that its largest value is taken to have
 
 
@@ -30,7 +33,7 @@ class Pools:
         means = np.bincount(self._pools.ravel(), squares.ravel(), 2) / self._counts
         found = means[self._pools]
         shares = np.divide(squares, found, out=np.ones_like(found), where=found > 0)
-        for others in self._slices():
+        for others in _slices(moves.shape):
             factor = shares.mean(others, keepdims=True)
             found, shares = found * factor, shares / np.where(factor, factor, 1)
         # A zero may be a value that was only just cut off, which another kernel lets through.
@@ -45,18 +48,28 @@ class Pools:
         peaks[0] = peaks[:2].max()
         found = peaks[self._pools]
         widest = np.maximum(2 * moves, self._sizes / _STEPS_IN_A_SLICE)
-        for others in self._slices():
+        for others in _slices(moves.shape):
             found = np.minimum(found, widest.max(others, keepdims=True))
         # Quantised values are multiples of their step, so the finest is no more than the least.
         finest = self._sizes.min(initial=moves.max(initial=0), where=~self._is_zero)
         return np.asarray(np.maximum(found, finest))
 
-    def _slices(self) -> Iterator[tuple[int, ...]]:
-        """For each axis whose slices are large enough, the other axes."""
-        shape = self._sizes.shape
-        for axis, length in enumerate(shape):
-            if length > 1 and self._sizes.size >= _ENOUGH * length:
-                yield tuple(x for x in range(len(shape)) if x != axis)
+
+def capped_by_slices(values: Array, size: float) -> Array | None:
+    """For each element `size`, or less if all of its row or column is less. None if none is."""
+    sizes, found = np.abs(widen(values, FLOAT32)), np.full([1] * values.ndim, size)
+    for others in _slices(values.shape, _ENOUGH // 2):
+        peaks = sizes.max(others, keepdims=True)
+        if (is_less := (peaks > 0) & (peaks < size / _MUCH_LESS)).any():
+            found = np.minimum(found, np.where(is_less, peaks, size))
+    return np.broadcast_to(found, values.shape) if found.size > 1 else None
+
+
+def _slices(shape: tuple[int, ...], fewest: int = _ENOUGH) -> Iterator[tuple[int, ...]]:
+    """For each axis whose slices have enough elements, the other axes."""
+    for axis, length in enumerate(shape):
+        if length > 1 and math.prod(shape) >= fewest * length:
+            yield tuple(x for x in range(len(shape)) if x != axis)
 
 
 def _by_size(sizes: Array) -> Array:

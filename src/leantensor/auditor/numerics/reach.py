@@ -21,7 +21,7 @@ from leantensor.auditor.numerics.deviation import (
 )
 from leantensor.auditor.numerics.limits import plain_limits
 from leantensor.auditor.numerics.noise import MARGIN
-from leantensor.auditor.numerics.pools import Pools
+from leantensor.auditor.numerics.pools import Pools, capped_by_slices
 from leantensor.auditor.numerics.precision import FORMATS, undo_overflow
 from leantensor.program.values import Value
 
@@ -54,6 +54,7 @@ class Reach:
                 self.got = undo_overflow(got, expected, computed_in)
             self._limits, self._tiny = plain_limits(dtype), underflow(dtype)
             self._finest = finest_size(expected)
+            self._sizes: Value = capped_by_slices(expected, self._finest)
 
     def excuse(self, places: Array) -> None:
         if are_alike(self.got, self.expected) and self.got.dtype == self.expected.dtype:
@@ -101,10 +102,14 @@ class Reach:
 
     def _measure_from(self, centre: Value) -> Excess:
         relative, absolute, norm = 0.0, 0.0, MARGIN * self._norm
+        each = self._each if are_alike(self._each, centre) else None
         if is_float(centre):
             eps, worst, typical = self._limits
-            relative, absolute = worst * eps, worst * eps * self._finest + self._tiny
-        each = self._each if are_alike(self._each, centre) else None
+            relative, absolute = worst * eps, self._tiny
+            if are_alike(self._sizes, centre):
+                each = relative * self._sizes + (0 if each is None else each)
+            else:
+                absolute += relative * self._finest
         deviation = measure(self.got, centre, Allowance(relative, absolute, each))
         if is_float(centre):
             root = math.sqrt(centre.size)

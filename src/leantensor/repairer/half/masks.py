@@ -10,7 +10,7 @@ from leantensor.arrays.dtypes import FLOAT32, Array, DType
 from leantensor.repairer import scopes
 from leantensor.repairer.editor import Editor, constant_of, set_constant
 from leantensor.repairer.half.conversion import constants_of
-from leantensor.repairer.half.planner import mask_value
+from leantensor.repairer.half.planner import COMPARISONS, mask_value
 
 _LEAST_POSITIVE_MASK = 1e9
 _MOST_MASK_ELEMENTS = 2**26
@@ -20,17 +20,19 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_PASS_IT_ON = _names(
-    """Add Sub Mul Div Min Max Neg Sum Clip ReduceMax Where Identity Cast CastLike Reshape Flatten
-    Squeeze Unsqueeze Transpose Expand Tile Concat Split Slice Gather GatherElements GatherND Pad
-    Trilu ScatterND ScatterElements Dropout"""
+_RESHAPE = _names(
+    """Identity Cast CastLike Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Split Slice
+    Gather GatherElements GatherND Trilu"""
 )
+_PASS_IT_ON = _RESHAPE | _names(
+    "Add Sub Mul Div Min Max Neg Sum Clip ReduceMax Where Concat Pad ScatterND ScatterElements"
+)
+_GIVE_FLAGS = _names("Not And Or Xor ConstantOfShape") | frozenset(COMPARISONS)
 # These give the same for any value that is huge enough.
 _SATURATE = _names(
     """Softmax Exp Sigmoid Tanh ArgMax ArgMin Hardmax Shape Size Attention MultiHeadAttention
     GroupQueryAttention"""
 )
-_COMPARE = _names("Equal Less LessOrEqual Greater GreaterOrEqual")
 
 
 def with_masks_clamped(
@@ -96,7 +98,24 @@ def _reach(start: ir.Value, onward: Mapping[ir.Value, list[ir.Value]]) -> set[ir
 def _passes_it_on(node: ir.Node, value: ir.Value) -> bool:
     is_truth = node.op_type == "Cast" and node.attributes.get_int("to") == ir.DataType.BOOL
     is_divisor = node.op_type == "Div" and node.inputs[1] is value
-    return node.op_type in _PASS_IT_ON and not (is_truth or is_divisor)
+    others = (x for x in node.inputs if x is not None and x is not value)
+    is_gain = node.op_type in ("Mul", "Div") and not all(map(_is_no_data, others))
+    return node.op_type in _PASS_IT_ON and not (is_truth or is_divisor or is_gain)
+
+
+def _is_no_data(value: ir.Value | None, is_inverted: bool = False) -> bool:
+    """Whether it is a constant, or flags that switch a mask on and off, as `1 - mask` is."""
+    node = None if value is None else value.producer()
+    if value is None or constant_of(value) is not None:
+        return True
+    if node is None:
+        return is_inverted or (value.dtype is not None and not value.dtype.is_floating_point())
+    if node.op_type == "Sub" and np.all(constant_of(node.inputs[0]) == 1):
+        return _is_no_data(node.inputs[1], is_inverted=True)
+    if node.op_type in ("Mul", "Where", "Concat"):
+        return all(_is_no_data(x, is_inverted) for x in node.inputs)
+    is_moved = node.op_type in _RESHAPE and _is_no_data(node.inputs[0], is_inverted)
+    return is_moved or node.op_type in _GIVE_FLAGS
 
 
 def _is_safe(
@@ -108,7 +127,7 @@ def _is_safe(
         return (array := constant_of(x)) is not None and bool(np.all(np.abs(array) < limit / 4))
 
     for node in value.consumers():
-        if node.op_type in _COMPARE:
+        if node.op_type in COMPARISONS:
             is_blind = all(x in masked or is_small(x) for x in node.inputs)
         else:
             is_blind = node.op_type in _SATURATE or node.op_type == "Cast" or node in calls

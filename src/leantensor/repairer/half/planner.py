@@ -20,11 +20,13 @@ HEADROOM = 4  # so that a square still fits when its input doubles
 TOO_LARGE = "its values do not fit, or leave too little headroom"
 TOO_SMALL = "it handles a tiny value, such as an epsilon"
 COUNTS = "it computes with positions or sizes, which must stay exact"
+COMPARES = "it compares with an exact value, such as a marker for missing data"
 UNSUPPORTED = "the operator has no narrower form"
 BETWEEN = "it only moves values between nodes that stay"
 
 _LEAST_STEPS = 64  # A constant with fewer of the type's smallest steps is off by up to 1%.
 _CARRY_MASKS = ("Add", "Sub", "Mul", "Div", "Min", "Max", "Neg", "Sum", "Clip")
+COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _CARRY_FLOORS = ("Add", "Max", "Clip", "Sum")
 _SET_THEIR_TYPE = ("dtype", "output_dtype", "output_datatype")
 
@@ -68,6 +70,7 @@ class Planner:
         """The nodes that stay, each with the reason."""
         reasons = {name: UNSUPPORTED for name in self.nodes if name not in self.slots}
         reasons |= dict.fromkeys(self._counting(), COUNTS)
+        reasons |= {name: COMPARES for name, x in self.nodes.items() if self._compares_exactly(x)}
         for tensors, reason in ((set(self._too_small()), TOO_SMALL), (self._large, TOO_LARGE)):
             for name, seen in self.nodes.items():
                 if not tensors.isdisjoint(seen.reads + seen.writes):
@@ -109,6 +112,13 @@ class Planner:
                     return True
                 masked.update(seen.writes)
         return False
+
+    def _compares_exactly(self, seen: Seen) -> bool:
+        """Rounding makes neighbours equal. Only zero has none."""
+        peaks, constants = self._survey.peaks, self._survey.constants
+        fixed = [peaks.get(x, 0) for x in seen.reads if x in constants]
+        is_equality = seen.node.op_type == "Equal" and not fixed
+        return seen.node.op_type in COMPARISONS and (is_equality or any(fixed))
 
     def _masks(self) -> set[str]:
         value = mask_value(self._dtype)

@@ -47,7 +47,8 @@ def to_tensor(value: Value, device: torch.device, is_complex: bool = False) -> T
 
 def leaves(value: object, name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
     """The tensors and numbers in containers and plain objects, each with its path."""
-    if isinstance(value, Tensor | bool | int | float):
+    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+    if isinstance(value, Tensor | bool | int | float) or (is_array and name.startswith("output")):
         yield name, value
     elif depth < _DEEPEST and not isinstance(value, _CODE):
         if isinstance(value, Mapping):

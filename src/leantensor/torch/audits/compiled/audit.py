@@ -1,5 +1,6 @@
 """`torch.compile` held to the eager code: the whole, groups of nodes, and each node."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ import torch
 
 from leantensor.auditor.checks.outputs import describe_far_off, far_off
 from leantensor.auditor.driver import Audit, Heading
-from leantensor.auditor.findings import Fault, Finding, Listed, Progress, Ran, Remark
+from leantensor.auditor.findings import Fault, Finding, Listed, Progress, Ran, Remark, culprit_of
 from leantensor.auditor.numerics.envelope import Outcome
 from leantensor.auditor.report.data import OutputResult
 from leantensor.program.nodes import Program
@@ -101,7 +102,18 @@ class _Compilation:
             text = f"{name} {wrong[name].describe()}"
             is_later = name != stem_of(name)
             stale = is_later and blame_earlier_call(self._invocation, self._compiler, text)
-            yield stale or Remark(_UNEXPLAINED, "unexplained")
+            yield stale or self._blame_sharing(got) or Remark(_UNEXPLAINED, "unexplained")
+
+    def _blame_sharing(self, got: Observed) -> Fault | None:
+        """No piece shows it where a result has the memory of an earlier call's."""
+        for name, outcome in sorted(self._yardstick.wrongly_shared(got).items()):
+            for node in [x for x in self._yardstick.subject.program.upstream([name]) if x.op_type][
+                -1:
+            ]:
+                text = f"{name} {outcome.deviation.describe()}"
+                fields = {"shapes": "", "error": math.inf, "message": text}
+                return Fault(culprit_of([node], "compile", "shared_memory", **fields), None)
+        return None
 
     def _run_several_times(self) -> Observed | Exception:
         """The later calls are audited only if they are further from eager than the first."""

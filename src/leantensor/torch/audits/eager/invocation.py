@@ -1,6 +1,6 @@
 """Run a module or a function once, and collect all that the run gives and changes."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -55,6 +55,7 @@ class Observed(dict[str, Value]):
     def __init__(self) -> None:
         super().__init__()
         self.sharing: dict[str, list[str]] = {}
+        self.plain: set[str] = set()  # the outputs that are no tensors
 
 
 def of_call(at: int, name: str) -> str:
@@ -75,6 +76,7 @@ class Invocation:
     backward: bool | Gradients = False
     with_state: bool = False  # whether numbers, and changed inputs and buffers, are results too
     later: Sequence[Arguments] = ()  # of further calls, which find the state that the last one left
+    also: Collection[str] = ()  # without `with_state`, those inputs and buffers that are results
     state: State = field(init=False)
 
     def __post_init__(self) -> None:
@@ -103,22 +105,27 @@ class Invocation:
             for at, arguments in enumerate(calls):
                 with WatchingExits(tape) if tape and not self.with_state else nullcontext():
                     outputs = dict(leaves(run_users_code(function, *arguments), "output"))
+                observed.plain |= outputs.keys() - _tensors(outputs).keys()
                 found = outputs = outputs if self.with_state else _tensors(outputs)
                 if self.with_state:
-                    held = self._held(arguments)
+                    held = self.held(arguments)
                     found = outputs | held | self._changed_parameters()
                     held |= {f"parameter {n}": x for n, x in self.state.parameters().items()}
                     own = {of_call(at, n): x for n, x in _tensors(outputs).items()}
                     observed.sharing |= sharing(own, held | earlier)
                     # CUDA graphs give the same memory again on purpose.
                     earlier |= {name: x for name, x in own.items() if x.device.type == "cpu"}
+                elif self.also:
+                    found = found | {
+                        n: x for n, x in self.held(arguments).items() if n in self.also
+                    }
                 with self.modes._replace(autocast={}).entered():  # as users run a backward pass
                     found = found | self._gradients(outputs, wanted[at])
                 for name, value in found.items():
                     observed[of_call(at, name)] = _kept(of_call(at, name), value, tape)
         return observed
 
-    def _held(self, arguments: Arguments) -> dict[str, Tensor]:
+    def held(self, arguments: Arguments) -> dict[str, Tensor]:
         inputs = {f"input {n}": x for n, x in _tensors(arguments.named(self.target)).items()}
         return inputs | {f"buffer {n}": x for n, x in self.state.buffers().items()}
 
@@ -206,7 +213,7 @@ def _kept(name: str, value: Any, tape: Tape | None) -> Value:
         value = value.to_dense()
     with _disable_current_modes():
         if not isinstance(value, Tensor):
-            value = torch.as_tensor(np.asarray(value))
+            value = torch.as_tensor(np.array(value))
         if tape:
             tape.mark(name, value)
         return to_array(value.detach().clone())

@@ -1,7 +1,7 @@
 """A module held to its original, by the record of a run of each."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from leantensor.program.values import TensorSpec, Values
 from leantensor.torch.audits.eager.invocation import Gradients, Invocation, Modes, Recording
 from leantensor.torch.audits.eager.tape import Tape
 from leantensor.torch.audits.failures import blame_failure, explain
+from leantensor.torch.audits.ported.effects import Effects, compare_numbers, pair_state
 from leantensor.torch.audits.ported.gradients import Cuts, Parts, cut_at, pair_weights
 from leantensor.torch.audits.ported.tape import PortTape
 from leantensor.torch.audits.reproducers import Script, as_function, piece_of_original
@@ -56,65 +57,98 @@ class PortAudit(Audit):
         return self._heading
 
     def program(self) -> Program:
-        return Program(outputs=tuple(map(TensorSpec, self._called(self.module, self.arguments)[1])))
+        outputs = self._called(self.module, self.arguments).outputs
+        return Program(outputs=tuple(map(TensorSpec, outputs)))
 
     def check(self, at: int, progress: Progress) -> Iterator[Finding]:
         progress("running the modules", 0, 1)
         arguments = self._sets[at][1]()
-        right, expected = self._called(self.original, arguments)
+        right = self._called(self.original, arguments)
         try:
-            ported, got = self._called(self.module, arguments)
+            ported = self._called(self.module, arguments)
         except Exception as error:  # the original has just run on the same arguments
             state = Invocation(self.module, arguments, self._modes).state
             yield blame_failure(error, "port", "running it", Tape(state), state.locator)
             return
+        got, expected = ported.outputs, right.outputs
         outputs = pair_outputs(list(got), list(expected), lambda: (got, expected), has_names=False)
+        paths = _paired_paths(ported.invocation, right.invocation)
+        kept = pair_state(ported, right, paths)
+        sides = (ported, list(kept)), (right, [*kept.values(), *right.changed])
         try:
-            ours, theirs = _recorded(ported, right)
+            ours, theirs = _recorded(
+                *(replace(x.invocation, with_state=False, also=y) for x, y in sides)
+            )
         except NotImplementedError as error:
             self._heading.evidence = "outputs"
             yield from _by_outputs(self._heading.model, got, expected, outputs, explain(error))
             return
-        paths = _paired_paths(ported, right)
+        is_coarse = any(map(_needs_a_look, ours.tape.nodes + theirs.tape.nodes))
+        yield from compare_numbers(ported, right, is_coarse)
+        if _count_training(ours) != _count_training(theirs):  # That is the one culprit, then.
+            kept = {}
+        elif lost := [x for x in right.changed if x not in kept.values() and _varies(theirs, x)]:
+            text = f"The module keeps nothing like the original's {list_names(lost)}."
+            yield Remark(f"{text} What later calls give was not compared.", "incomplete")
         if self.backward:
+            count = len(theirs.results)
             ours, theirs = _with_gradients(ours, theirs, outputs, paths)
             yield from _lost_gradients(ours, theirs)
-            shared = [x for x in ours.results if x in theirs.results and x not in got]
-            yield from [
-                Remark("No output depends on anything that has a gradient.", "incomplete")
-            ] * (len(theirs.results) == len(expected))
-            outputs |= {name: name for name in shared}
-            got, expected = (
-                {n: x.results[n] for n in (*y, *shared)}
-                for x, y in ((ours, got), (theirs, expected))
-            )
-        copy, source = ours.subject(list(got), is_pruned=True), theirs.subject(list(expected))
+            if len(theirs.results) == count:
+                yield Remark("No output depends on anything that has a gradient.", "incomplete")
+            gradients = (x for x in ours.results if x.startswith("gradient "))
+            kept |= {x: x for x in gradients if x in theirs.results}
+        got = {**got, **{x: ported.observed.get(x, ours.results[x]) for x in kept}}
+        copy = ours.subject(list(got), is_pruned=True)
+        source = theirs.subject([*expected, *kept.values()])
         copy.untouched = lambda: dict(got)
-        if not any(map(_needs_a_look, copy.nodes)):
+        if not is_coarse:
             copy.recorded = {name: ours.results[name] for name in got}
         inputs = {ours.tape.inputs[a]: theirs.tape.inputs[b] for a, b in paths.items()}
         original = _OriginalModule(
-            source, inputs, outputs, "port", ours=Cuts(ours), theirs=Cuts(theirs)
+            source, inputs, outputs | kept, "port", ours=Cuts(ours), theirs=Cuts(theirs)
         )
         yield from Checks().of(copy, original, progress)
 
-    def _called(
-        self, target: Callable[..., Any], arguments: Arguments
-    ) -> tuple[Invocation, Values]:
+    def _called(self, target: Callable[..., Any], arguments: Arguments) -> Effects:
         """A module that refuses its arguments gets them on its own device, and in its own type."""
-        invocation = Invocation(target, arguments, self._modes)
-        try:
-            return invocation, invocation.run()
-        except RuntimeError:
-            weights = [x for x in invocation.state.parameters().values() if x.is_floating_point()]
-            if (like := max(weights, key=torch.numel, default=None)) is None:
-                raise
-            suited = {
-                id(x): x.to(like.device, like.dtype if x.is_floating_point() else None)
-                for x in tensors_in(tuple(arguments))
-            }
-            invocation = replace(invocation, arguments=arguments.copied(suited))
-            return invocation, invocation.run()
+        invocation = Invocation(target, arguments, self._modes, with_state=True)
+        with _without_fast_path():
+            try:
+                return Effects(invocation, invocation.run())
+            except (RuntimeError, ValueError):
+                weights = (
+                    x for x in invocation.state.parameters().values() if x.is_floating_point()
+                )
+                if (like := max(weights, key=torch.numel, default=None)) is None:
+                    raise
+                suited = {
+                    id(x): x.to(like.device, like.dtype if x.is_floating_point() else None)
+                    for x in tensors_in(tuple(arguments))
+                }
+                invocation = replace(invocation, arguments=arguments.copied(suited))
+                return Effects(invocation, invocation.run())
+
+
+@contextmanager
+def _without_fast_path() -> Iterator[None]:
+    """PyTorch's own transformer layers leave it while they are recorded, and then pad otherwise."""
+    was_on = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_on)
+
+
+def _count_training(run: Recording) -> int:
+    return sum(bool(x.payload.operator.attributes) for x in run.tape.nodes)
+
+
+def _varies(run: Recording, name: str) -> bool:
+    """Whether a result depends on the inputs, as a table that is only cached does not."""
+    reads = (x.reads for x in Program(tuple(run.tape.nodes)).upstream([name]))
+    return not set(run.tape.inputs.values()).isdisjoint(name for x in reads for name in x)
 
 
 def _needs_a_look(node: Node) -> bool:

@@ -59,6 +59,8 @@ class Levels(NamedTuple):
 def emulation_of(func: Any) -> Callable[..., Any] | None:
     """Quantised tensors become floats that lie on their levels. Raises if there is no way."""
     space, name = getattr(func, "namespace", ""), func.__name__.partition(".")[0]
+    if space == "aten" and name.startswith("quantized_"):
+        raise NotImplementedError(f"{func} cannot be followed")
     if space == "aten":
         return _ATEN.get(name)
     if space != "quantized" or "unpack" in name:
