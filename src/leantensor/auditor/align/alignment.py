@@ -13,7 +13,6 @@ from leantensor.auditor.align.search import SwapSearch
 from leantensor.auditor.align.weights import changed_unseen
 from leantensor.auditor.findings import Progress
 from leantensor.auditor.subject import Subject
-from leantensor.program.error_models import Arithmetic
 from leantensor.program.nodes import Node
 
 
@@ -69,7 +68,7 @@ def align(
             names = dict.fromkeys(x.name for x in (region.working[0], *region.nodes))
             found.losses.append(Difference(list(names), pair, _restorations(cursor, pair)))
         for node in region.nodes if is_compared else ():
-            rounds = copy.model_of(node).arithmetic is Arithmetic.ROUNDS and node in region.varying
+            rounds = node in cursor.rounding and node in region.varying
             if rounds and not (pair.vouches or pair.diagnosis or node is region.nodes[-1]):
                 hidden.append(node)
             else:

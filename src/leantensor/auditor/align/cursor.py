@@ -34,6 +34,7 @@ from leantensor.auditor.numerics.headroom import Headroom
 from leantensor.auditor.subject import Step, Subject
 from leantensor.auditor.time_limit import end_if_abandoned
 from leantensor.auditor.walk import Walk, outputs_of
+from leantensor.program.error_models import Arithmetic
 from leantensor.program.interpreter import last_uses
 from leantensor.program.nodes import Node
 from leantensor.program.values import Value, Values
@@ -78,6 +79,7 @@ class Cursor:
         self.pairs: list[Pair] = []
         self.near_misses: dict[str, str] = {}
         self.failures: set[Node] = set()
+        self.rounding: set[Node] = set()  # they compute with data, and not with sizes or masks
         self.overflowing: set[str] = set()  # nodes, on the original's values
         # Tensors with values out of range, and whom to blame for harm; nobody, for a mask.
         self.strained: dict[str, Pair | None] = {}
@@ -186,6 +188,8 @@ class Cursor:
         if not held.isdisjoint(node.reads + node.writes):
             traits |= Trait.OVERFLOWS | Trait.NARROW
             self.overflowing.add(node.name)
+        if step.model.arithmetic is Arithmetic.ROUNDS and not step.is_constant:
+            self.rounding.update([node] * any(map(is_telling, step.outputs[:1])))
         for name, value in step.written.items():
             self.live[name], self._open[name] = value, (traits, misses)
             # A converted constant is judged by what it does to its readers.
