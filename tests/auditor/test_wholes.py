@@ -307,3 +307,13 @@ def test_a_quantised_softmax_may_lean():
         none=np.uint8(0),
     )
     assert lt.audit(model).verdict == "clean"
+
+
+@pytest.mark.parametrize("gain", [1, 1.02])
+def test_a_channel_that_underflows_before_the_last_cast(gain):
+    gains = np.float32(np.where(np.arange(64) == 5, 1e-7, 1))
+    text = "g (float[32, 64] x) => (float[32, 64] y) {{ {} }}"
+    original = parse(text.format("y = Mul(x, k)"), k=gains)
+    nodes = "h = Cast<to = 10>(x) [gain] p = Mul(h, k) y = Cast<to = 1>(p)"
+    report = lt.audit(parse(text.format(nodes), k=np.float16(gains * gain)), original=original)
+    assert blamed(report) == [("conversion", "gain")] * (gain != 1)

@@ -221,17 +221,19 @@ class Noise:
                 return x
             size *= 2**0.5  # for both, since each term has one element of either
         if self._stored and (rounds or dtype.itemsize < 4):
-            return x if _is_exact(x) else _as_operand(self._restored(x, size, dtype), x, rounds)
+            # What a cast reads is rounded again, so less than a subnormal step would be lost.
+            tiny = underflow(dtype) * (1 if model.converts else 0.5 / MARGIN)
+            return x if _is_exact(x) else _as_operand(self._restored(x, size, tiny), x, rounds)
         if dtype != x.dtype or (self._run > 1 and rounds and not model.pointwise):
             return _as_operand(jitter(x, size, self._rng, dtype), x, rounds)
         return x
 
-    def _restored(self, x: Array, size: float, dtype: DType) -> Array:
+    def _restored(self, x: Array, size: float, tiny: float) -> Array:
         """A value that it may be the rounded copy of."""
-        if dtype.itemsize >= 4:
-            return jitter(x, size, self._rng, dtype)
-        signs = self._rng.integers(2, size=x.shape, dtype=np.int8) - 0.5
-        return np.asarray(jitter(x, size, self._rng) + underflow(dtype) / MARGIN * signs)
+        if x.itemsize >= 4:
+            return jitter(x, size, self._rng, x.dtype)
+        signs = 2 * self._rng.integers(2, size=x.shape, dtype=np.int8) - 1
+        return np.asarray(jitter(x, size, self._rng) + tiny * signs)
 
     def _result(self, step: Step, x: Array) -> Array:
         dtype = self._type_of(x)

@@ -107,9 +107,8 @@ class _Compilation:
     def _blame_sharing(self, got: Observed) -> Fault | None:
         """No piece shows it where a result has the memory of an earlier call's."""
         for name, outcome in sorted(self._yardstick.wrongly_shared(got).items()):
-            for node in [x for x in self._yardstick.subject.program.upstream([name]) if x.op_type][
-                -1:
-            ]:
+            nodes = [x for x in self._yardstick.subject.program.upstream([name]) if x.op_type]
+            for node in nodes[-1:]:
                 text = f"{name} {outcome.deviation.describe()}"
                 fields = {"shapes": "", "error": math.inf, "message": text}
                 return Fault(culprit_of([node], "compile", "shared_memory", **fields), None)
