@@ -13,7 +13,6 @@ from torch import nn
 from torch.nn import functional as F
 
 from benchmarks.harness import Row, alternate
-from benchmarks.models import _build_resnet18
 from leantensor.torch import audit_modules
 
 
@@ -178,6 +177,8 @@ def smollm2(tokens: int = 64) -> tuple[nn.Module, nn.Module, tuple[torch.Tensor,
 def resnet18() -> tuple[nn.Module, nn.Module, tuple[torch.Tensor, ...]]:
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
+
+    from benchmarks.models import _build_resnet18
 
     model = _build_resnet18().eval()
     model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))

@@ -66,5 +66,5 @@ def test_levels_rise_and_share_their_kernels():
         seen = {level: other.kernels for level, other in runner.levels()}
     assert list(seen) == ["off", "basic", "extended", "all"]
     assert set(seen.values()) == {Runner("onnxruntime").kernels}
-    assert Runner("openvino").kernels != Runner("openvino:precision=bf16").kernels
+    assert Runner("openvino:precision=f32").kernels != Runner("openvino:precision=bf16").kernels
     assert list(Runner("numpy").levels()) == []

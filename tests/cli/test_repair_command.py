@@ -39,7 +39,7 @@ def test_it_says_what_changed_and_writes_json_and_a_page(command, model):
     status, out, _ = command(*TO_HALF, "-o", "o.onnx", "--json", "r.json", "--html", "r.html")
     assert (status, out[0]) == (0, "CONVERTED: the new model passes a fresh audit")
     assert out[1].startswith("changed   <script>[red] and 1 more: kept in float32")
-    assert {"trade", "error", "size", "time", "audit", "wrote"} <= {x[:10].strip() for x in out}
+    assert {"limit", "trade", "error", "size", "time", "wrote"} <= {x[:10].strip() for x in out}
     report, stored = json.loads(Path("r.json").read_text()), json.loads(SAMPLE.read_text())
     assert (report["format"], report["block_list"]) == (stored["format"], stored["block_list"])
     assert keys(stored) <= keys(report)

@@ -20,6 +20,8 @@ def show_repair(report: RepairData) -> None:
         say(("changed   ", "dim"), (first + others, "bold"), f": {change.remedy}")
     for text in report.advice:
         _row("advice", text)
+    for text in report.assumptions:
+        _row("limit", text)
     say()
     if len(report.trade) > 1:
         for at, trade in enumerate(_worth_showing(report.trade)):

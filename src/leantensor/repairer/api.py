@@ -164,6 +164,7 @@ def run_repair(job: Job, progress: Progress) -> RepairReport:
         remaining=remaining and [*log.remaining, *remaining],
         advice=log.advice,
         notes=log.notes,
+        assumptions=log.assumptions,
         held_out=sets[-1][0] if held_out else None,
         audit=replace(report, model=os.fspath(job.output)),
     )

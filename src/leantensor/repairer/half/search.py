@@ -67,9 +67,9 @@ def to_half(
         log.remaining.append(f"Even with every node in float32, the error is {least_error:.2g}.")
 
     error(more)
-    log.notes.append(
-        f"It assumes that later inputs give no tensor values over {HEADROOM} times the largest "
-        "that these did. Larger ones may overflow, or outweigh a clamped mask."
+    log.assumptions.append(
+        f"Later inputs are assumed to give no tensor values over {HEADROOM} times the largest that "
+        "these did. Larger ones may overflow, or outweigh a clamped mask."
     )
     log.trade += [replace(x, is_chosen=key == set(more)) for key, x in measured.items()]
     kept = planner.spans({*base, *more}, wide_outputs)

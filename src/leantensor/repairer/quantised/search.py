@@ -150,8 +150,8 @@ class _AdjustmentSearch:
                 option.apply(editor, self._span)
                 is_reduced = self._span == REDUCED_SPAN and option.text.endswith("each channel")
                 log.record(_REDUCED if is_reduced else option.text, region.name)
-                if option.text == RECALIBRATED and _ASSUMED not in log.notes:
-                    log.notes.append(_ASSUMED)
+                if option.text == RECALIBRATED and _ASSUMED not in log.assumptions:
+                    log.assumptions.append(_ASSUMED)
                 if option.text == RESTORED or "float" in option.text:
                     log.block_list += [x for x in region.theirs if x not in log.block_list]
         align_biases(editor)

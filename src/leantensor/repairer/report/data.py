@@ -50,6 +50,7 @@ class Log:
     remaining: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)
 
     def record(self, remedy: str, *nodes: str) -> None:
         known = next((x for x in self.changes if x.remedy == remedy), None)
@@ -75,6 +76,7 @@ class RepairData:
         notes: What to know before trusting the result.
         held_out: The set of inputs that was kept out of the search.
         audit: The fresh audit of the model that was written.
+        assumptions: What later inputs must be like, where the result does not hold for all.
     """
 
     ok: bool
@@ -94,3 +96,4 @@ class RepairData:
     notes: list[str] = field(repr=False)
     held_out: str | None
     audit: AuditReport = field(repr=False)
+    assumptions: list[str] = field(default_factory=list, repr=False)

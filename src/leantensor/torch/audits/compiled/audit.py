@@ -23,7 +23,7 @@ from leantensor.torch.audits.compiled.dynamo import blame_dynamo
 from leantensor.torch.audits.compiled.search import GraphCall
 from leantensor.torch.audits.compiled.stale import blame_earlier_call
 from leantensor.torch.audits.compiled.yardstick import Yardstick, wrong_ones
-from leantensor.torch.audits.eager.invocation import Invocation, Modes, Observed, stem_of
+from leantensor.torch.audits.eager.invocation import Invocation, Modes, Observed, of_call, stem_of
 from leantensor.torch.audits.failures import blame_failure, explain
 from leantensor.torch.audits.sets import ArgumentSets, argument_sets
 from leantensor.torch.audits.values import Arguments, to_array
@@ -187,11 +187,10 @@ class _Compilation:
 
     def _describe(self, got: Values, outcomes: dict[str, Outcome]) -> Iterator[Finding]:
         invocation, yardstick = self._invocation, self._yardstick
-        before = {f"input {n}": x for n, x in invocation.named().items()}
-        before |= {f"buffer {n}": x for n, x in invocation.state.buffers().items()}
+        calls = enumerate((invocation.arguments, *invocation.later))
+        before = {of_call(at, n): x for at, each in calls for n, x in invocation.held(each).items()}
         for name, (status, deviation, reason, *_) in outcomes.items():
-            stem = stem_of(name)
-            if status == "matches" and stem in before and _is_same(got[name], before[stem]):
+            if status == "matches" and name in before and _is_same(got[name], before[name]):
                 continue
             reason = deviation.describe() if status == "differs" else reason
             error = None if status == "unchecked" else deviation.error
