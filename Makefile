@@ -7,7 +7,7 @@ export OPENVINO_TELEMETRY_OPTOUT := 1
 # These spend their time in Triton's compiler, in XLA, and in compiling kernels for many ranks and modes.
 COMPILING := tests/gpu/test_compilation.py tests/jax_front_end tests/distributed/test_sharding.py tests/tables/test_transforms.py
 
-.PHONY: demo test test-compilers test-nodes test-keras test-torch-audit lint check-wheel check-oldest check-git bench zoo bench-gpu examples
+.PHONY: demo test test-compilers test-nodes test-keras test-torch-audit test-language lint check-wheel check-oldest check-git bench zoo bench-gpu examples
 
 demo: .venv/has-onnxruntime
 	$(BIN)/leantensor demo
@@ -24,6 +24,9 @@ test-nodes: .venv/has-dev
 # These run Inductor or download a model.
 test-torch-audit: .venv/has-models
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/torch_audit/slow
+
+test-language: .venv/has-models
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/language/slow
 
 # Keras picks its backend at import, so each has a process of its own.
 test-keras: .venv/has-dev

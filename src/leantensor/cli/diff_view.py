@@ -1,11 +1,11 @@
 """A diff on one screen: the worst differences, or the first of two dumps, then the verdict."""
 
-import shlex
 from collections import Counter
 from collections.abc import Sequence
 
 from rich.cells import cell_len
 
+from leantensor.backends.shell import command_line
 from leantensor.cli.terminal import count_of, number, printable, say, shorten
 from leantensor.comparison.checkpoints.report import (
     STATUSES,
@@ -104,7 +104,7 @@ def _show_verdict(report: DiffReport) -> None:
     if keys := report.differing_metadata:
         say(("note: ", "yellow"), f"metadata differs, which is not judged: {_list_some(keys)}")
     if report.suggested_prefixes:
-        options = " ".join(f"--strip-prefix {shlex.quote(x)}" for x in report.suggested_prefixes)
+        options = " ".join(command_line(["--strip-prefix", x]) for x in report.suggested_prefixes)
         say(("hint: ", "yellow"), f"more names would match with {options}")
     same = [x for x in report.findings if x.status == "same"]
     say((f"{report.verdict}: ", _STYLES[report.verdict]), _tally(same, len(report.findings)))

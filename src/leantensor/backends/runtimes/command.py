@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shlex
 import shutil
 import subprocess
 import tempfile
@@ -16,6 +15,7 @@ import numpy as np
 
 from leantensor.backends.exits import describe_exit, is_crash
 from leantensor.backends.protocol import Backend, require_plain
+from leantensor.backends.shell import words_of
 from leantensor.program.errors import (
     BackendCrashError,
     BackendError,
@@ -79,9 +79,10 @@ def _command_in(options: Mapping[str, str]) -> list[str]:
     if "run" not in options:
         raise BackendError("the backend 'command' needs a program, as in command:run=./my_runtime")
     text = options["run"]
-    lexer = shlex.shlex(text, posix=True)
-    lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""  # as in Windows paths
-    words = [text] if os.path.isfile(text) else list(lexer) or [text]
+    try:
+        words = [text] if os.path.isfile(text) else words_of(text) or [text]
+    except ValueError:
+        raise BackendError(f"the command {text!r} opens a quote and does not close it") from None
     program = shutil.which(os.path.expanduser(words[0]))
     if program is None and os.path.isfile(words[0]):
         program = shutil.which(os.path.abspath(words[0]))
