@@ -12,11 +12,16 @@ from leantensor.graph.operators.axes import along
 from leantensor.graph.operators.microsoft.activations import biased
 from leantensor.graph.operators.microsoft.domain import microsoft
 from leantensor.graph.operators.standard.matrices import PRODUCT, multiply_by_blocks
+from leantensor.kernels.cpu import packed_weights
+from leantensor.kernels.cpu.packed_weights import PackedRows
 from leantensor.program.dtypes import is_float, widen
 from leantensor.program.error_models import ARITHMETIC, Attributes, Call, ErrorModel
+from leantensor.program.manner import current, sums_plainly
 
 _INT8_ACTIVATIONS = 4  # the accuracy level that allows them
 _RUINOUS = 0.05  # of a row: ten times the ordinary cost, and half that of 4-bit weights
+_WORTH_COMPILING = 1 << 14  # bytes of weights
+_FEW_ROWS = 2  # past these, unpacking once and calling BLAS is faster
 _FP4_SIZES = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
 # The quantiles of a normal distribution, from Dettmers et al., "QLoRA" (2023), appendix E.
 _NF4_NEGATIVE = (1, 0.6961928, 0.52507305, 0.39491749, 0.28444138, 0.18477343, 0.091050036)
@@ -97,28 +102,53 @@ def matmul_n_bits(
     if not packed.size:  # a projection that is left out
         return biased(np.zeros((*a.shape[:-1], N), work), widen(bias, work))
     blocks = math.ceil(K / block_size)
-    scales = scales.reshape(N, blocks)
+    packed, scales = packed.reshape(N, blocks * block_size * bits // 8), scales.reshape(N, blocks)
+    zeros = None if zeros is None else zeros.reshape(N, -1)
+    weights = PackedRows(packed, scales, zeros, bits)
+    return biased(multiply_packed(widen(a, work), weights, groups), widen(bias, work))
 
-    def zero_points(columns: slice) -> Array:
-        if zeros is None:
-            return np.full(scales[columns].shape, 2 ** (bits - 1), work)
-        rows = zeros.reshape(N, -1)[columns]
-        return (
-            rows.astype(work) if is_float(rows.dtype) else _unpacked(rows, bits, work)[:, :blocks]
+
+def multiply_packed(a: Array, weights: PackedRows, groups: Array | None = None) -> Array:
+    """`a @ weights.T`. The zero points may be floats, and `groups` each column's block."""
+    levels, scales, zeros, bits = weights
+    depth, work = a.shape[-1], a.dtype
+    block_size, blocks = levels.shape[1] * 8 // bits // scales.shape[1], scales.shape[1]
+    is_plain = groups is None and _suits_kernel(weights, block_size)
+
+    def dequantize(_: Array, lines: slice) -> Array:
+        part = PackedRows(
+            levels[lines], scales[lines], None if zeros is None else zeros[lines], bits
         )
+        if is_plain:
+            return packed_weights.unpack(part, work)[:, :depth].T
+        of_column = np.arange(depth) // block_size if groups is None else groups[:depth]
+        values, offsets = _unpacked(part.levels, bits, work)[:, :depth], part.zeros
+        if offsets is not None and not is_float(offsets.dtype):
+            offsets = _unpacked(offsets, bits, work)[:, :blocks]
+        values -= 2 ** (bits - 1) if offsets is None else offsets.astype(work)[:, of_column]
+        values *= part.scales.astype(work)[:, of_column]
+        return values.T
 
-    def dequantize(part: Array, columns: slice) -> Array:
-        weights, offsets = _unpacked(part.T, bits, work), zero_points(columns)
-        steps = scales[columns].astype(work)
-        if groups is not None:
-            return np.asarray((weights[:, :K] - offsets[:, groups[:K]]) * steps[:, groups[:K]]).T
-        by_block = weights.reshape(len(weights), blocks, block_size)
-        by_block -= offsets[..., None]
-        by_block *= steps[..., None]
-        return by_block.reshape(weights.shape)[:, :K].T
+    is_few = 0 < a.size <= _FEW_ROWS * depth and depth == blocks * block_size
+    if is_plain and is_few and not (sums_plainly() or current().factors):
+        return packed_weights.multiply(a.reshape(-1, depth), weights).reshape(*a.shape[:-1], -1)
+    columns = np.broadcast_to(0, (depth, len(levels)))
+    return multiply_by_blocks(a, columns, dequantize)
 
-    by_column = packed.reshape(N, blocks * block_size * bits // 8).T
-    return biased(multiply_by_blocks(widen(a, work), by_column, dequantize), widen(bias, work))
+
+def _suits_kernel(weights: PackedRows, block_size: int) -> bool:
+    levels, scales, zeros, bits = weights
+    packed = [levels] if zeros is None else [levels, zeros]
+    return (
+        levels.size >= _WORTH_COMPILING
+        and block_size % packed_weights.LANES == 0
+        and levels.shape[1] * 8 == scales.shape[1] * block_size * bits
+        and (zeros is None or zeros.shape[1] * 8 >= scales.shape[1] * bits)
+        and len({len(x) for x in (scales, *packed)}) == 1
+        and all(x.dtype == np.uint8 for x in packed)
+        and is_float(scales.dtype)
+        and all(x.flags.c_contiguous for x in (scales, *packed))
+    )
 
 
 @microsoft("MatMulBnb4", PRODUCT.but(levels=(1,), level_bits=4, float32_constants=True))
