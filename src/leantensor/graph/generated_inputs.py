@@ -12,10 +12,11 @@ from onnx import helper, numpy_helper
 
 from leantensor.arrays.dtypes import Array
 from leantensor.feeds.sizes import SymbolicSizes, unknown_input
+from leantensor.graph.free_axes import attribute_of, derived_axes, derived_sizes
 from leantensor.graph.structure import Graph
 from leantensor.program.errors import LimitError
 from leantensor.program.nodes import Node
-from leantensor.program.values import TensorSpec, Value, format_shape
+from leantensor.program.values import Dim, TensorSpec, Value, format_shape
 
 _Shape: TypeAlias = tuple[int, ...]
 
@@ -32,7 +33,8 @@ _REARRANGING = frozenset(
     {"Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
     | {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
 )
-_INDEXING = frozenset({"Gather", "GatherElements", "ScatterElements"})
+_INDEXING = frozenset({"Gather", "GatherBlockQuantized", "GatherElements", "ScatterElements"})
+_ROTATING = frozenset({"MRotaryEmbedding", "RotaryEmbedding"})
 _SAME_SHAPE = frozenset({"Cast", "DequantizeLinear", "Identity", "QuantizeLinear"})
 _LENGTH_SLOTS = frozenset({("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1)})
 _LENGTH_NAME = re.compile(r"(^|[^a-z])(seq)?lens?([^a-z]|$)|length")
@@ -55,6 +57,21 @@ def generate_inputs(
         for spec in graph.inputs + graph.optional_inputs
         if spec.name in chosen
     }
+
+
+def guessed_axes(
+    graph: Graph, shapes: Mapping[str, Sequence[int]] | None = None
+) -> dict[str, list[str]]:
+    """For each generated input with sizes that are neither given nor derived: "batch=2", ..."""
+    given, derived = shapes or {}, derived_axes(graph)
+    known = {dim for x in graph.inputs if x.name in given for dim in x.shape or () if dim}
+    known.update(derived_sizes(graph))
+    chosen, guessed = _choose_shapes(graph, given), defaultdict[str, list[str]](list)
+    for spec in (x for x in graph.inputs if x.name not in given):
+        for axis, dim in enumerate((None,) if spec.shape is None else spec.shape):
+            if not (isinstance(dim, int) or dim in known or (spec.name, axis) in derived):
+                guessed[spec.name].append(f"{dim or f'axis {axis}'}={chosen[spec.name][axis]}")
+    return dict(guessed)
 
 
 def _check_size(shapes: Mapping[str, _Shape]) -> None:
@@ -83,6 +100,9 @@ def _choose_shapes(graph: Graph, given: Mapping[str, Sequence[int]]) -> dict[str
         shapes[name] = tuple(map(int, shape))
         symbols.bind(specs[name], shapes[name])
 
+    derived = derived_axes(graph)
+    sizes = derived_sizes(graph) | symbols.sizes
+    _fit_cache(graph, sizes)
     for spec in graph.inputs:
         if spec.name in shapes:
             continue
@@ -90,13 +110,34 @@ def _choose_shapes(graph: Graph, given: Mapping[str, Sequence[int]]) -> dict[str
             raise ValueError(f"the model declares no shape for input {spec.name!r}; give one")
         dims = (_LENGTH,) if spec.shape is None else spec.shape
         shapes[spec.name] = tuple(
-            dim if isinstance(dim, int) else _size(dim, axis, len(dims), symbols.sizes)
+            _size(dim or derived.get((spec.name, axis), dim), axis, len(dims), sizes)
             for axis, dim in enumerate(dims)
         )
     return shapes
 
 
-def _size(dim: str | None, axis: int, rank: int, sizes: dict[str, int]) -> int:
+def _fit_cache(graph: Graph, sizes: dict[str, int]) -> None:
+    """Size a decoder's "total" axis as its "past" one and the new tokens together.
+
+    Every decoder takes one token after earlier ones, or several after none.
+    """
+    shapes = [spec.shape for spec in graph.inputs if spec.shape]
+    names = [dim for shape in shapes for dim in shape if isinstance(dim, str)]
+    total = next((x for x in names if "total" in x and "+" not in x), None)
+    tokens = next((x[1] for x in shapes if len(x) in (2, 3) and total not in x), None)
+    if not (total and tokens and any("past" in x for x in names)):
+        return
+    past = total.replace("total", "past")
+    if isinstance(tokens, str):
+        left = sizes[total] - sizes[past] if sizes.keys() >= {total, past} else 1
+        tokens = sizes.setdefault(tokens, max(left, 1))
+    earlier = sizes[total] - tokens if total in sizes else _LENGTH * (tokens == 1)
+    sizes.setdefault(total, sizes.setdefault(past, max(earlier, 0)) + tokens)
+
+
+def _size(dim: Dim, axis: int, rank: int, sizes: dict[str, int]) -> int:
+    if isinstance(dim, int):
+        return dim
     if dim in sizes:
         return sizes[dim]
     if dim and "+" in dim:  # As in "past_sequence_length + 1".
@@ -189,9 +230,11 @@ class _Generator:
             return int(depth.item()) if depth is not None and depth.size == 1 else None
         if node.op_type == "EmbedLayerNormalization" and slot < 2 and len(node.inputs) > 3:
             table, axis = node.inputs[2 + slot], 0
+        elif node.op_type in _ROTATING and node.domain and slot == 1 and len(node.inputs) > 2:
+            table, axis = node.inputs[2], 0
         elif node.op_type in _INDEXING and slot == 1:
             table = node.inputs[0]
-            axis = next((item.i for item in node.payload.attribute if item.name == "axis"), 0)
+            axis = attribute_of(node, "axis", attribute_of(node, "gather_axis", 0))
         else:
             return None
         shape = self._shape_of(table)
