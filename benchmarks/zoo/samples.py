@@ -33,7 +33,13 @@ def photograph(name: str, size: int = 224) -> np.ndarray:
     """One of scikit-image's, normalised as for ImageNet: (1, 3, size, size)."""
     import skimage
 
-    pixels = skimage.transform.resize(getattr(skimage.data, name)(), (size, size))
+    return _normalised(getattr(skimage.data, name)(), size)
+
+
+def _normalised(picture: np.ndarray, size: int) -> np.ndarray:
+    import skimage
+
+    pixels = skimage.transform.resize(picture, (size, size))
     pixels = (pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     return np.ascontiguousarray(pixels.transpose(2, 0, 1)[None], np.float32)
 
@@ -63,3 +69,21 @@ def speech() -> np.ndarray:
     sound = onnxruntime.InferenceSession(piper()).run(None, dict(np.load(piper_phonemes())))[0]
     rate = _piper_settings()["audio"]["sample_rate"]
     return resample_poly(sound.ravel(), SAMPLE_RATE, rate).astype(np.float32)
+
+
+def crops(count: int, seed: int = 0) -> list[np.ndarray]:
+    """Seeded squares of scikit-image's colour photographs, each as `photograph` gives it."""
+    import skimage
+
+    names = ("astronaut", "chelsea", "coffee", "rocket", "hubble_deep_field", "retina")
+    pictures, random, found = (
+        [getattr(skimage.data, x)() for x in names],
+        np.random.default_rng(seed),
+        [],
+    )
+    for at in range(count):
+        picture = pictures[at % len(pictures)]
+        side = int(min(picture.shape[:2]) * random.uniform(0.5, 1))
+        top, left = (random.integers(size - side + 1) for size in picture.shape[:2])
+        found.append(_normalised(picture[top : top + side, left : left + side], 224))
+    return found

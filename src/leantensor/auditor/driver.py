@@ -2,34 +2,44 @@
 
 import abc
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from leantensor.auditor.baseline import Baseline
 from leantensor.auditor.checks.backend import check_backend
 from leantensor.auditor.checks.levels import check_levels
 from leantensor.auditor.checks.original import Behaviour, Counterpart, check_original
 from leantensor.auditor.findings import (
     Begun,
+    Beside,
     Checked,
     Compared,
     Fault,
+    Figure,
     Finding,
     Listed,
     Matched,
     OverNan,
     Progress,
     Ran,
+    Remark,
     Stopped,
 )
 from leantensor.auditor.gate import Gate, compare_saved
+from leantensor.auditor.numerics.deviation import output_error
+from leantensor.auditor.report.advice import RepairCall
 from leantensor.auditor.report.audit_report import AuditReport
-from leantensor.auditor.report.data import NodeResult, Strength
+from leantensor.auditor.report.data import NodeResult, OutputResult, Strength
+from leantensor.auditor.report.phrases import EXPECTED, ORIGINAL, REFERENCE
 from leantensor.auditor.subject import Subject
+from leantensor.auditor.tasks import is_cache
 from leantensor.auditor.time_limit import end_if_abandoned, finishes_by
 from leantensor.auditor.verdict import collect, decide
 from leantensor.feeds.expected import saved_outputs
 from leantensor.feeds.sets import Inputs
+from leantensor.program.errors import BackendError, list_names
 from leantensor.program.nodes import Program
 from leantensor.program.values import Values
 
@@ -48,6 +58,7 @@ class Heading:
     generated_inputs: bool = False
     seed: int = 0
     evidence: Strength = "pieces"
+    repair_call: RepairCall | None = None
 
 
 class Audit(abc.ABC):
@@ -65,6 +76,10 @@ class Audit(abc.ABC):
     def program(self) -> Program:
         """One with the model's inputs and outputs, to read expected outputs by."""
 
+    def glance(self, at: int) -> Beside:
+        """The outputs alone, as cheaply as they can be had. Raises BackendError."""
+        raise ValueError("deep cannot be given with this kind of audit")
+
     def known(self) -> Iterable[Finding]:
         """What holds however far the checks have come."""
         return ()
@@ -78,11 +93,12 @@ class Checks:
     """Those of a subject, which remember what earlier sets of inputs have shown."""
 
     faulty_levels: set[str] = field(default_factory=set)
+    ranked: set[str] = field(default_factory=set)  # the nodes whose impact has been measured
 
     def of(
         self, subject: Subject, original: Counterpart | None, progress: Progress
     ) -> Iterator[Finding]:
-        seen = Behaviour()
+        seen = Behaviour(ranked=self.ranked)
         yield Listed(subject.nodes, subject.outputs)
         for finding in check_backend(subject, progress):
             if isinstance(finding, Fault):
@@ -116,45 +132,67 @@ def run_audit(
     expected: Inputs | None = None,
     progress: Progress = lambda *_: None,
 ) -> AuditReport:
+    baseline = None if gate.accept is None else Baseline(gate.accept)
     with ExitStack() as stack:
-        run = _Course(audit, audit.open(stack), expected)
+        run = _Course(audit, audit.open(stack), gate, baseline, expected, progress)
         resources = stack.pop_all()
 
     def work() -> None:
         with resources:  # on the thread that uses them, which may outlast the time limit
-            collect(run.check_all(progress), run.findings)
+            collect(run.check_all(), run.findings)
 
     deadline = None if gate.time_limit is None else gate.start + gate.time_limit
     try:
         has_finished = finishes_by(deadline, work, audit.cancel)
     except KeyboardInterrupt as interrupt:
-        interrupt.report = run.report(gate, "it was interrupted")  # type: ignore[attr-defined]
+        why = str(interrupt) or "it was interrupted"
+        interrupt.report = run.report(why)  # type: ignore[attr-defined]
         raise
-    return run.report(gate, None if has_finished else f"its {gate.time_limit:g} s ran out")
+    return run.report(None if has_finished else f"its {gate.time_limit:g} s ran out")
 
 
 class _Course:
-    def __init__(self, audit: Audit, heading: Heading, expected: Inputs | None) -> None:
+    def __init__(
+        self,
+        audit: Audit,
+        heading: Heading,
+        gate: Gate,
+        baseline: Baseline | None,
+        expected: Inputs | None,
+        progress: Progress,
+    ) -> None:
         self._audit, self._heading, self._labels = audit, heading, list(heading.input_sets)
+        self._gate, self._baseline, self._shown = gate, baseline, progress
         self.findings: list[Finding] = []
         self._provisional: list[Fault] = []
+        self._stage, self._where, self._program = "starting", "", Program()
+        self._deep_sets: list[str] | None = None
         self._saved: Sequence[Callable[[], Values]] = [dict] * len(self._labels)
         if expected is not None:
             self._saved = saved_outputs(audit.program(), expected, len(self._labels))
+        if gate.gate_on:
+            gate.check_outputs(audit.program().output_names)
+        # What the figures for the task are taken against.
+        self._source = ORIGINAL if heading.original else REFERENCE if expected is None else EXPECTED
         # Outputs that a set has not yet been held to. Loading them all also checks them.
         self._waiting = [list(load()) for load in self._saved]
 
-    def check_all(self, progress: Progress) -> Iterator[Finding]:
-        for at, label in enumerate(self._heading.input_sets):
-            for finding in self._audit.check(at, progress):
+    def check_all(self) -> Iterator[Finding]:
+        chosen = list(range(len(self._labels)))
+        if self._gate.deep and self._gate.deep < len(chosen):
+            chosen = yield from self._worst_sets(self._gate.deep)
+        for at in chosen:
+            label = self._labels[at]
+            self._where = f" on {label}" * (len(self._heading.input_sets) > 1)
+            for finding in self._audit.check(at, self._progress):
                 end_if_abandoned()  # or a worker that was cancelled could pass for one that crashed
                 if isinstance(finding, Begun):
                     self._labels.append(label := finding.label)
-                elif isinstance(finding, Ran):
-                    for compared in compare_saved(finding.outputs, self._saved[at]()):
-                        yield compared
-                        self._waiting[at].remove(compared.name)
+                elif isinstance(finding, Ran | Beside):
+                    yield from self._figures(finding, at, label)
                 elif not isinstance(finding, Fault):
+                    if isinstance(finding, Listed) and finding.outputs:
+                        self._program = Program(tuple(finding.nodes))
                     yield finding
                 elif finding.is_provisional:
                     self._provisional.append(replace(finding, input_set=label))
@@ -162,10 +200,62 @@ class _Course:
                     yield replace(finding, input_set=label)
             self._provisional = []
 
-    def report(self, gate: Gate, stop: str | None) -> AuditReport:
+    def report(self, stop: str | None) -> AuditReport:
         found = [*self._audit.known(), *self.findings]
         found += [Compared(name, math.nan) for names in self._waiting for name in names]
         blamed = {x.culprit.nodes[0] for x in found if isinstance(x, Fault)}
         found += [x for x in self._provisional if x.culprit.nodes[0] not in blamed]
-        found += [Stopped(stop)] if stop else []
-        return decide(found, gate, **vars(self._heading) | {"input_sets": list(self._labels)})
+        found += [Stopped(f"{stop} while {self._stage}{self._where}")] if stop else []
+        sets: dict[str, Any] = {"input_sets": list(self._labels), "deep_sets": self._deep_sets}
+        return decide(found, self._gate, self._baseline, **vars(self._heading) | sets)
+
+    def _progress(self, activity: str, done: int, total: int) -> None:
+        self._stage = activity + f" ({done:,} of {total:,})" * (total > 1)
+        self._shown(activity, done, total)
+
+    def _figures(self, found: Ran | Beside, at: int, label: str) -> Iterator[Finding]:
+        if isinstance(found, Ran):
+            saved = self._saved[at]()
+            for compared in compare_saved(found.outputs, saved):
+                yield compared
+                self._waiting[at] = [x for x in self._waiting[at] if x != compared.name]
+            found = Beside(found.outputs, saved, EXPECTED)
+        if found.source == self._source:
+            yield from self._gate.figures(found.got, found.right, self._program, label)
+
+    def _worst_sets(self, count: int) -> Generator[Finding, None, list[int]]:
+        """Compare the outputs on every set. One that does not run is the worst of all."""
+        errors, failed = dict[int, float](), dict[int, str]()
+        self._program = self._audit.program()
+        for at, label in enumerate(self._labels):
+            end_if_abandoned()
+            self._progress("comparing the outputs", at, len(self._labels))
+            try:
+                seen = self._audit.glance(at)
+            except BackendError as error:
+                errors[at], failed[at] = math.inf, str(error)
+                continue
+            found = [*self._figures(Ran(seen.got), at, label), *self._figures(seen, at, label)]
+            gaps = {name: output_error(seen.got, {name: x}) for name, x in seen.right.items()}
+            yield from found
+            for name, gap in gaps.items():
+                if seen.source == ORIGINAL:
+                    yield Figure("error_to_original", name, gap)
+                else:
+                    yield OutputResult(name=name, status="matches", error=gap)
+            named = [*gaps.items(), *((x.name, x.error) for x in found if isinstance(x, Compared))]
+            chief = self._gate.gate_on or [x for x in gaps if not is_cache(x)] or gaps
+            counted = [math.inf if math.isnan(x) else x for name, x in named if name in chief]
+            errors[at] = max(counted, default=0.0)
+        worst = sorted(errors, key=lambda at: (at not in failed, -errors[at]))[:count]
+        self._deep_sets = [self._labels[at] for at in worst]
+        yield Remark(
+            f"The outputs were compared on {len(errors) - len(failed):,} sets of inputs. The nodes "
+            f"were audited only on the worst: {list_names(self._deep_sets)}."
+        )
+        if left := [at for at in failed if at not in worst]:
+            names = list_names(self._labels[at] for at in left)
+            yield Remark(
+                f"No outputs could be compared on {names}: {failed[left[0]]}", "unexplained"
+            )
+        return worst

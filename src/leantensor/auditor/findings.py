@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from leantensor.auditor.numerics.precision import Narrowing
 from leantensor.auditor.report.data import Cause, Culprit, Loss, NodeResult, OutputResult
 from leantensor.auditor.report.evidence import Evidence
+from leantensor.auditor.tasks import Tally
 from leantensor.program.nodes import Node
 from leantensor.program.values import Values
 
@@ -54,6 +55,21 @@ class Ran(NamedTuple):
     """The outputs of the untouched model."""
 
     outputs: Values
+
+
+class Beside(NamedTuple):
+    """The outputs with the right ones. The driver keeps only the figures that it takes of them."""
+
+    got: Values
+    right: Values
+    source: str  # one of `phrases.SOURCES`
+
+
+class Metric(NamedTuple):
+    """What the user's own function makes of one set's outputs."""
+
+    value: float | bool
+    input_set: str
 
 
 class Checked(NamedTuple):
@@ -123,6 +139,9 @@ Finding: TypeAlias = (
     | Begun
     | Listed
     | Ran
+    | Beside
+    | Tally
+    | Metric
     | Checked
     | Sampled
     | OutputResult

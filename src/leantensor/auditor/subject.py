@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from leantensor.arrays.dtypes import Array
 from leantensor.auditor.numerics.deviation import cast_like
 from leantensor.auditor.report.data import Strength
 from leantensor.auditor.report.evidence import Evidence
+from leantensor.auditor.tasks import is_cache
 from leantensor.program.error_models import ROUNDS, Arithmetic, Call, ErrorModel
 from leantensor.program.errors import BackendError, LimitError, one_line
 from leantensor.program.nodes import Node, Program
@@ -155,6 +157,17 @@ class Subject(abc.ABC):
     @property
     def outputs(self) -> Sequence[str]:
         return self.program.output_names
+
+    @cached_property
+    def lacks_data(self) -> bool:
+        """Whether an input is empty. A cache is so before the first token, and that is no lack."""
+        empty = (n for n, x in self.given.items() if getattr(x, "size", 1) == 0)
+        return any(not is_cache(x) for x in empty if x not in self.constants)
+
+    @cached_property
+    def has_empty_cache(self) -> bool:
+        empty = (n for n, x in self.given.items() if getattr(x, "size", 1) == 0)
+        return any(map(is_cache, empty)) and not self.lacks_data
 
     def replacing(self, name: str, value: Value) -> Rule:
         """The reference's rule, but one tensor gets this value."""

@@ -1,10 +1,12 @@
 """From findings to a verdict. Nothing here runs a model, and no finding silences another."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from leantensor.auditor.baseline import Baseline
 from leantensor.auditor.findings import (
     Checked,
     Compared,
@@ -13,14 +15,15 @@ from leantensor.auditor.findings import (
     Finding,
     Listed,
     Matched,
+    Metric,
     Remark,
     SafeLevels,
     Sampled,
     Stopped,
 )
-from leantensor.auditor.gate import Gate
+from leantensor.auditor.gate import Gate, worst_metric
 from leantensor.auditor.numerics.precision import common_format
-from leantensor.auditor.report.advice import for_culprit
+from leantensor.auditor.report.advice import RepairCall, for_culprit, next_step
 from leantensor.auditor.report.audit_report import AuditReport
 from leantensor.auditor.report.data import (
     ConversionResult,
@@ -30,6 +33,7 @@ from leantensor.auditor.report.data import (
     OutputResult,
     Verdict,
 )
+from leantensor.auditor.tasks import Tally, pooled
 from leantensor.program.nodes import Node, Place
 
 Item = TypeVar("Item")
@@ -43,6 +47,8 @@ _MOST_EVIDENCE_BYTES = 512 * 2**20
 def decide(
     findings: Sequence[Finding],
     gate: Gate,
+    baseline: Baseline | None = None,
+    repair_call: RepairCall | None = None,
     **settings: Any,
 ) -> AuditReport:
     """Of all that was found on any set of inputs, the worst counts."""
@@ -63,7 +69,7 @@ def decide(
         for x in _merge_nodes(checked, graph, faults, figures)
     ]
     nodes, samples = _with_samples(nodes, all_of(Sampled))
-    outputs = _merge_outputs(described, all_of(Compared), figures)
+    outputs = _merge_outputs(described, all_of(Compared), all_of(Tally), figures)
     stops = [Remark(f"The audit is partial: {x.why}.", "incomplete") for x in all_of(Stopped)]
     remarks = stops + all_of(Remark) + samples
     if stops and not faults and any(x.status == "differs" for x in outputs):
@@ -76,10 +82,11 @@ def decide(
         x.status for x in outputs
     ]:
         verdict = "incomplete"
-    levels = all_of(SafeLevels)
+    levels, audited = all_of(SafeLevels), settings.get("deep_sets") or settings["input_sets"]
     safe = SafeLevels(
         min((x.levels for x in levels), key=len, default=()), all(x.is_right for x in levels)
     )
+    settings.update(gate.limits)
     report = AuditReport(
         verdict=verdict,
         culprits=[_explained(x.culprit, safe, originals if x.is_ours else {}) for x in faults],
@@ -87,15 +94,19 @@ def decide(
         outputs=outputs,
         notes=list(dict.fromkeys(x.text for x in remarks if x.text)),
         conversion=_conversion(all_of(Matched), all_of(Loss), originals, graph),
-        max_error=gate.max_error,
+        metric=worst_metric([*{x.input_set: x.value for x in all_of(Metric)}.values()]),
+        gate_on=None if gate.gate_on is None else list(gate.gate_on),
         strict=bool(gate.strict),
         partial=bool(stops),
         _evidence=[x.evidence for x in faults],
-        _is_vacuous=sum(x.allows == "vacuous" for x in remarks) >= len(settings["input_sets"]),
+        _is_vacuous=sum(x.allows == "vacuous" for x in remarks) >= len(audited),
         **settings,
     )
     compared = _worst(all_of(Compared), lambda x: x.name, lambda x: (math.isnan(x.error), x.error))
-    return replace(report, failures=list(gate.failures(report, compared)))
+    report = replace(report, failures=list(gate.failures(report, compared)))
+    report = baseline.applied(report, remarks) if baseline else report
+    text, command = next_step(report, gate.limits, repair_call)
+    return replace(report, next_step=text, command=command)
 
 
 def collect(findings: Iterable[Finding], into: list[Finding]) -> None:
@@ -245,7 +256,7 @@ def _explained(culprit: Culprit, safe: SafeLevels, originals: Originals) -> Culp
 
 
 def _merge_outputs(
-    results: list[OutputResult], compared: list[Compared], figures: Figures
+    results: list[OutputResult], compared: list[Compared], tallies: list[Tally], figures: Figures
 ) -> list[OutputResult]:
     """The worst status and the largest error may come from different sets."""
 
@@ -254,12 +265,16 @@ def _merge_outputs(
         return {name: error for error, name in sorted(known)}
 
     errors, to_expected = largest(results), largest(compared)
+    latest = defaultdict[str, dict[str, Tally]](dict)  # a deep look at a set replaces a glance
+    for each in tallies:
+        latest[each.name][each.input_set] = each
     return [
         replace(
             x,
             error=None if x.error is None else errors.get(x.name),
             error_to_original=figures.get(("error_to_original", x.name)),
             error_to_expected=to_expected.get(x.name),
+            **pooled([*latest[x.name].values()]),
         )
         for x in _worst(results, lambda x: x.name, _badness)
     ]
@@ -274,7 +289,9 @@ def _merge_nodes(
     blamed = {name: x.culprit for x in reversed(faults) if x.is_ours for name in x.culprit.nodes}
     checked = _worst(checked, lambda x: x.result.name, lambda x: _badness(x.result))
     checked.sort(key=lambda x: (positions[x.inside or x.result.name], x.inside is not None))
-    nodes = []
+    # A culprit's impact may be its own kind of measurement, and its row must say the same.
+    own = {x.culprit.nodes[0]: x.culprit.impact for x in reversed(faults) if x.culprit.impact}
+    modules, nodes = {x.name: x.place.module or None for x in graph}, []
     for result, _ in checked:
         if result.name in blamed and result.status != "faulty":
             result = replace(result, status="faulty", reason=blamed[result.name].message)
@@ -283,7 +300,8 @@ def _merge_nodes(
                 result,
                 sources=list(dict.fromkeys(sources.get(result.name, ()))),
                 accumulated_error=figures.get(("accumulated_error", result.name)),
-                impact=figures.get(("impact", result.name)),
+                impact=own.get(result.name, figures.get(("impact", result.name))),
+                module=modules.get(result.name),
             )
         )
     return nodes

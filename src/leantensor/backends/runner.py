@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from leantensor.backends.deadline import Deadline
-from leantensor.backends.engine import Engine
+from leantensor.backends.engine import Engine, Session
 from leantensor.backends.first_trial import require_right_wiring, require_working
 from leantensor.backends.hosted import Choice, LocalEngine
 from leantensor.backends.registry import registered_names
@@ -37,6 +37,7 @@ class Runner:
         self.name, self.spec = self._engine.name, self._engine.spec
         self.deadline = Deadline()
         self._has_worked = self._has_been_tried = False
+        self._served: tuple[Graph, Session] | None = None
         self._nodes: dict[str, str] = {}  # A runtime names a node by itself or by an output.
 
     def __enter__(self) -> Self:
@@ -109,6 +110,13 @@ class Runner:
     ) -> dict[str, Value]:
         """Compile and run a graph once. Raises BackendError if the backend cannot."""
         session = self._engine.prepare(self._suited(graph, feeds), outputs, purpose="once")
+        return self._guarded(graph, lambda: [session.run(feeds)])[0]
+
+    def serve(self, graph: Graph, feeds: Mapping[str, Value]) -> dict[str, Value]:
+        """As `run`, but the graph stays loaded for as long as it is the one that is asked for."""
+        if self._served is None or self._served[0] is not graph:
+            self._served = graph, self._engine.prepare(graph)
+        session = self._served[1]
         return self._guarded(graph, lambda: [session.run(feeds)])[0]
 
     def run_repeatedly(

@@ -1,20 +1,36 @@
 """`leantensor audit`: choose the kind of audit, run it, and write what it found."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+import typer
+
 from leantensor.auditor.driver import Audit, run_audit
 from leantensor.auditor.gate import Gate
 from leantensor.auditor.report.audit_report import AuditReport
+from leantensor.auditor.report.for_ci import to_junit, to_markdown
 from leantensor.auditor.report.reproducers import check_folder, write_reproducers
-from leantensor.cli.audit_view import show_report
+from leantensor.auditor.report.screen import lines_of
 from leantensor.cli.module_builder import ModuleSource, names_function
-from leantensor.cli.terminal import count_of, progress_bar, say
-from leantensor.files.destinations import check_destinations
+from leantensor.cli.options import INTERRUPTED, TERMINATED
+from leantensor.cli.terminal import progress_bar, say
+from leantensor.files.destinations import check_destinations, write_text
 from leantensor.files.input_paths import files_of_inputs
-from leantensor.files.termination import unwinding_on_termination
+from leantensor.files.plain_text import count_of
+from leantensor.files.termination import (
+    TerminationError,
+    interrupted_by_termination,
+    unwinding_on_termination,
+)
+
+_WRITERS: dict[str, Callable[[AuditReport], str]] = {
+    "--json": AuditReport.to_json,
+    "--html": AuditReport.to_html,
+    "--junit": to_junit,
+    "--markdown": to_markdown,
+}
 
 
 @dataclass
@@ -49,7 +65,7 @@ class AuditJob:
             raise ValueError(f"{option} cannot be given with {beside}")
 
     def check_destinations(
-        self, files: Mapping[str, Path | None], reproducers: Path | None
+        self, files: Mapping[str, Path | None], reproducers: Path | None, accept: Path | None
     ) -> None:
         original = (
             Path(self.original) if self.original and "--original" not in self.builders else None
@@ -59,6 +75,7 @@ class AuditJob:
             "--original": lambda: _files_of(original),
             "--inputs": lambda: files_of_inputs(self.inputs or ()),
             "--expected": lambda: files_of_inputs(self.expected or (), "output"),
+            "--accept": lambda: filter(None, [accept]),
         }
         scripts = {option: [x.file].copy for option, x in self.builders.items()}
         check_destinations(files, {**sources, **scripts})
@@ -68,17 +85,19 @@ class AuditJob:
                 if reproducers.resolve().is_relative_to(file.resolve()):
                     raise ValueError(f"cannot write {str(file)!r}: --reproducers makes it a folder")
 
-    def run(self, gate: Gate) -> tuple[AuditReport, bool]:
-        """With whether Ctrl-C cut it short."""
+    def run(self, gate: Gate) -> tuple[AuditReport, int]:
+        """With the exit status for the signal that cut it short, if one did."""
         with progress_bar(logs=True) as progress, ExitStack() as scripts:
             for builder in self.builders.values():
                 scripts.enter_context(builder.running())
             try:
-                return run_audit(self._audit(), gate, self.expected, progress), False
+                with interrupted_by_termination():
+                    return run_audit(self._audit(), gate, self.expected, progress), 0
             except KeyboardInterrupt as interrupt:
+                status = TERMINATED if isinstance(interrupt, TerminationError) else INTERRUPTED
                 if not hasattr(interrupt, "report"):
-                    raise
-                return interrupt.report, True
+                    raise typer.Exit(status) from None
+                return interrupt.report, status
 
     def _audit(self) -> Audit:
         if self.model and not self.builders:
@@ -102,17 +121,17 @@ class AuditJob:
 
 
 def write_and_show(
-    report: AuditReport, json: Path | None, html: Path | None, reproducers: Path | None
+    report: AuditReport, files: Mapping[str, Path | None], reproducers: Path | None
 ) -> None:
     try:  # Files come first, and a failure to write them does not lose the result either.
-        if json:
-            report.to_json(json)
-        if html:
-            report.to_html(html)
+        for option, path in files.items():
+            if path:
+                write_text(path, _WRITERS[option](report))
         with unwinding_on_termination():
             written = write_reproducers(report, reproducers) if reproducers else None
     finally:
-        show_report(report)
+        for line in lines_of(report):
+            say(*line)
     if written:
         say(f"Wrote {count_of(len(written.folders), 'reproducer')} to {reproducers}")
         for reason in written.skipped:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.cells import cell_len
 
 from leantensor.backends.shell import command_line
-from leantensor.cli.terminal import count_of, number, printable, say, shorten
+from leantensor.cli.terminal import number, say
 from leantensor.comparison.checkpoints.report import (
     STATUSES,
     Description,
@@ -14,6 +14,7 @@ from leantensor.comparison.checkpoints.report import (
     Finding,
     Status,
 )
+from leantensor.files.plain_text import count_of, printable, shorten
 
 _MOST_ROWS = 12  # shared between the sections
 _ROWS_BEFORE = 2  # the first divergence of two dumps

@@ -3,21 +3,29 @@
 import atexit
 import gc
 import os
-import re
-import shlex
 import sys
 import tempfile
 from collections.abc import Iterable
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from leantensor.backends.shell import command_line
+from leantensor.cli.audit_options import audit
+from leantensor.cli.options import (
+    FOUND,
+    INTERRUPTED,
+    NOTHING_FOUND,
+    SPEC,
+    TROUBLE,
+    GroupedCommand,
+    InputFiles,
+    JsonFile,
+)
 from leantensor.cli.pipes import ignoring_closed_pipes
+from leantensor.cli.repair_options import repair
 from leantensor.cli.terminal import progress_bar, say
-
-NOTHING_FOUND, FOUND, TROUBLE, INTERRUPTED = 0, 1, 2, 130
 
 app = typer.Typer(
     help="Tensor work without the temporaries, and proof that it is right.",
@@ -28,14 +36,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_SPEC = "onnxruntime, openvino, numpy or exact, with options as in openvino:precision=f32."
 _CHECKPOINT = "Safetensors, NumPy, PyTorch, ONNX, Keras, HDF5 or GGUF; a shard index; or a folder."
-_INPUTS = (
-    "An .npz, .npy, safetensors, torch.save, ONNX .pb or Polygraphy JSON file, or a folder of "
-    "them. Repeatable. [default: generated]"
-)
-InputFiles = Annotated[list[Path] | None, typer.Option(metavar="F", help=_INPUTS)]
-JsonFile = Annotated[Path | None, typer.Option("--json", metavar="F", help="Write it all as JSON.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -56,124 +57,15 @@ def _options(
     pass
 
 
-@app.command()
-def audit(
-    model: Annotated[
-        Path | None,
-        typer.Argument(metavar="MODEL", help="The ONNX file to audit. A port has none."),
-    ] = None,
-    inputs: InputFiles = None,
-    backend: Annotated[
-        str | None, typer.Option(metavar="SPEC", help=f"{_SPEC} [default: onnxruntime]")
-    ] = None,
-    reference: Annotated[
-        str, typer.Option(metavar="SPEC", help="The backend whose results count as right.")
-    ] = "exact",
-    original: Annotated[
-        str | None,
-        typer.Option(
-            metavar="MODEL", help="What this one was made from: an ONNX file or FILE.py:FUNCTION."
-        ),
-    ] = None,
-    module: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE.py:FUNCTION",
-            help="Returns a PyTorch module and its arguments: the one that MODEL was exported "
-            "from, or without MODEL a port of --original.",
-        ),
-    ] = None,
-    shape: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME=2x128", help="The shape of a generated input. Repeatable."),
-    ] = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="The seed of generated inputs.")] = 0,
-    json: JsonFile = None,
-    html: Annotated[
-        Path | None, typer.Option(metavar="F", help="Write a page that works offline.")
-    ] = None,
-    reproducers: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Write a model and a script that show each fault."),
-    ] = None,
-    expected: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="F", help="Fail unless the outputs are these. Formats as --inputs."),
-    ] = None,
-    max_error: Annotated[
-        float | None,
-        typer.Option(metavar="E", help="Fail if an output's relative L2 error is above this."),
-    ] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail an incomplete audit.")] = False,
-    time_limit: Annotated[
-        float | None, typer.Option(metavar="S", help="Stop after S seconds, with what was found.")
-    ] = None,
-) -> int:
-    """Name the nodes that a backend, a conversion, an export or a port gets wrong."""
-    from leantensor.backends.worker.pool import starting_early
-
-    with starting_early(backend or "onnxruntime") if model else nullcontext():
-        from leantensor.auditor.gate import Gate
-        from leantensor.cli.audit_command import AuditJob, write_and_show
-
-        shapes = dict(map(_parse_shape, shape or ()))
-        files = inputs or None, expected or None
-        job = AuditJob(model, module, original, *files, backend, reference, shapes, seed)
-        job.check_destinations({"--json": json, "--html": html}, reproducers)
-        gate = Gate(max_error, strict, time_limit)
-    report, was_interrupted = job.run(gate)
-    write_and_show(report, json, html, reproducers)
-    if was_interrupted or report.ok:
-        return INTERRUPTED if was_interrupted else NOTHING_FOUND
-    return TROUBLE if report.verdict == "incomplete" and not report.failures else FOUND
-
-
-@app.command()
-def repair(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX file to mend.")],
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="F", help="The new model.")],
-    inputs: InputFiles = None,
-    backend: Annotated[
-        str | None, typer.Option(metavar="SPEC", help=f"{_SPEC} [default: onnxruntime]")
-    ] = None,
-    original: Annotated[
-        Path | None, typer.Option(metavar="MODEL", help="The model that this one was made from.")
-    ] = None,
-    to: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="Convert to float16 or bfloat16.")
-    ] = None,
-    max_error: Annotated[
-        float | None,
-        typer.Option(
-            metavar="E", help="The bound on relative L2 error. [default: 0.01 in 16 bits]"
-        ),
-    ] = None,
-    shape: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME=2x128", help="The shape of a generated input. Repeatable."),
-    ] = None,
-    time_limit: Annotated[
-        float | None, typer.Option(metavar="S", help="Settle for the best found in S seconds.")
-    ] = None,
-    json: JsonFile = None,
-    html: Annotated[
-        Path | None, typer.Option(metavar="F", help="Write a page that plots size against error.")
-    ] = None,
-) -> int:
-    """Write a mended model, changed as little as possible, and audit it afresh."""
-    from leantensor.cli.repair_command import repair_and_show
-    from leantensor.repairer.api import Job
-
-    shapes = dict(map(_parse_shape, shape or ()))
-    job = Job(model, inputs or None, output, backend, original, to, max_error, shapes, time_limit)
-    return NOTHING_FOUND if repair_and_show(job, json, html) else FOUND
+app.command(cls=GroupedCommand)(audit)
+app.command(cls=GroupedCommand)(repair)
 
 
 @app.command()
 def run(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX file to run.")],
     inputs: InputFiles = None,
-    backend: Annotated[str, typer.Option(metavar="SPEC", help=_SPEC)] = "numpy",
+    backend: Annotated[str, typer.Option(metavar="SPEC", help=SPEC)] = "numpy",
     output: Annotated[
         Path | None, typer.Option(metavar="F", help="Write the outputs: safetensors, or .npz.")
     ] = None,
@@ -247,23 +139,16 @@ def demo() -> int:
     say()
     say("That was a small transformer, and a copy in which one Softmax has the wrong axis:")
     command = ["leantensor", "audit", str(converted), "--original", str(original)]
-    say(("  " + shlex.join(command), "bold"))
+    say(("  " + command_line(command), "bold"))
     if status != FOUND:
         return status
     mended = folder / "mended.onnx"
     command[1:2] = ["repair"]
     say()
     say("This mends the copy, and audits the result:")
-    say(("  " + shlex.join([*command, "-o", str(mended)]), "bold"))
+    say(("  " + command_line([*command, "-o", str(mended)]), "bold"))
     say()
-    return repair(converted, mended, original=original)
-
-
-def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, sizes = text.rpartition("=")
-    if not (name and re.fullmatch(r"(\d+([xX,]\d+)*)?", sizes)):
-        raise ValueError(f"--shape is {text!r}; it must look like input_ids=2x128")
-    return name, tuple(map(int, re.findall(r"\d+", sizes)))
+    return repair(converted, mended, original=str(original))
 
 
 def run_command(arguments: list[str] | None = None) -> int:

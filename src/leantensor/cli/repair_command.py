@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from leantensor.cli.repair_view import show_repair
-from leantensor.cli.terminal import progress_bar
+from leantensor.cli.terminal import progress_bar, say
 from leantensor.repairer.api import Job, run_repair
+from leantensor.repairer.report.screen import lines_of
 
 
 def repair_and_show(job: Job, json: Path | None, html: Path | None) -> bool:
@@ -18,5 +18,6 @@ def repair_and_show(job: Job, json: Path | None, html: Path | None) -> bool:
         if html:
             report.to_html(html)
     finally:
-        show_repair(report)
+        for line in lines_of(report):
+            say(*line)
     return report.ok

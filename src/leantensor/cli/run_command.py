@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from leantensor.backends.resolution import resolve_backend
-from leantensor.cli.terminal import Piece, count_of, say, shorten
+from leantensor.cli.terminal import say
 from leantensor.feeds.files import find_input_sets
 from leantensor.files.destinations import check_destinations
 from leantensor.files.dump_format import writing_dump
 from leantensor.files.input_paths import files_of_inputs
 from leantensor.files.numpy_writer import write_npz
 from leantensor.files.onnx_models import files_of_model
+from leantensor.files.plain_text import Piece, count_of, shorten
 from leantensor.graph.dump_file import FileRecorder
 from leantensor.graph.generated_inputs import generate_inputs
 from leantensor.graph.loader import load_graph

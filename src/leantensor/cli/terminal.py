@@ -9,15 +9,11 @@ from contextlib import contextmanager, nullcontext
 from rich.console import Console
 from rich.text import Text
 
-Piece = str | tuple[str, str]  # text, or text with its style
+from leantensor.files.plain_text import Piece, printable
+
 Progress = Callable[[str, int, int], None]
 
 _FIRST_LOG_SECONDS, _LOG_SECONDS = 5.0, 10.0
-
-
-def printable(text: str) -> str:
-    """Escape what a terminal would obey: control sequences, line breaks, direction marks."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(*pieces: Piece, error: bool = False) -> None:
@@ -29,16 +25,6 @@ def say(*pieces: Piece, error: bool = False) -> None:
         encodable = printable(text).encode(console.encoding, "backslashreplace")
         line.append(encodable.decode(console.encoding), style)
     console.print(line)
-
-
-def shorten(text: str, width: int) -> str:
-    """Drop the middle: names differ most at their ends."""
-    half = (width - 3) // 2
-    return text if len(text) <= width else f"{text[:half]}...{text[-half:]}"
-
-
-def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def number(value: float) -> str:

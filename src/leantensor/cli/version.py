@@ -9,7 +9,8 @@ import leantensor
 from leantensor.backends.protocol import import_runtime
 from leantensor.backends.registry import BUILT_IN, is_installed, registered_names
 from leantensor.backends.runner import Runner
-from leantensor.cli.terminal import count_of, say
+from leantensor.cli.terminal import say
+from leantensor.files.plain_text import count_of
 from leantensor.kernels.cpu.base.host import host
 from leantensor.program.errors import MissingBackendError, one_line
 

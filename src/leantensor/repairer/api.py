@@ -1,7 +1,9 @@
 """`repair`: from a model and its inputs to a mended file, and a fresh audit of it."""
 
+import math
 import os
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from onnx import ModelProto, checker
 from leantensor.arrays.dtypes import named_dtype
 from leantensor.auditor.driver import run_audit
 from leantensor.auditor.findings import Progress
-from leantensor.auditor.gate import Gate
+from leantensor.auditor.gate import Gate, MetricFunction
 from leantensor.auditor.numerics.deviation import furthest, is_half
 from leantensor.auditor.report.audit_report import AuditReport
 from leantensor.backends.registry import is_installed
@@ -28,17 +30,19 @@ from leantensor.graph.loader import ModelSource, load_graph
 from leantensor.graph.structure import Graph
 from leantensor.program.errors import one_line
 from leantensor.repairer import storage
+from leantensor.repairer.budget import USUAL_BOUND, Budget
 from leantensor.repairer.half.search import in_float32, mend_half, to_half
 from leantensor.repairer.measures import measure
 from leantensor.repairer.proof import Proof
 from leantensor.repairer.quantised.search import mend_regions
 from leantensor.repairer.report.data import Log, Measures
+from leantensor.repairer.report.phrases import slowness
 from leantensor.repairer.report.repair_report import RepairReport
 from leantensor.repairer.runtime.search import work_round_faults
-from leantensor.repairer.trials import Clock, TimedRunner, Trials
+from leantensor.repairer.trials import MANY_SETS, Clock, TimedRunner, Trials
 
 _HALF_TYPES = ("float16", "bfloat16")
-_HALF_ERROR = 0.01
+_DEEP_SETS = 2
 _FIRST_OPSET_WITH_BFLOAT16 = 13
 _QUANTISED_MARKS = ("Quantize", "QLinear", "Integer", "NBits", "Bnb4")
 _MOST_LISTED = 5
@@ -55,6 +59,12 @@ def repair(
     max_error: float | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     time_limit: float | None = None,
+    min_agreement: float | None = None,
+    min_cosine: float | None = None,
+    metric: MetricFunction | None = None,
+    gate_on: str | Sequence[str] | None = None,
+    deep: int | None = None,
+    prefer: str = "size",
 ) -> RepairReport:
     """Write a mended copy of an ONNX model, changed as little as possible, and audit it afresh.
 
@@ -62,7 +72,7 @@ def repair(
 
     Args:
         model: An ONNX file or `onnx.ModelProto`. It is never changed.
-        inputs: As for `audit`. Of several sets, the last is kept out of the search.
+        inputs: As for `audit`. Of several sets, the last fifth is kept out of the search.
         output: The file to write. External data goes beside it, with ".data" added to its name.
         backend: The runtime on which the result must be right, as for `audit`.
         original: The model that this one was converted or quantised from.
@@ -71,8 +81,12 @@ def repair(
             by default. A quantised model without it has only its breaks mended.
         shapes: Shapes for generated inputs whose size the model leaves open.
         time_limit: In seconds. The search settles for what it has, so that the audit can finish.
+        min_agreement, min_cosine, metric, gate_on: Further limits to meet, as for `audit`.
+        deep: As for `audit`. From 9 sets of inputs on, it is 2 by default.
+        prefer: What to seek in a quantised model within the limits: "size" or "speed".
     """
-    job = Job(model, inputs, Path(output), backend, original, to, max_error, shapes, time_limit)
+    gate = Gate(max_error, False, time_limit, min_agreement, min_cosine, metric, gate_on, deep=deep)
+    job = Job(model, inputs, Path(output), backend, original, to, shapes, gate, prefer)
     job.check_destinations({})
     return run_repair(job, lambda *_: None)
 
@@ -85,12 +99,13 @@ class Job:
     backend: str | BackendFunction | None
     original: ModelSource | None
     to: str | None
-    max_error: float | None
     shapes: Mapping[str, Sequence[int]] | None
-    time_limit: float | None
+    gate: Gate
+    prefer: str
 
     def __post_init__(self) -> None:
-        Gate(self.max_error, False, self.time_limit)  # It checks them.
+        if self.prefer not in ("size", "speed"):
+            raise ValueError(f"prefer is {self.prefer!r}; allowed are 'size' and 'speed'")
         if self.to is not None and self.to not in _HALF_TYPES:
             raise ValueError(f"to is {self.to!r}; allowed are 'float16' and 'bfloat16'")
         if self.to and self.original is not None:
@@ -116,8 +131,9 @@ class Job:
 
 
 def run_repair(job: Job, progress: Progress) -> RepairReport:
-    clock, log = Clock(job.time_limit), Log()
+    clock, log = Clock(job.gate.time_limit), Log()
     graph = load_graph(job.model)
+    job.gate.check_outputs(graph.output_names)
     right = graph if job.original is None else load_graph(job.original)
     sets = input_sets(graph, right, job.inputs, job.shapes, 0)
     feeds = [load() for _, load in sets]
@@ -129,9 +145,10 @@ def run_repair(job: Job, progress: Progress) -> RepairReport:
         halves = [] if job.to or _is_quantised(graph) else sorted(_half_types(graph))
         if halves and job.original is None:
             right = in_float32(model, named_dtype(halves[0]))
-        everything = Trials(graph, right, feeds, runner, clock, progress)
-        trials = replace(everything, sets=feeds[:-1] or feeds)
-        held_out = everything.only(len(feeds) - 1) if len(feeds) > 1 else None
+        seen = len(feeds) - max(len(feeds) // 5, len(feeds) > 1)
+        budget = Budget(job.gate, must_generalise=seen < len(feeds))
+        trials = Trials(graph, right, feeds[:seen], runner, clock, progress, budget)
+        held_out = replace(trials, sets=feeds[seen:], _expected={}) if feeds[seen:] else None
         is_strict = bool(job.to or halves)
         mending = _Mending(job, backend, trials, staged, log, is_half=is_strict)
         model, report = mending.run(model)
@@ -141,20 +158,31 @@ def run_repair(job: Job, progress: Progress) -> RepairReport:
         size = sum(x.stat().st_size for x in staged.parent.iterdir())
         before = measure(graph, _size_of(job.model), trials, held_out, is_strict=is_strict)
         mended = storage.as_graph(model)
+        unconverted = before if job.to else None
+        if job.original is not None:
+            unconverted = Measures(
+                size=_size_of(job.original), error=0.0, seconds=trials.seconds(right)
+            )
         if not (job.to or log.changes) and (names := _changed_nodes(graph, mended)):
             log.record("converted afresh from float32", *names)
         after = measure(mended, size, trials, held_out, is_strict=is_strict)
         storage.publish(staged, job.output)
-    remaining = _remaining(report, after, mending.bound, problem)
+    remaining = _remaining(report, after, mending.gate, problem)
     if clock.cut_short:
-        log.notes.append("The time limit cut the search short; more may have changed than needed.")
-    return RepairReport(
+        how = "; more may have changed than needed" if log.changes else " before any change"
+        log.notes.append(f"The time limit cut the search short{how}.")
+    kept_out = [label for label, _ in sets[seen:]]
+    result = RepairReport(
         ok=not remaining,
         model=label_of(job.model),
         output=os.fspath(job.output),
         original=None if job.original is None else label_of(job.original),
         to=job.to,
-        max_error=mending.bound,
+        max_error=mending.gate.max_error,
+        min_agreement=job.gate.min_agreement,
+        min_cosine=job.gate.min_cosine,
+        prefer=job.prefer,
+        unconverted=unconverted,
         backend=report.backend,
         changes=log.changes,
         block_list=log.block_list,
@@ -165,9 +193,10 @@ def run_repair(job: Job, progress: Progress) -> RepairReport:
         advice=log.advice,
         notes=log.notes,
         assumptions=log.assumptions,
-        held_out=sets[-1][0] if held_out else None,
+        held_out=" to ".join(dict.fromkeys(kept_out[:1] + kept_out[-1:])) or None,
         audit=replace(report, model=os.fspath(job.output)),
     )
+    return replace(result, notes=[*result.notes, *slowness(result)])
 
 
 class _Mending:
@@ -186,19 +215,22 @@ class _Mending:
         self._job, self._graph, self._backend = job, trials.model, backend
         self._trials, self._staged, self._log = trials, staged, log
         self.is_half = is_half
-        has_default = self.is_half and (job.to or job.original is not None)
-        self.bound = _HALF_ERROR if job.max_error is None and has_default else job.max_error
+        self.gate, self.bound = job.gate, trials.budget.bound
+        if self.bound is None and self.is_half and (job.to or job.original is not None):
+            self.gate, self.bound = replace(job.gate, max_error=USUAL_BOUND), USUAL_BOUND
+        if self.gate.deep is None and len(trials.sets) >= MANY_SETS:
+            self.gate = replace(self.gate, deep=_DEEP_SETS)
 
     def run(self, model: ir.Model) -> tuple[ir.Model, AuditReport]:
         job, trials, log = self._job, self._trials, self._log
-        bound = _HALF_ERROR if self.bound is None else self.bound
+        bound = USUAL_BOUND if self.bound is None else self.bound
         if job.to:
             _check_convertible(self._graph, job.to)
             model = to_half(model, named_dtype(job.to), bound, trials, log)
         elif job.original is not None and not self.is_half:
-            model = mend_regions(model, self.bound, trials, log)
+            model = mend_regions(model, self.bound, trials, log, prefer=job.prefer)
         elif self.is_half:
-            is_off = job.original is not None and trials.strict_error(self._graph) > bound
+            is_off = job.original is not None and trials.strictly(self._graph).loss > bound
             report = None if is_off else self._audit(model)
             if report and not any(x.kind in ("model", "conversion") for x in report.culprits):
                 return work_round_faults(model, report, self._audit, self._backend, trials, log)
@@ -216,7 +248,7 @@ class _Mending:
         """What the wider type alone does not cure was changed by the converter."""
         if self._job.original is None or self.bound is None:
             return wide
-        is_near = self._trials.strict_error(storage.as_graph(wide)) <= self.bound / 2
+        is_near = self._trials.strictly(storage.as_graph(wide)).loss <= self.bound / 2
         return wide if is_near else mend_regions(wide, None, self._trials, self._log)
 
     def _audit(self, model: ir.Model) -> AuditReport:
@@ -238,7 +270,7 @@ class _Mending:
         trials = self._trials
         return run_audit(
             self._proof,
-            Gate(self.bound, False, trials.clock.left),
+            replace(self.gate, time_limit=trials.clock.left, start=time.monotonic()),
             progress=lambda activity, *counts: trials.progress(f"audit: {activity}", *counts),
         )
 
@@ -297,9 +329,7 @@ def _checker_problem(path: Path) -> str | None:
     return None
 
 
-def _remaining(
-    report: AuditReport, after: Measures, bound: float | None, problem: str | None
-) -> list[str]:
+def _remaining(report: AuditReport, after: Measures, gate: Gate, problem: str | None) -> list[str]:
     """Empty if the model passes."""
     found = [
         f"{x.nodes[0]} ({x.op_types[0]}), {x.kind}: {x.message}"
@@ -308,9 +338,11 @@ def _remaining(
     if more := len(report.culprits[_MOST_LISTED:]):
         found.append(f"The audit names {more} more culprits.")
     errors = {"": after.error, " on the inputs kept out of the search": after.held_out_error}
+    bound = None if gate.metric and not isinstance(after.metric, bool) else gate.max_error
     for where, error in errors.items():
         if bound is not None and error is not None and not error <= bound:
             found.append(f"The error{where} is {error:.3g}, above the bound of {bound:g}.")
+    found += _missed_in_own_types(after, gate) if report.ok else ()
     if report.partial:
         found.append("The time ran out before the audit could prove the result.")
     elif not (report.ok or found):
@@ -318,6 +350,20 @@ def _remaining(
         reasons += [f"node {x.name!r}: {x.reason}" for x in report.unchecked[:1]]
         found += report.failures or [f"The audit is {report.verdict}.", *reasons[:_MOST_LISTED]]
     return found + ([f"onnx.checker refuses the model: {problem}"] if problem else [])
+
+
+def _missed_in_own_types(after: Measures, gate: Gate) -> Iterator[str]:
+    """The audit has the backend's figures, and a CPU computes half precision in float32."""
+    floors = (
+        (after.agreement, gate.min_agreement, "agreement"),
+        (after.cosine, gate.min_cosine, "cosine"),
+    )
+    for value, least, name in floors:
+        if value is not None and least is not None and value < least:
+            yield f"The {name} is {value:.4g}, below the least allowed, {least:g}."
+    is_over = isinstance(after.metric, float) and after.metric > (gate.max_error or math.inf)
+    if is_over or after.metric is False:
+        yield f"The metric is {after.metric}, which does not pass."
 
 
 def _files_of(model: ModelSource | None) -> set[Path]:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from leantensor.auditor.driver import Heading
-from leantensor.auditor.findings import Fault, Finding, Progress
+from leantensor.auditor.findings import Beside, Fault, Finding, Progress
 from leantensor.formats.onnx.api import OnnxAudit
 
 
@@ -15,11 +15,18 @@ class Proof(OnnxAudit):
 
     count: int | None = None  # of the sets of inputs; by default all
     _passed: dict[int, list[Finding]] = field(default_factory=dict)
+    _glances: dict[int, Beside] = field(default_factory=dict)
 
     def open(self, stack: ExitStack) -> Heading:
         heading = super().open(stack)
         heading.input_sets = heading.input_sets[: self.count]
+        heading.repair_call = None
         return heading
+
+    def glance(self, at: int) -> Beside:
+        if at not in self._glances:
+            self._glances[at] = super().glance(at)
+        return self._glances[at]
 
     def check(self, at: int, progress: Progress) -> Iterator[Finding]:
         found: list[Finding] | None = []

@@ -1,16 +1,16 @@
 """Run candidate models on the user's inputs, and keep the time."""
 
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from leantensor.auditor.align.ends import pair_outputs
 from leantensor.auditor.findings import Progress
-from leantensor.auditor.numerics.deviation import output_error
+from leantensor.auditor.gate import Gate
 from leantensor.auditor.time_limit import finishes_by
 from leantensor.auditor.walk import outputs_of
+from leantensor.backends.registry import registered_names
 from leantensor.backends.runner import BackendFunction, Runner
 from leantensor.formats.onnx.inputs import feeds_for, paired_inputs
 from leantensor.formats.onnx.reference import Reference
@@ -18,7 +18,10 @@ from leantensor.formats.onnx.subject import OnnxSubject
 from leantensor.graph.structure import Graph
 from leantensor.program.errors import BackendError
 from leantensor.program.values import Value, Values
+from leantensor.repairer.budget import Budget, Reading
 
+MANY_SETS = 8
+_MOST_RUNS, _TIMING_SECONDS = 25, 0.25
 MARGIN = 0.9
 """A search aims this far under the bound, since other inputs and devices round otherwise."""
 
@@ -37,6 +40,10 @@ class Clock:
     def left(self) -> float | None:
         """How long one more step may take. The last ones get their turn even after the limit."""
         return self.limit and max(self.limit - self.elapsed, self.limit / 5)
+
+    @property
+    def is_over(self) -> bool:
+        return self.limit is not None and self.elapsed > self.limit
 
     def has_used(self, share: float) -> bool:
         """Whether a search that may take this share of the limit has to stop."""
@@ -75,6 +82,7 @@ class Trials:
     backend: Runner
     clock: Clock
     progress: Progress
+    budget: Budget = field(default_factory=lambda: Budget(Gate()))
     _expected: dict[int, Values] = field(default_factory=dict)
     _outputs: dict[str, str] = field(default_factory=dict)
 
@@ -83,8 +91,9 @@ class Trials:
         judge = Reference(Runner(reference), self.backend)
         return OnnxSubject(graph, self._feeds(graph, at), judge, self.backend)
 
-    def only(self, at: int) -> "Trials":
-        return replace(self, sets=[self.sets[at]], _expected={0: self._right_outputs(at)})
+    def only(self, *some: int) -> "Trials":
+        known = {new: self._expected[at] for new, at in enumerate(some) if at in self._expected}
+        return replace(self, sets=[self.sets[at] for at in some], _expected=known)
 
     @contextmanager
     def on(self, spec: str) -> Iterator["Trials"]:
@@ -109,22 +118,36 @@ class Trials:
         found = self._right_outputs(at)
         return {a: found[b] for a, b in self.outputs().items() if b in found}
 
-    def strict_error(self, graph: Graph) -> float:
-        return self.worst(lambda at: outputs_of(self.subject(graph, at)))
+    def strictly(self, graph: Graph) -> Reading:
+        return self.read(lambda at: outputs_of(self.subject(graph, at)))
 
-    def backend_error(self, graph: Graph) -> float:
+    def on_backend(self, graph: Graph) -> Reading:
         try:
-            return self.worst(lambda at: self.backend.run(graph, self._feeds(graph, at)))
+            return self.read(lambda at: self.backend.serve(graph, self._feeds(graph, at)))
         except BackendError:
-            return math.inf
+            return Reading()
 
-    def worst(self, run: Callable[[int], Values]) -> float:
-        errors = [output_error(run(at), self.expected(at)) for at in range(len(self.sets))]
-        return max(math.inf if math.isnan(x) else x for x in errors)
+    def read(self, run: Callable[[int], Values]) -> Reading:
+        runs = ((run(at), self.expected(at)) for at in range(len(self.sets)))
+        return self.budget.read(runs, self.model)
+
+    def seconds(self, graph: Graph) -> float | None:
+        """The quickest of some warm runs. A function or a command would load the model in each."""
+        runner, times = self.backend, list[float]()
+        if self.clock.is_over or runner.is_costly or runner.name not in registered_names():
+            return None
+        feeds = self._feeds(graph, 0)
+        with suppress(BackendError):
+            while len(times) < 3 or (len(times) < _MOST_RUNS and sum(times[1:]) < _TIMING_SECONDS):
+                start = time.perf_counter()
+                runner.serve(graph, feeds)
+                times.append(time.perf_counter() - start)
+        return min(times[1:], default=None)
 
     def _right_outputs(self, at: int) -> Values:
-        if at not in self._expected:
-            self._expected[at] = outputs_of(self.subject(self.right, at, "exact"))
+        if at not in self._expected:  # Over many sets, float64 would take most of the time.
+            reference = "exact" if len(self.sets) <= MANY_SETS else "numpy"
+            self._expected[at] = outputs_of(self.subject(self.right, at, reference))
         return self._expected[at]
 
     def _feeds(self, graph: Graph, at: int) -> Mapping[str, object]:

@@ -307,7 +307,10 @@ class Cursor:
         smooth = without_levels(piece, pair.name)
         if not (is_float(smooth) and are_alike(smooth, got)):
             return True
-        clipped = replace(pair, expected=pair.expected + (got - smooth).astype(pair.expected.dtype))
+        # The end of a scale may also stand in for a Relu, and then clips just as the original does.
+        moved = pair.expected + (got - smooth).astype(pair.expected.dtype)
+        is_nearer = np.abs(got - moved) < np.abs(got - pair.expected)
+        clipped = replace(pair, expected=np.where(is_nearer, moved, pair.expected))
         return clipped.fits(lambda: piece, self.original, runs)
 
     def _fits(self, pair: Pair, runs: int) -> bool:

@@ -13,9 +13,10 @@ from leantensor.auditor.checks.impact import backend_impacts
 from leantensor.auditor.checks.nodes import Survey, check_nodes, survey_nodes
 from leantensor.auditor.checks.outputs import Trial, run_whole
 from leantensor.auditor.checks.overflow import check_overflow
-from leantensor.auditor.findings import Checked, Fault, Finding, Progress, Ran, Remark
+from leantensor.auditor.findings import Beside, Checked, Fault, Finding, Progress, Ran, Remark
 from leantensor.auditor.minimise import minimise
 from leantensor.auditor.numerics.envelope import judge_outputs
+from leantensor.auditor.report.phrases import REFERENCE
 from leantensor.auditor.subject import Subject
 
 _MOST_NARROWED_SUSPECTS = 6  # each costs the backend one more compilation
@@ -37,6 +38,7 @@ def check_backend(subject: Subject, progress: Progress) -> Iterator[Finding]:
     trial = run_whole(subject, survey)
     yield from outputs.describe_outputs(subject, survey, trial)
     yield Ran(trial.got or {})
+    yield Beside(trial.got or {}, {x: survey.expected[x] for x in trial.outcomes}, REFERENCE)
     yield from survey.over_nan
 
     blamed = set(survey.faulty)

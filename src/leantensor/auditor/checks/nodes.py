@@ -210,7 +210,7 @@ class _NodeCheck:
             if judgement.plea == "floor":
                 text = "it loses small values that the model goes on to use"
                 self.survey.floored[step.node.name] = _fault(None, step, "small_values", text)
-            if reason := _why_vacuous(step):
+            if reason := _why_vacuous(step, subject.has_empty_cache):
                 return _result(step, "unchecked", reason=reason), None
             return _result(step, "ok", error=deviation.error, score=judgement.excess), None
         if not step.has_bodies and differs_only_through_nan(step, got):
@@ -275,13 +275,13 @@ def _varying(step: Step) -> Iterator[Any]:
     return (x for n, x in values if n not in step.constants or count_bytes(x) < 2**18)
 
 
-def _why_vacuous(step: Step) -> str | None:
+def _why_vacuous(step: Step, has_empty_cache: bool) -> str | None:
     """Why agreeing with the reference shows nothing of this node."""
     results, data = (
         step.written.values(),
         [x for n, x in step.values.items() if n not in step.constants],
     )
-    if all(map(is_empty, results)) and any(map(is_empty, data)):
+    if all(map(is_empty, results)) and any(map(is_empty, data)) and not has_empty_cache:
         return "its tensors are empty"
     if all(map(is_all_nan, results)) and any(map(has_nan, data)):
         return "its inputs hold NaN, which reaches every result"

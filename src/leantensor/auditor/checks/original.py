@@ -11,6 +11,7 @@ from leantensor.auditor.align.original import Original
 from leantensor.auditor.align.regions import Trait
 from leantensor.auditor.checks.costs import impacts, split_loss
 from leantensor.auditor.findings import (
+    Beside,
     Fault,
     Figure,
     Finding,
@@ -23,7 +24,9 @@ from leantensor.auditor.numerics.deviation import output_error
 from leantensor.auditor.numerics.headroom import Headroom
 from leantensor.auditor.numerics.limits import LARGE_ERROR, NEGLIGIBLE_ERROR
 from leantensor.auditor.report.data import Loss, OutputResult
+from leantensor.auditor.report.phrases import ORIGINAL
 from leantensor.auditor.subject import Subject
+from leantensor.auditor.tasks import is_cache
 from leantensor.auditor.walk import outputs_of
 from leantensor.program.errors import list_names
 from leantensor.program.nodes import Node
@@ -60,6 +63,7 @@ class Behaviour:
     own_faults: list[Fault] = field(default_factory=list)  # what is wrong with it on any runtime
     has_culprits: bool = False  # of the runtime
     over_nan: list[Fault] = field(default_factory=list)
+    ranked: set[str] = field(default_factory=set)  # on earlier sets of inputs
 
 
 def align_with(copy: Subject, counterpart: Counterpart, progress: Progress) -> Alignment:
@@ -92,6 +96,7 @@ def check_original(
     expected = {name: original.outputs[x] for name, x in outputs.items() if x in steady}
     for name in expected.keys() & got:
         yield Figure("error_to_original", name, output_error(got, {name: expected[name]}))
+    yield Beside(got, expected, ORIGINAL)
     if extra := [x for x in copy.outputs if x not in outputs]:
         text = f"The original has no output for {list_names(extra)} to be compared with."
         yield Remark(text, "incomplete" if outputs else "vacuous")
@@ -104,8 +109,13 @@ def check_original(
         own = outputs_of(copy, Headroom(copy))
         if not (found.breaks or found.doubts or own_faults):
             yield from _too_far(found, own, seen, {x: outputs[x] for x in expected})
-        if found.breaks or found.losses:
-            yield from _costs(found, expected, output_error(own, expected), progress)
+        # Ranking runs the model ten times, and other inputs rank it much alike.
+        if found.breaks.keys() - seen.ranked or (found.losses and not seen.ranked):
+            seen.ranked.update(found.breaks, (x.nodes[0] for x in found.losses))
+            chief = {
+                n: x for n, x in expected.items() if found.breaks or not is_cache(n)
+            } or expected
+            yield from _costs(found, chief, output_error(own, chief), progress)
 
 
 def _too_far(

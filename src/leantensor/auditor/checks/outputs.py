@@ -5,6 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
+from leantensor.auditor.align.original import is_telling
 from leantensor.auditor.checks.nodes import Survey, is_all_nan
 from leantensor.auditor.findings import Fault, Finding, Remark
 from leantensor.auditor.minimise import minimise
@@ -82,7 +85,6 @@ def run_whole(subject: Subject, survey: Survey) -> Trial:
 
 
 def describe_outputs(subject: Subject, survey: Survey, trial: Trial) -> Iterator[Finding]:
-    has_empty_input = any(getattr(x, "size", 1) == 0 for x in _fed(subject))
     vacuous = 0
     for name in subject.outputs:
         value, outcome = survey.expected.get(name), trial.outcomes.get(name)
@@ -93,7 +95,7 @@ def describe_outputs(subject: Subject, survey: Survey, trial: Trial) -> Iterator
         status, reason = outcome.status, outcome.reason
         if status == "differs":
             reason = outcome.deviation.describe()
-        elif is_all_nan(value) or (has_empty_input and getattr(value, "size", 1) == 0):
+        elif is_all_nan(value) or (subject.lacks_data and getattr(value, "size", 1) == 0):
             status, vacuous = "unchecked", vacuous + 1
             reason = "it is all NaN" if is_all_nan(value) else "it is empty, as an input is"
         yield OutputResult(name=name, status=status, error=outcome.deviation.error, reason=reason)
@@ -162,9 +164,16 @@ def where_error_grows(subject: Subject, rule: Rule) -> str:
     steepest, name = 0.0, subject.nodes[-1].name
     for exact, other in zip(Walk(subject), Walk(subject, rule), strict=True):
         before = max((errors.get(x, 0.0) for x in exact.node.reads), default=0.0)
-        after = 0.0 if exact.doubt else min(output_error(other.written, exact.written), 1e3)
+        # A mask only has to be very negative, and a choice is right or wrong as a whole.
+        telling = {name: _unmasked(x) for name, x in exact.written.items() if is_telling(x)}
+        ours = {name: _unmasked(other.written.get(name)) for name in telling}
+        after = 0.0 if exact.doubt else min(output_error(ours, telling), 1e3) if telling else before
         errors.update(dict.fromkeys(exact.node.writes, 0.0 if math.isnan(after) else after))
         # Among errors that are still tiny, growth means little.
         if (growth := after / (before + 1e-5)) > steepest:
             steepest, name = growth, exact.node.name
     return name
+
+
+def _unmasked(value: Value) -> Value:
+    return np.where(value < -1e4, 0, value) if is_float(value) else value

@@ -86,7 +86,7 @@ def _overflow(subject: Subject, span: Span, impact: float) -> Fault:
     largest = float(float_info(dtype).max)
     text = f"overflows {dtype}: it reaches {peak:.3g}, and the type ends at {largest:.5g}"
     if len(span.nodes) > 1:
-        text += f"; the span is {len(span.nodes)} nodes long, up to {span.nodes[-1].name!r}"
+        text += f"; that lasts for {len(span.nodes)} nodes, up to {span.nodes[-1].name!r}"
     culprit = culprit_of(
         [step.node],
         "model",

@@ -1,6 +1,14 @@
 """What to do about each fault."""
 
+import re
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+from leantensor.auditor.report import phrases
 from leantensor.auditor.report.data import Cause, Culprit, ReportData
+
+# Words the repair of the audited model, with these further arguments.
+RepairCall: TypeAlias = Callable[[Mapping[str, object]], str]
 
 _REPORT = "report it to the runtime: --reproducers DIR writes the files."
 _ELSEWHERE = f"Try another release of the runtime or another backend, and {_REPORT}"
@@ -34,6 +42,8 @@ _BY_CAUSE: dict[Cause, str] = {
     "give the small part an output of its own.",
     "missing_output": "Give that output too, or make the original leave it out.",
     "training_mode": "Call eval() on the module before you export or compare it.",
+    "swapped_inputs": "Give input_names in the order of forward()'s parameters, which is the "
+    "order in which the exporter applies them, and export again.",
     "baked_value": "Keep that value in a tensor, with torch.where or torch.cond for a branch.",
     "weight": "That weight is not the original's. Check that both models come from the same "
     "checkpoint, and how the weight gets from one to the other.",
@@ -64,32 +74,73 @@ _BY_KIND_AND_CAUSE = {
     ("compile", "crash"): _COMPILE,
     ("port", "code"): "Compare the code at the two places.",
 }
-_BY_VERDICT = {
-    "clean": "This holds for these inputs and this backend.",
-    "faulty": "Each culprit is wrong on right inputs, so none is blamed for an earlier node's "
-    "error. Start with the first. For an ONNX model, the repair command tries to mend them.",
-    "unexplained": "Audit again with the backend's optimisations off, which has not been tried.",
-    "incomplete": "Unchecked does not mean right. The table of nodes gives the reasons.",
-}
+_INTEGER_PRODUCT = re.compile(
+    r"MatMulInteger|QLinear(Conv|MatMul)|QGemm|DynamicQuantizeMatMul"
+    r"|DequantizeLinear.* (Conv|MatMul|Gemm)\b"
+)
+_SATURATES = (
+    "On x86 processors without VNNI, products of uint8 and int8 saturate. If this is one, quantise "
+    "with reduce_range=True, which has not been tried, or let repair make the weights unsigned."
+)
+_BEYOND_REPAIR = ("cannot_run", "missing_output", "declaration", "precision", "failure")
+_NOT_RUN = "It has not been run, and audits its own result."
 
 
 def for_culprit(culprit: Culprit, is_right: bool) -> str:
     """`is_right` is of the whole model, at the safe level."""
+    if culprit.advice:
+        return culprit.advice
+    may_saturate = culprit.cause in ("wrong_result", "fusion") and culprit.kind in ("op", "fusion")
+    first = f"{_SATURATES} " * bool(
+        may_saturate and _INTEGER_PRODUCT.search(" ".join(culprit.op_types))
+    )
     if (level := culprit.safe_optimization_level) and culprit.cause != "race":
         result = "the whole model was right" if is_right else "only other culprits remained"
-        return f"Run with optimize={level}, the highest level at which {result}, and {_REPORT}"
+        return (
+            f"{first}Run with optimize={level}, the highest level at which {result}, and {_REPORT}"
+        )
     text = _BY_KIND_AND_CAUSE.get((culprit.kind, culprit.cause), _BY_CAUSE[culprit.cause])
-    return f"{text} {_UNTRIED}" if culprit.cause in _NAME_A_SETTING or text == _COMPILE else text
+    return first + text + f" {_UNTRIED}" * (culprit.cause in _NAME_A_SETTING or text == _COMPILE)
 
 
-def for_report(report: ReportData) -> str:
+def next_step(
+    report: ReportData, limits: Mapping[str, float], repair: RepairCall | None
+) -> tuple[str, str | None]:
+    """In words, and as something to type."""
+    more: dict[str, object] = {**limits, **({"gate_on": report.gate_on} if report.gate_on else {})}
+    if culprits := [x for x in report.culprits if not x.is_accepted]:
+        if repair and any(x.cause not in _BEYOND_REPAIR for x in culprits):
+            return f"This command tries to mend the model. {_NOT_RUN}", repair(more)
+        return culprits[0].advice, None
     if report.partial:
-        return "These are only the findings so far. Give the audit more time, or smaller inputs."
-    if report.verdict != "clean":
-        return _BY_VERDICT[report.verdict]
-    has_losses = bool(report.conversion and report.conversion.losses)
-    return (
-        _BY_VERDICT["clean"]
-        + " What the narrower types cost is listed below, the costliest region first." * has_losses
-        + " The inputs were generated, so audit real ones too." * report.generated_inputs
-    )
+        fewer = (
+            "--deep 1" if len(report.input_sets) > 1 and not report.deep_sets else "smaller inputs"
+        )
+        return f"These are only the findings so far. Give the audit more time, or {fewer}.", None
+    if report.verdict == "unexplained":
+        return "Audit again with the backend's optimisations off, which has not been tried.", None
+    if report.conversion and report.conversion.losses and (report.failures or not limits):
+        if repair and (report.failures or phrases.far_output(report)):
+            text = f"If that is too much, this command trades size for accuracy. {_NOT_RUN}"
+            return text, repair(more if limits else more | _tighter_limit(report))
+        if report.failures or phrases.far_output(report):
+            return "If that is too much, keep the costliest layers in a wider type.", None
+    if report.failures:
+        return "Mend what the gate names, or widen the gate if the difference is intended.", None
+    if report.verdict == "incomplete":
+        return "Unchecked does not mean right. --strict fails an audit like this one.", None
+    if phrases.far_output(report) and not limits:
+        return "Decide whether your task can bear that, and gate on it with --max-error.", None
+    if report.generated_inputs:
+        return "The inputs were generated, so audit real ones too, with --inputs.", None
+    return "Nothing to mend. This holds for these inputs and this backend.", None
+
+
+def _tighter_limit(report: ReportData) -> dict[str, float]:
+    """One that halves what is lost now, in the measure that suits the outputs."""
+    outputs = phrases.chief_outputs(report)
+    scored = [x.agreement for x in outputs if x.role == "scores" and x.agreement is not None]
+    if scored and min(scored) < 1:
+        return {"min_agreement": round((1 + min(scored)) / 2, 3 if min(scored) > 0.98 else 2)}
+    worst = max(x.error_to_original or 0 for x in report._counted)
+    return {"max_error": float(f"{min(worst / 2, 0.5):.1g}")}

@@ -7,10 +7,10 @@ from pathlib import Path
 from leantensor.auditor.report.data import ReportData
 from leantensor.auditor.report.page import render_notebook, render_page
 from leantensor.auditor.report.reproducers import write_reproducers
+from leantensor.auditor.report.screen import as_text, lines_of
 from leantensor.files.destinations import to_strict_json, write_text
 
 FORMAT = 1
-_MOST_RAISED = 10
 
 
 class AuditReport(ReportData):
@@ -36,26 +36,19 @@ class AuditReport(ReportData):
         """Write a new folder with a script for each culprit that has one, and return those."""
         return write_reproducers(self, path).folders
 
+    def __str__(self) -> str:
+        """What the command prints."""
+        return as_text(lines_of(self))
+
+    def __repr__(self) -> str:
+        return f"<AuditReport of {self.model!r}, {as_text([next(lines_of(self))])}>"
+
     def _repr_html_(self) -> str:
         return render_notebook(self)
 
     def raise_if_failed(self) -> None:
-        """For test suites: raise AssertionError, with the verdict and the culprits, unless `ok`."""
+        """For test suites: raise AssertionError, with the whole of `str(self)`, unless `ok`."""
         __tracebackhide__ = True
-        if self.ok:
-            return
-        lines = [f"the audit of {self.model} on {self.backend} has the verdict {self.verdict!r}"]
-        lines += self.failures[:_MOST_RAISED] + self.notes[: self.partial]
-        for culprit in self.culprits[:_MOST_RAISED]:
-            others = f" and {len(culprit.nodes) - 1} more" if len(culprit.nodes) > 1 else ""
-            where = f"{culprit.nodes[0]} ({culprit.op_types[0]}){others}"
-            lines.append(f"{culprit.kind} at {where}: {culprit.message}")
-            lines += [f"  in {culprit.module or 'the model'}, at {culprit.source}"] * bool(
-                culprit.source
-            )
-        if hidden := self.culprits[_MOST_RAISED:]:
-            lines.append(f"and {len(hidden)} more")
-        if not self.culprits:
-            failed = [x for x in self.outputs if x.reason][:_MOST_RAISED]
-            lines += [f"output {x.name!r} ({x.status}): {x.reason}" for x in failed]
-        raise AssertionError("\n  ".join(lines))
+        if not self.ok:
+            first = f"the audit of {self.model} on {self.backend} has the verdict {self.verdict!r}"
+            raise AssertionError(f"{first}\n{self}")

@@ -6,12 +6,13 @@ from typing import Literal
 from leantensor.auditor.report.evidence import Evidence
 
 Verdict = Literal["clean", "faulty", "unexplained", "incomplete"]
+Role = Literal["scores", "embeddings", "cache"]
 Strength = Literal["outputs", "taps", "pieces"]
 Cause = Literal[
     "wrong_result", "race", "crash", "refusal", "wiring", "small_values", "fusion", "precision",
     "overflow", "infinite_constant", "not_finite", "cannot_run", "invalid", "declaration",
     "code", "beyond_types", "saturation", "wiped_out", "missing_output",
-    "training_mode", "baked_value",
+    "training_mode", "baked_value", "swapped_inputs",
     "weight", "weight_transposed", "weight_permuted", "weight_misplaced", "weight_initial",
     "gradient_cut", "failure", "shared_memory", "stale_value",
 ]  # fmt: skip
@@ -45,6 +46,7 @@ class Culprit:
         cause: What is wrong, as a word that a program can test. `docs/audit.md` lists them.
         original_module: As `module`, in the original.
         original_source: As `source`, in the original.
+        is_accepted: Whether the report given as `accept` has it too.
     """
 
     nodes: list[str]
@@ -65,6 +67,7 @@ class Culprit:
     cause: Cause = "wrong_result"
     original_module: str | None = None
     original_source: str | None = None
+    is_accepted: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +83,7 @@ class NodeResult:
         sources: The nodes whose results it reads.
         impact: As for a culprit; measured for the leading suspects only.
         original_nodes: The original model's nodes that it stands for, the main one first.
+        module: As for a culprit.
     """
 
     name: str
@@ -94,6 +98,7 @@ class NodeResult:
     sources: list[str] = field(default_factory=list)
     impact: float | None = None
     original_nodes: list[str] = field(default_factory=list)
+    module: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +110,13 @@ class OutputResult:
         error: The relative L2 error against the reference.
         error_to_original: The same against the original model, if one was given.
         error_to_expected: The same against the saved output, if one was given.
+        role: "scores", "embeddings" or "cache", as far as its name and its last node tell.
+        samples: How many rows the figures below are taken over, in all sets of inputs. They are
+            against the original; without one the expected outputs, and else the reference.
+        agreement: For class scores, the share of the samples with the same top class.
+        agreement_interval: The least and the largest share that fit those, with 95% confidence.
+        cosine: For embeddings, the cosine of the worst sample.
+        cosine_tail: With 95% confidence, at most this share of like samples is worse than that.
     """
 
     name: str
@@ -113,6 +125,12 @@ class OutputResult:
     error_to_original: float | None = None
     reason: str | None = None
     error_to_expected: float | None = None
+    role: Role | None = None
+    samples: int = 0
+    agreement: float | None = None
+    agreement_interval: list[float] | None = None
+    cosine: float | None = None
+    cosine_tail: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,10 +182,15 @@ class ReportData:
         notes: What to know before trusting the verdict.
         input_sets: Where each set of inputs came from. `inputs` describes the first.
         conversion: The comparison with the original, if one was given.
-        failures: Why the audit fails `max_error`, `expected` or `strict`, whatever its verdict.
+        failures: Why the audit fails its gate, whatever its verdict.
         partial: Whether the time limit or Ctrl-C cut the audit short. It is then never "clean".
         evidence: What the runtime let the audit see: "outputs", "taps" (inner tensors of a real
             run) or "pieces" (any part, on inputs of the audit's choice).
+        metric: What the function given as `metric` returned on its worst set of inputs.
+        deep_sets: With `deep`, the sets on which the nodes were audited.
+        accepted: The earlier report whose culprits and unchecked nodes pass.
+        next_step: What to do now, in a sentence or two.
+        command: What to type for that, if there is something.
     """
 
     verdict: Verdict
@@ -192,6 +215,14 @@ class ReportData:
     failures: list[str] = field(default_factory=list)
     partial: bool = False
     evidence: Strength = field(default="pieces", repr=False)
+    min_agreement: float | None = field(default=None, repr=False)
+    min_cosine: float | None = field(default=None, repr=False)
+    metric: float | bool | None = field(default=None, repr=False)
+    gate_on: list[str] | None = field(default=None, repr=False)
+    deep_sets: list[str] | None = field(default=None, repr=False)
+    accepted: str | None = field(default=None, repr=False)
+    next_step: str = field(default="", repr=False)
+    command: str | None = field(default=None, repr=False)
     _is_vacuous: bool = field(default=False, repr=False)
 
     @property
@@ -201,9 +232,15 @@ class ReportData:
 
     @property
     def ok(self) -> bool:
-        """Whether something was checked and nothing was found, and the gate was passed."""
+        """Whether something was checked and nothing new was found, and the gate was passed."""
+        if self.culprits:
+            return all(x.is_accepted for x in self.culprits) and not self.failures
         is_enough = self.verdict == "incomplete" and not self._is_empty
         return (self.verdict == "clean" or is_enough) and not self.failures
+
+    @property
+    def _counted(self) -> list[OutputResult]:
+        return [x for x in self.outputs if self.gate_on is None or x.name in self.gate_on]
 
     @property
     def _is_empty(self) -> bool:

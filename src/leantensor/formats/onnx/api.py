@@ -4,20 +4,24 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
+from leantensor.auditor.align.ends import pair_outputs
 from leantensor.auditor.checks.original import Counterpart
 from leantensor.auditor.driver import Audit, Checks, Heading, run_audit
-from leantensor.auditor.findings import Finding, Listed, Progress
-from leantensor.auditor.gate import Gate
+from leantensor.auditor.findings import Beside, Finding, Listed, Progress
+from leantensor.auditor.gate import Gate, MetricFunction
 from leantensor.auditor.report.audit_report import AuditReport
+from leantensor.auditor.report.phrases import ORIGINAL, REFERENCE
 from leantensor.backends.runner import BackendFunction
 from leantensor.feeds.sets import Inputs
 from leantensor.formats.onnx.inputs import feeds_for, input_sets, paired_inputs
 from leantensor.formats.onnx.places import with_places
+from leantensor.formats.onnx.repair_call import repair_call
 from leantensor.formats.onnx.runtimes import Runtimes
 from leantensor.graph.loader import ModelSource, load_graph
 from leantensor.graph.structure import Graph
-from leantensor.program.values import copy_value, describe_value
+from leantensor.program.values import Values, copy_value, describe_value
 
 
 def audit(
@@ -33,6 +37,12 @@ def audit(
     max_error: float | None = None,
     strict: bool = False,
     time_limit: float | None = None,
+    min_agreement: float | None = None,
+    min_cosine: float | None = None,
+    metric: MetricFunction | None = None,
+    gate_on: str | Sequence[str] | None = None,
+    accept: str | os.PathLike[str] | None = None,
+    deep: int | None = None,
 ) -> AuditReport:
     """Name the nodes of an ONNX model that a backend or a conversion gets wrong.
 
@@ -54,11 +64,20 @@ def audit(
             the reference, the original or `expected`, or if it could not be measured.
         strict: The report is not `ok` if it is "incomplete".
         time_limit: After this many seconds, return the findings so far, marked as `partial`.
+        min_agreement: The least share of samples on which class scores must pick the right class.
+        min_cosine: The least cosine that any sample of an embedding may have with the right one.
+        metric: A function of one set's outputs and the right ones, as two dicts. It returns whether
+            they pass, or else an error of its own for `max_error` to limit.
+        gate_on: The outputs that the limits apply to. By default they all count.
+        accept: An earlier JSON report. Its culprits and unchecked nodes pass, and new ones fail.
+        deep: Compare the outputs on every set of inputs, and audit nodes on this many of the worst.
 
     Raises:
         KeyboardInterrupt: On Ctrl-C. Once the checks have begun, its `report` is a partial one.
     """
-    gate = Gate(max_error, strict, time_limit)
+    gate = Gate(
+        max_error, strict, time_limit, min_agreement, min_cosine, metric, gate_on, accept, deep
+    )
     return run_audit(
         OnnxAudit(model, inputs, backend, original, reference, shapes, seed), gate, expected
     )
@@ -81,6 +100,7 @@ class OnnxAudit(Audit):
         self._names = paired_inputs(self._graph, self._source) if self._source else {}
         self._sets = input_sets(self._graph, self._source, self.inputs, self.shapes, self.seed)
         self._checks = Checks()
+        given = {x: getattr(self, x) for x in ("inputs", "original", "backend", "shapes")}
         return Heading(
             model=label_of(self.model),
             original=None if self.original is None else label_of(self.original),
@@ -91,6 +111,7 @@ class OnnxAudit(Audit):
             generated_inputs=self.inputs is None,
             seed=int(self.seed),
             input_sets=[label for label, _ in self._sets],
+            repair_call=partial(repair_call, self.model, given),
         )
 
     def check(self, at: int, progress: Progress) -> Iterator[Finding]:
@@ -98,11 +119,21 @@ class OnnxAudit(Audit):
         feeds = {name: copy_value(x) for name, x in self._sets[at][1]().items()}
         subject, original = self._runtimes.subject(self._graph, feeds_for(self._graph, feeds)), None
         if source := self._source:
-            theirs = feeds_for(
-                source, {self._names[n]: x for n, x in feeds.items() if n in self._names}
-            )
-            original = Counterpart(self._runtimes.subject(source, theirs), self._names)
+            theirs = self._runtimes.subject(source, self._their_feeds(source, feeds))
+            original = Counterpart(theirs, self._names)
         return self._checks.of(subject, original, progress)
+
+    def glance(self, at: int) -> Beside:
+        feeds, graph, runtimes = self._sets[at][1](), self._graph, self._runtimes
+        got = runtimes.backend.serve(graph, ours := feeds_for(graph, feeds))
+        if not (source := self._source):
+            return Beside(got, runtimes.quickly(graph, ours), REFERENCE)
+        right = runtimes.quickly(source, self._their_feeds(source, feeds))
+        pairs = pair_outputs(graph.output_names, source.output_names, lambda: (got, right))
+        return Beside(got, {a: right[b] for a, b in pairs.items() if b in right}, ORIGINAL)
+
+    def _their_feeds(self, source: Graph, feeds: Values) -> Values:
+        return feeds_for(source, {self._names[n]: x for n, x in feeds.items() if n in self._names})
 
     def program(self) -> Graph:
         return self._graph

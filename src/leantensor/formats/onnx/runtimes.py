@@ -1,13 +1,15 @@
 """The backend and the reference of an audit of an ONNX graph."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from leantensor.auditor.findings import Remark
+from leantensor.auditor.walk import Walk
 from leantensor.backends.registry import is_installed
 from leantensor.backends.runner import BackendFunction, Runner
 from leantensor.formats.onnx.reference import Reference
 from leantensor.formats.onnx.subject import OnnxSubject
 from leantensor.graph.structure import Graph
+from leantensor.program.errors import BackendError
 from leantensor.program.values import Values
 
 NO_RUNTIME = (
@@ -32,9 +34,18 @@ class Runtimes:
             oracle = stack.enter_context(Runner(reference := "exact"))
         self.backend, self.reference, self._oracle = runner, reference, oracle
         self._judge = Reference(oracle, runner)
+        self._plain = Runner("numpy")
 
     def subject(self, graph: Graph, feeds: Values) -> OnnxSubject:
         return OnnxSubject(graph, feeds, self._judge, self.backend)
+
+    def quickly(self, graph: Graph, feeds: Values) -> Values:
+        """The reference's outputs, but in the model's own types, which is several times faster."""
+        with suppress(BackendError):
+            return (self._plain if self._oracle.name == "exact" else self._oracle).serve(
+                graph, feeds
+            )
+        return Walk(self.subject(graph, feeds)).vouched_outputs()
 
     def remarks(self) -> list[Remark]:
         return [*self._remarks, *map(Remark, self.backend.notes())]

@@ -14,6 +14,7 @@ from leantensor.repairer.half.harms import harm_of_each
 from leantensor.repairer.half.masks import with_masks_clamped
 from leantensor.repairer.half.planner import BETWEEN, HEADROOM, Planner, mask_value
 from leantensor.repairer.half.survey import Ranges, survey_of
+from leantensor.repairer.measures import trade_of
 from leantensor.repairer.report.data import Log, Trade
 from leantensor.repairer.storage import as_graph, size_of
 from leantensor.repairer.trials import MARGIN, Trials, shortest_prefix
@@ -39,7 +40,7 @@ def to_half(
     wide_outputs = set(graph.output_names).difference(narrow_ends)
     needed = planner.needed()
     base = {*needed, *(x for x in already if x in planner.nodes)}
-    measured: dict[frozenset[str], Trade] = {}
+    measured: dict[frozenset[str], tuple[float, Trade]] = {}
 
     def build(more: Collection[str]) -> ir.Model:
         kept = planner.spans({*base, *more}, wide_outputs)
@@ -49,12 +50,13 @@ def to_half(
         if frozenset(more) not in measured:
             trials.progress(f"trying {len(base) + len(more)} nodes in float32", 0, 1)
             candidate = build(more)
-            measured[frozenset(more)] = Trade(
-                label=f"{len(base) + len(more)} nodes in float32",
-                size=size_of(candidate),
-                error=trials.strict_error(as_graph(candidate)),
+            seen = trials.strictly(runnable := as_graph(candidate))
+            label, seconds = f"{len(base) + len(more)} nodes in float32", trials.seconds(runnable)
+            measured[frozenset(more)] = (
+                seen.loss,
+                trade_of(label, size_of(candidate), seen, seconds),
             )
-        return measured[frozenset(more)].error
+        return measured[frozenset(more)][0]
 
     aim = least_error + MARGIN * (max_error - least_error)
     more: Sequence[str] = []
@@ -64,14 +66,15 @@ def to_half(
         free.sort(key=lambda x: -harms[x] / (_NODE_BYTES + planner.bytes_to_keep(x)))
         more = _fewest(free, lambda some: error(some) <= aim, trials)
     elif least_error > max_error:
-        log.remaining.append(f"Even with every node in float32, the error is {least_error:.2g}.")
+        how = f"the error is {least_error:.2g}" if trials.budget.is_plain else "a limit is missed"
+        log.remaining.append(f"Even with every node in float32, {how}.")
 
     error(more)
     log.assumptions.append(
         f"Later inputs are assumed to give no tensor values over {HEADROOM} times the largest that "
         "these did. Larger ones may overflow, or outweigh a clamped mask."
     )
-    log.trade += [replace(x, is_chosen=key == set(more)) for key, x in measured.items()]
+    log.trade += [replace(x, is_chosen=key == set(more)) for key, (_, x) in measured.items()]
     kept = planner.spans({*base, *more}, wide_outputs)
     reasons = dict.fromkeys(more, _SENSITIVE) | needed
     for name, seen in planner.nodes.items():
@@ -132,14 +135,14 @@ def _clamp_and_plan(
 
     @cache
     def unclamped_error() -> float:
-        return trials.strict_error(as_graph(model))
+        return trials.strictly(as_graph(model)).loss
 
     def does_harm(error: float) -> bool:
         return error > max_error / 100 and error > max_error / 100 + unclamped_error()
 
     def alone(name: str) -> float:
         others = [x for x in names if x != name]
-        return trials.strict_error(as_graph(with_masks_clamped(model, dtype, others)[0]))
+        return trials.strictly(as_graph(with_masks_clamped(model, dtype, others)[0])).loss
 
     clamped, graph, planner, error, names = attempt(())
     everything = names
@@ -157,7 +160,7 @@ def _worst_set(model: ir.Model, trials: Trials) -> int:
     if len(trials.sets) == 1:
         return 0
     graph = as_graph(model)
-    return max(range(len(trials.sets)), key=lambda at: trials.only(at).strict_error(graph))
+    return max(range(len(trials.sets)), key=lambda at: trials.only(at).strictly(graph).error)
 
 
 def _fewest(

@@ -79,7 +79,7 @@ class Ranges:
 def survey_of(graph: Graph, trials: Trials) -> tuple[Ranges, float]:
     """With the model's error."""
     survey = Ranges()
-    error = trials.worst(lambda at: survey.observe(trials.subject(graph, at), survey.peaks))
+    error = trials.read(lambda at: survey.observe(trials.subject(graph, at), survey.peaks)).loss
     for at in range(len(trials.sets)):
         subject = trials.subject(graph, at)
         if larger := dict(_larger(subject.feeds)):

@@ -19,6 +19,7 @@ class Graft:
     sources: Mapping[str, str]  # for each input of the piece, the copy's tensor
     target: str
     casts: Mapping[str, DType]  # the types that the copy's tensors lack, or have, at the edges
+    is_guarded: bool = False  # ONNX Runtime would quantise a product between two scales again
 
     @property
     def size(self) -> int:
@@ -37,7 +38,7 @@ class Graft:
         (result,) = build.splice(_at_opset(self.piece, editor.model.opset_imports.get("")), inputs)
         if self.target in self.casts:
             result = build.cast(result, self.casts[self.target])
-        build.replace(target, result)
+        build.replace(target, build("Max", result, result) if self.is_guarded else result)
 
 
 def _at_opset(piece: Graph, opset: int | None) -> ir.Graph:

@@ -1,7 +1,7 @@
 """The regions in which a copy differs from its original, and what each remedy gains there."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,13 +12,14 @@ import numpy as np
 from leantensor.arrays.dtypes import Array, DType
 from leantensor.auditor.align.alignment import Restoration, align
 from leantensor.auditor.align.original import Original
-from leantensor.auditor.numerics.deviation import cast_like, furthest, is_float, output_error
+from leantensor.auditor.numerics.deviation import cast_like, furthest, is_float
 from leantensor.auditor.walk import Walk, outputs_of
 from leantensor.formats.onnx.inputs import paired_inputs
 from leantensor.graph.pieces import cut
 from leantensor.graph.structure import Graph
 from leantensor.program.error_models import Arithmetic
 from leantensor.program.errors import BackendError, ModelError
+from leantensor.program.nodes import Node
 from leantensor.program.values import Value
 from leantensor.repairer.editor import Editor, InapplicableError, require
 from leantensor.repairer.quantised.graft import Graft
@@ -27,6 +28,7 @@ from leantensor.repairer.storage import as_graph, from_graph
 from leantensor.repairer.trials import Trials
 
 RESTORED = "restored from the original"
+IN_FLOAT = "computed in float, with its result still quantised"
 _HEADROOM = 1.25  # of a recalibrated scale
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 
@@ -49,6 +51,9 @@ class Stretch:
     is_broken: bool
     options: list[Option]  # The first is the region as it is, and the last its restoration.
     gain: float = 1.0  # from its own error to the outputs'
+    work: int = 0  # the multiplications of its product
+    is_rounded: bool = False  # whether it ends in levels, which an integer product can read
+    effect: Callable[[], float] | None = None  # runs the model with this region's error alone
 
 
 @dataclass
@@ -107,8 +112,7 @@ class Surveyor:
                 else:
                     reached.add(ours)
 
-    def region(self, name: str, repair: Restoration, *, is_broken: bool, ranked: bool) -> Stretch:
-        """`ranked` asks for its gain, which costs a run of the model."""
+    def region(self, name: str, repair: Restoration, *, is_broken: bool) -> Stretch:
         graft = self._graft(repair)
         expected = self._original.value(repair.theirs)
         nodes = self.graph.upstream([repair.target], self._known(repair))
@@ -125,21 +129,39 @@ class Surveyor:
         names, extent = [x.name for x in nodes], self.extents.get(repair.theirs)
         site = Spot(names, repair.target, table, weight, is_transposed, extent, self.made)
         model = from_graph(piece)
-        for remedy in REMEDIES:
+        edits: list[tuple[str, int, Callable[[Editor, int], None]]] = [
+            (x.text, x.tier, partial(x.edit, site)) for x in REMEDIES
+        ]
+        if weight is not None and (inner := self._before_rounding(nodes, graft)):
+            edits.append((IN_FLOAT, 2, lambda editor, _: inner(editor)))
+        for text, tier, edit in edits:
             with suppress(InapplicableError, ModelError):
-                remedy.edit(site, editor := Editor(model), FULL_SPAN)
+                edit(editor := Editor(model), FULL_SPAN)
                 edited = as_graph(editor.finish())
                 result = self._run(edited, feeds)
                 require(not self._differs(repair.target, result))
-                error = _error(result, expected)
-                edit = partial(remedy.edit, site)
-                options.append(Option(remedy.text, remedy.tier, error, _size(edited), edit))
-        options.append(Option(RESTORED, 2, 0.0, graft.size, lambda editor, _: graft(editor)))
+                options.append(Option(text, tier, _error(result, expected), _size(edited), edit))
+        is_rounded = any(x.op_type == "QuantizeLinear" for x in self.graph.readers[repair.target])
+        whole = replace(graft, is_guarded=is_rounded and weight is not None)
+        options.append(Option(RESTORED, 2, 0.0, graft.size, lambda editor, _: whole(editor)))
         theirs = self._names_in(graft.piece, repair)
         region = Stretch(name, repair.target, [*graft.sources.values()], theirs, is_broken, options)
-        if ranked and not is_broken and 0 < options[0].error < math.inf:
-            region.gain = self._effect(repair.theirs, got) / options[0].error
+        if weight is not None and is_float(expected) and expected.ndim:
+            channels = weight.shape[0] if weight.ndim > 2 else expected.shape[-1]
+            region.work = weight.size * expected.size // max(channels, 1)
+        region.is_rounded = nodes[-1].op_type == "DequantizeLinear" if nodes else False
+        if not is_broken and 0 < options[0].error < math.inf:
+            region.effect = partial(self._effect, repair.theirs, got)
         return region
+
+    @staticmethod
+    def _before_rounding(nodes: Sequence[Node], graft: Graft) -> Graft | None:
+        """The same, but the pair that ends the region stays, and so its readers in integers."""
+        if [x.op_type for x in nodes[-2:]] != ["QuantizeLinear", "DequantizeLinear"]:
+            return None
+        target = nodes[-2].inputs[0]
+        is_own = any(target in x.writes for x in nodes) and graft.target not in graft.casts
+        return replace(graft, target=target, is_guarded=True) if is_own else None
 
     def _known(self, repair: Restoration) -> dict[str, str]:
         """The tensors before the region's end that stand for one of the original's."""
@@ -208,7 +230,11 @@ class Surveyor:
             outputs = outputs_of(replace(subject, feeds=feeds))
         else:
             outputs = outputs_of(subject, subject.replacing(theirs, got))
-        error = output_error(outputs, self._original.outputs)
+        pairs = self._outputs.items()
+        got, right = (
+            {a: x[b] for a, b in pairs if b in x} for x in (outputs, self._original.outputs)
+        )
+        error = self.trials.budget.distance(got, right, self.graph)
         return error if math.isfinite(error) else 1.0
 
 
@@ -216,6 +242,8 @@ def extents_of(trials: Trials) -> dict[str, tuple[float, float]]:
     """The range of each of the original's tensors on all sets, with headroom."""
     extents: dict[str, tuple[float, float]] = {}
     for at in range(len(trials.sets)):
+        if at and trials.clock.has_used(0.2):
+            break
         subject = trials.subject(trials.right, at)
         for step in Walk(subject):
             fed = {name: x for name, x in step.values.items() if name in subject.feeds}

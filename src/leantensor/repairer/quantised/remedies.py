@@ -25,6 +25,7 @@ from leantensor.repairer.quantised.levels import by_block, by_channel, covering
 
 FULL_SPAN, REDUCED_SPAN = 127, 63
 RECALIBRATED = "a recalibrated scale"
+BLOCK_SCALES = "recalibrated block scales"
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 _LEAST_USED_SHARE = 0.2  # of a scale's range, below which it is too coarse
 _SMALL_BLOCK = 32
@@ -227,7 +228,7 @@ def recalibrated(site: Spot, editor: Editor, most: int) -> None:
             _swap(editor, node, slot, array, "recalibrated")
 
 
-def _reblock(bits: int | None, most_block: int | None) -> Callable[[Spot, Editor, int], None]:
+def reblock(bits: int | None, most_block: int | None) -> Callable[[Spot, Editor, int], None]:
     def edit(site: Spot, editor: Editor, most: int) -> None:
         node = site.find(editor, "MatMulNBits")
         old = setting(node, "bits", 4), setting(node, "block_size")
@@ -280,9 +281,9 @@ REMEDIES = (
     Adjustment("a scale for each channel", 0, per_channel),
     Adjustment("a scale for each row of the table", 0, per_row_table),
     Adjustment(RECALIBRATED, 0, recalibrated),
-    Adjustment("recalibrated block scales", 0, _reblock(None, None)),
+    Adjustment(BLOCK_SCALES, 0, reblock(None, None)),
     Adjustment("scales for each channel and each row of activations", 1, per_row_activations),
     Adjustment("activations restored to float; the weights stay in 8 bits", 2, float_activations),
-    Adjustment(f"blocks of {_SMALL_BLOCK} weights", 2, _reblock(None, _SMALL_BLOCK)),
-    Adjustment("weights of 8 bits", 2, _reblock(8, None)),
+    Adjustment(f"blocks of {_SMALL_BLOCK} weights", 2, reblock(None, _SMALL_BLOCK)),
+    Adjustment("weights of 8 bits", 2, reblock(8, None)),
 )

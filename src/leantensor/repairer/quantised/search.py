@@ -1,6 +1,7 @@
-"""Mend the breaks, take the free remedies, and then as few of the others as meet the bound."""
+"""Mend the breaks, take the remedies that cost nothing, and then as few others as are enough."""
 
 import math
+import statistics
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,10 +9,21 @@ from typing import Any
 
 import onnx_ir as ir
 
+from leantensor.files.plain_text import count_of
 from leantensor.graph.structure import Graph
 from leantensor.repairer.editor import Editor, InapplicableError
-from leantensor.repairer.quantised.regions import RESTORED, Option, Stretch, Surveyor, extents_of
+from leantensor.repairer.measures import trade_of
+from leantensor.repairer.quantised.blocks import rounded_afresh
+from leantensor.repairer.quantised.regions import (
+    IN_FLOAT,
+    RESTORED,
+    Option,
+    Stretch,
+    Surveyor,
+    extents_of,
+)
 from leantensor.repairer.quantised.remedies import (
+    BLOCK_SCALES,
     FULL_SPAN,
     RECALIBRATED,
     REDUCED_SPAN,
@@ -28,31 +40,46 @@ _MENDED = 0.15  # the most error that a region may keep from a break
 _MOST_SETS = 4
 _MOST_RANKED = 400
 _ASSUMED = "A recalibrated scale assumes inputs like these. It clips values a quarter larger."
+_RESCALED = "better scales"
 _REDUCED = "a reduced range, with a scale for each channel"
 
 
 def mend_regions(
-    model: ir.Model, max_error: float | None, trials: Trials, log: Log, blamed: Collection[str] = ()
+    model: ir.Model,
+    max_error: float | None,
+    trials: Trials,
+    log: Log,
+    blamed: Collection[str] = (),
+    prefer: str = "size",
 ) -> ir.Model:
     """Without `max_error`, only breaks are mended, and what quantising costs is left.
 
     The nodes `blamed` count as broken whatever they compute, as an invalid one is.
     """
+    points = _Points(trials)
+    has_excess = max_error is not None and points.loss("given", model, "as given") > max_error
+    start = "given"
+    if max_error is not None and has_excess and (better := rounded_afresh(model, trials)):
+        if points.loss("afresh", better.model, _RESCALED) < _WORTHWHILE * points.losses["given"]:
+            model, start = better.model, "afresh"
+            log.record(BLOCK_SCALES, *better.nodes)
+        if points.losses[start] <= MARGIN * max_error or trials.clock.has_used(0.4):
+            log.trade += points.trade(start)
+            return model
     graph = as_graph(model)
-    has_excess = max_error is not None and trials.backend_error(graph) > max_error
     regions = _find_regions(graph, trials, blamed, with_losses=has_excess)
     if not regions:
+        log.trade += points.trade(start) * has_excess
         return model
     if model.functions and not _lie_in_main_graph(regions, model):
         model = without_functions(model)
         log.notes.append("The model's local functions were inlined, to mend the nodes inside them.")
-    search = _AdjustmentSearch(model, regions, trials)
+    search = _AdjustmentSearch(model, regions, points, start, prefer)
     choice = {at: _cure(x) for at, x in enumerate(regions) if x.is_broken}
     if max_error is not None and has_excess:
-        search.error({}, "as given")
         if not choice or search.error(choice, "breaks mended") > MARGIN * max_error:
             choice = search.meet(choice, MARGIN * max_error)
-        log.trade += search.trade(choice)
+        log.trade += points.trade(search.key(choice))
     return search.build(choice, log)
 
 
@@ -70,13 +97,25 @@ def _find_regions(
         surveyor = Surveyor(graph, trials, at, extents, made)
         suspects = surveyor.suspects(blamed, with_losses=with_losses)
         for done, (target, (name, repair, error, is_broken)) in enumerate(suspects.items()):
-            trials.progress("trying remedies on each region", done, len(suspects))
+            trials.progress("trying remedies on each layer", done, len(suspects))
             is_news = target not in regions or error > 2 * errors[target]
             if is_news and (is_broken or not trials.clock.has_used(0.6)):
-                ranked = len(suspects) <= _MOST_RANKED and not trials.clock.has_used(0.4)
-                regions[target] = surveyor.region(name, repair, is_broken=is_broken, ranked=ranked)
+                regions[target] = surveyor.region(name, repair, is_broken=is_broken)
                 errors[target] = error
+        _rank([x for x in regions.values() if x.effect], trials)
     return [regions[x] for x in sorted(regions, key=graph.position_of)]
+
+
+def _rank(regions: Sequence[Stretch], trials: Trials) -> None:
+    """Each gain costs a run of the model. One that there is no time for is taken to be typical."""
+    gains = {}
+    for done, x in enumerate(sorted(regions, key=lambda x: -x.options[0].error)):
+        if x.effect and done < _MOST_RANKED and not trials.clock.has_used(0.5):
+            trials.progress("ranking the layers", done, len(regions))
+            gains[x.target] = x.effect() / x.options[0].error
+    typical = statistics.median(gains.values()) if gains else 1.0
+    for x in regions:
+        x.gain, x.effect = gains.get(x.target, typical), None
 
 
 def _lie_in_main_graph(regions: Sequence[Stretch], model: ir.Model) -> bool:
@@ -103,40 +142,53 @@ def _tier(option: Option, region: Stretch) -> int:
     return option.tier if option.size <= 1.25 * region.options[0].size + 2**12 else 2
 
 
+class _Points:
+    """The models that have been measured on the backend."""
+
+    def __init__(self, trials: Trials) -> None:
+        self.trials = trials
+        self.losses: dict[object, float] = {}
+        self.trades: dict[object, Trade] = {}
+
+    def loss(self, key: object, model: ir.Model, label: str) -> float:
+        seen = self.trials.on_backend(graph := as_graph(model))
+        self.trades[key] = trade_of(label, size_of(model), seen, self.trials.seconds(graph))
+        return self.losses.setdefault(key, seen.loss)
+
+    def trade(self, chosen: object) -> list[Trade]:
+        return [replace(x, is_chosen=key == chosen) for key, x in self.trades.items()]
+
+
 class _AdjustmentSearch:
-    def __init__(self, model: ir.Model, regions: Sequence[Stretch], trials: Trials) -> None:
-        self._model, self._regions, self._trials = model, regions, trials
+    def __init__(
+        self, model: ir.Model, regions: Sequence[Stretch], points: _Points, start: str, prefer: str
+    ) -> None:
+        self._model, self._regions, self._trials = model, regions, points.trials
+        self._points, self._start, self._wants_speed = points, start, prefer == "speed"
         self._span = FULL_SPAN
-        self._measured: dict[object, Trade] = {}
 
     def meet(self, cures: Choice, aim: float) -> dict[int, Option]:
-        free = dict(self._free()) | dict(cures)
-        free = self._reduce_if_it_saturates(free)
-        if self.error(free, "free remedies") <= aim:
+        free = self._reduce_if_it_saturates(dict(self._free()) | dict(cures))
+        if self.error(free, _RESCALED) <= aim:
             return free
-        steps = list(self._steps(free))
-
-        def after(count: int) -> dict[int, Option]:
-            return free | dict(steps[:count])
+        steps, tried = list(self._steps(free)), [free]
 
         def is_enough(count: int) -> bool:
             self._trials.progress(f"trying {count} further remedies", 0, 1)
-            return self.error(after(count), f"free remedies and {count} more") <= aim
+            tried.append(choice := self._kept_fused(free | dict(steps[:count])))
+            widened = count_of(sum(free.get(at) is not x for at, x in choice.items()), "layer")
+            return self.error(choice, f"{_RESCALED}, and {widened} more exact") <= aim
 
-        count = shortest_prefix(len(steps), is_enough, self._trials.clock)
-        is_enough(count)
-        return after(count)
+        is_enough(shortest_prefix(len(steps), is_enough, self._trials.clock))
+        passing = [x for x in tried if self.error(x, "") <= aim]
+        if not (self._wants_speed and passing):
+            return tried[-1]
+        return min(passing[::-1], key=lambda x: self._points.trades[self.key(x)].seconds or 0)
 
     def error(self, choice: Choice, label: str) -> float:
-        key = self._key(choice)
-        if key not in self._measured:
-            model = self.build(choice, Log())
-            error = self._trials.backend_error(as_graph(model))
-            self._measured[key] = Trade(label=label, size=size_of(model), error=error)
-        return self._measured[key].error
-
-    def trade(self, chosen: Choice) -> list[Trade]:
-        return [replace(x, is_chosen=key == self._key(chosen)) for key, x in self._measured.items()]
+        if (key := self.key(choice)) not in self._points.losses:
+            self._points.loss(key, self.build(choice, Log()), label)
+        return self._points.losses[key]
 
     def build(self, choice: Choice, log: Log) -> ir.Model:
         if not choice:
@@ -157,8 +209,22 @@ class _AdjustmentSearch:
         align_biases(editor)
         return editor.finish()
 
-    def _key(self, choice: Choice) -> object:
-        return self._span if choice else 0, frozenset((at, x.text) for at, x in choice.items())
+    def key(self, choice: Choice) -> object:
+        texts = frozenset((at, x.text) for at, x in choice.items())
+        return (self._span, texts) if choice else self._start
+
+    def _kept_fused(self, choice: dict[int, Option]) -> dict[int, Option]:
+        """Without levels on both sides, a product runs in float and unpacks its weights too."""
+        regions = self._regions
+        bare = [
+            regions[at] for at, x in choice.items() if x.text == RESTORED and regions[at].is_rounded
+        ]
+        ends = {x.target for x in bare}, {x for each in bare if not each.work for x in each.sources}
+        for at, x in enumerate(regions if self._wants_speed else ()):
+            is_cut = not ends[0].isdisjoint(x.sources) or (x.target in ends[1] and not x.is_rounded)
+            if x.work and is_cut and choice.get(at) is not x.options[-1]:
+                choice[at] = next((y for y in x.options if y.text == IN_FLOAT), x.options[-1])
+        return choice
 
     def _free(self) -> Iterator[tuple[int, Option]]:
         for at, region in enumerate(self._regions):
@@ -170,40 +236,56 @@ class _AdjustmentSearch:
 
     def _reduce_if_it_saturates(self, free: dict[int, Option]) -> dict[int, Option]:
         """Some processors add pairs of 8-bit products in 16 bits. Weights of 7 bits avoid that."""
-        full = self.error(free, "free remedies")
+        full = self.error(free, _RESCALED)
         everywhere = {
             at: x
             for at, region in enumerate(self._regions)
             for x in region.options
             if x.text.endswith("each channel")
         }
-        if (
-            not everywhere
-            or self._trials.strict_error(as_graph(self.build(free, Log()))) > full / 1.5
-        ):
+        if not everywhere or self._does_not_saturate(as_graph(self.build(free, Log()))):
             return free
         self._span = REDUCED_SPAN
-        if self.error(everywhere | free, "free remedies, in a reduced range") < _WORTHWHILE * full:
+        if self.error(everywhere | free, f"{_RESCALED}, in a reduced range") < _WORTHWHILE * full:
             return everywhere | free
         self._span = FULL_SPAN
         return free
 
+    def _does_not_saturate(self, graph: Graph) -> bool:
+        some = self._trials.only(*range(min(len(self._trials.sets), _MOST_SETS)))
+        return some.strictly(graph).error > some.on_backend(graph).error / 1.5
+
     def _steps(self, start: Choice) -> Iterator[tuple[int, Option]]:
-        """Cheap ones first; then by the error that each removes for each byte that it adds."""
+        """Cheap ones first; then by the error that each removes for the bytes or time it adds."""
         now = {at: start.get(at, x.options[0]) for at, x in enumerate(self._regions)}
+
+        least_work = max(sum(x.work for x in self._regions) / len(self._regions) / 20, 1)
 
         def worth(at: int, option: Option) -> float:
             removed = min(now[at].error, 1e3) ** 2 - option.error**2
             # One that adds no bytes still costs time, in proportion to the weights.
             cost = max(option.size - now[at].size, now[at].size / 8, 2**10)
+            if self._wants_speed:
+                cost = max(self._work(at, option) - self._work(at, now[at]), least_work)
             return math.pow(self._regions[at].gain, 2) * removed / cost
 
-        for tier in (1, 2):
+        def tier_of(option: Option, region: Stretch) -> int:
+            if not self._wants_speed:
+                return _tier(option, region)
+            is_read = region.target not in self._trials.model.output_names
+            return 3 if option.text == RESTORED and region.is_rounded and is_read else 2
+
+        for tier in (1, 2, 3):
             while better := [
                 (at, x)
                 for at, region in enumerate(self._regions)
                 for x in region.options[1:]
-                if _tier(x, region) <= tier and x.error < _WORTHWHILE * now[at].error
+                if tier_of(x, region) <= tier and x.error < _WORTHWHILE * now[at].error
             ]:
                 at, now[at] = max(better, key=lambda pair: worth(*pair))
                 yield at, now[at]
+
+    def _work(self, at: int, option: Option) -> float:
+        """Roughly what it adds to the time of a product in integers."""
+        in_float = option.text == RESTORED or "float" in option.text
+        return self._regions[at].work * (1 if in_float else option.tier / 8)

@@ -20,24 +20,35 @@ class Measures:
     Attributes:
         size: Of its files, in bytes.
         error: The worst output's relative L2 error, on the inputs that the search used.
-        held_out_error: The same on the set that was kept out of the search, if there was one.
+        held_out_error: The same on the sets that were kept out of the search, if there were any.
         seconds: One run on the backend; None if that cannot run it.
+        agreement, cosine: Those of the worst output that has one, on the search's inputs.
+        held_out_agreement, held_out_cosine: The same on the other sets.
+        metric: What the function given as `metric` returned on the search's worst set.
     """
 
     size: int
     error: float
     held_out_error: float | None = None
     seconds: float | None = None
+    agreement: float | None = None
+    cosine: float | None = None
+    held_out_agreement: float | None = None
+    held_out_cosine: float | None = None
+    metric: float | bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trade:
-    """One model that the search measured, with `size` in bytes."""
+    """One model that the search measured, with figures as in `Measures`."""
 
     label: str
     size: int
     error: float
     is_chosen: bool = False
+    seconds: float | None = None
+    agreement: float | None = None
+    cosine: float | None = None
 
 
 @dataclass
@@ -70,13 +81,14 @@ class RepairData:
         block_list: The original's nodes that another converter should leave in float32.
         before: The model that was given.
         after: The model that was written.
-        trade: Size against error, for the models that the search measured.
+        trade: Size and time against error, for the models that the search measured.
         remaining: What is still wrong, and why it could not be mended.
         advice: Settings of the runtime that avoid a fault without any edit.
         notes: What to know before trusting the result.
-        held_out: The set of inputs that was kept out of the search.
+        held_out: The sets of inputs that were kept out of the search.
         audit: The fresh audit of the model that was written.
         assumptions: What later inputs must be like, where the result does not hold for all.
+        unconverted: The size and time of the original, or with `to` of the model given.
     """
 
     ok: bool
@@ -97,3 +109,7 @@ class RepairData:
     held_out: str | None
     audit: AuditReport = field(repr=False)
     assumptions: list[str] = field(default_factory=list, repr=False)
+    unconverted: Measures | None = field(default=None, repr=False)
+    min_agreement: float | None = field(default=None, repr=False)
+    min_cosine: float | None = field(default=None, repr=False)
+    prefer: str = field(default="size", repr=False)

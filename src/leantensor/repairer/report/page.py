@@ -1,7 +1,7 @@
 """A page without scripts, in the audit's style. All text from the model is escaped."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from importlib import resources
 from pathlib import PurePath
 from typing import NamedTuple
@@ -13,11 +13,13 @@ from leantensor.auditor.report.phrases import number
 from leantensor.repairer.report import phrases
 from leantensor.repairer.report.data import RepairData, Trade
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 700, 16, 250
+_LEFT, _RIGHT, _TOP, _BOTTOM = 44, 400, 24, 220
 
 
 class _Plot(NamedTuple):
+    title: str
     points: list[tuple[float, float, Trade]]
+    original: float | None  # It has no error, so it is a line across the plot.
     sizes: list[tuple[float, str]]
     errors: list[tuple[float, str]]
     bound: float | None
@@ -36,35 +38,43 @@ def render_page(report: RepairData) -> str:
         phrases=phrases,
         number=number,
         model_name=PurePath(report.model).name,
-        plot=_plot(report.trade, report.max_error),
+        plots=list(_plots(report)),
         style=Markup(style),
     )
     return page.encode(errors="backslashreplace").decode()  # a path may hold lone surrogates
 
 
-def _plot(trade: Sequence[Trade], bound: float | None) -> _Plot | None:
+def _plots(report: RepairData) -> Iterator[_Plot]:
     """Errors go on a logarithmic axis, with zero at its foot and infinity at its head."""
-    if len(trade) < 2:
-        return None
+    trade, bound = report.trade, report.max_error
     errors = [x for x in (bound, *(x.error for x in trade)) if x and math.isfinite(x)] or [1.0]
     foot, head = math.floor(math.log10(min(errors))), math.floor(math.log10(max(errors))) + 1
-    small, large = min(x.size for x in trade), max(x.size for x in trade)
-    margin = max((large - small) / 12, large / 200)
-    across = _scale(small - margin, large + margin, _LEFT, _RIGHT)
     up = _scale(foot, head, _BOTTOM, _TOP)
 
     def height(error: float) -> float:
         return up(min(max(math.log10(error), foot), head) if error else foot)
 
-    sizes = [round(small - margin + (large - small + 2 * margin) * at / 4) for at in range(5)]
     steps = (1, 2, 5) if head - foot < 4 else (1,)
     ticks = [x * 10.0**power for power in range(foot, head) for x in steps] + [10.0**head]
-    return _Plot(
-        points=[(across(x.size), height(x.error), x) for x in trade],
-        sizes=[(across(x), phrases.size(x, 1 + (large < 1.2 * small))) for x in sizes if x > 0],
-        errors=[(height(x), number(x)) for x in ticks],
-        bound=height(bound) if bound else None,
-    )
+    axes: dict[str, tuple[str, Callable[[float], str]]] = {
+        "size": ("Size", lambda x: phrases.size(round(x))),
+        "seconds": ("Time", phrases.seconds),
+    }
+    for field, (title, word) in axes.items() if len(trade) > 1 else ():
+        known = [(value, x) for x in trade if (value := getattr(x, field))]
+        first = getattr(report.unconverted, field, None)
+        if not known:
+            continue
+        largest = 1.1 * max(first or 0, *(x for x, _ in known))
+        across = _scale(0, largest, _LEFT, _RIGHT)
+        yield _Plot(
+            title=title,
+            points=[(across(at), height(x.error), x) for at, x in known],
+            original=across(first) if first else None,
+            sizes=[(across(largest * at / 4), word(largest * at / 4)) for at in range(1, 4)],
+            errors=[(height(x), number(x)) for x in ticks],
+            bound=height(bound) if bound else None,
+        )
 
 
 def _scale(low: float, high: float, start: float, end: float) -> Callable[[float], float]:

@@ -4,9 +4,12 @@ import json
 import os
 from dataclasses import asdict, replace
 
+from leantensor.auditor.report.screen import as_text
 from leantensor.files.destinations import to_strict_json, write_text
+from leantensor.repairer.report import phrases
 from leantensor.repairer.report.data import RepairData
 from leantensor.repairer.report.page import render_page
+from leantensor.repairer.report.screen import lines_of
 
 FORMAT = 1
 
@@ -24,11 +27,18 @@ class RepairReport(RepairData):
         """The report as one page that works offline, also written to `path` if one is given."""
         return _written(render_page(self), path)
 
+    def __str__(self) -> str:
+        """What the command prints."""
+        return as_text(lines_of(self))
+
+    def __repr__(self) -> str:
+        return f"<RepairReport of {self.model!r}, {phrases.verdict(self).upper()}>"
+
     def raise_if_failed(self) -> None:
         """For build scripts: raise AssertionError, with what remains, unless `ok`."""
         __tracebackhide__ = True
         if not self.ok:
-            raise AssertionError("\n  ".join([f"{self.output} is not mended", *self.remaining]))
+            raise AssertionError(f"{self.output} is not mended\n{self}")
 
 
 def _written(text: str, path: str | os.PathLike[str] | None) -> str:

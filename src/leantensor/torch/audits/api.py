@@ -1,5 +1,6 @@
 """The audits of a module. The auditor is imported on first use, and ONNX only for an export."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from leantensor.torch.audits.values import Arguments
 
 if TYPE_CHECKING:
     from leantensor.auditor.driver import Audit
+    from leantensor.auditor.gate import MetricFunction
     from leantensor.auditor.report.audit_report import AuditReport
     from leantensor.backends.runner import BackendFunction
     from leantensor.feeds.sets import Inputs
@@ -28,6 +30,12 @@ def audit_export(
     max_error: float | None = None,
     strict: bool = False,
     time_limit: float | None = None,
+    min_agreement: float | None = None,
+    min_cosine: float | None = None,
+    metric: "MetricFunction | None" = None,
+    gate_on: str | Sequence[str] | None = None,
+    accept: str | os.PathLike[str] | None = None,
+    deep: int | None = None,
     **export_options: Any,
 ) -> "AuditReport":
     """Name the operations, modules and source lines at which an ONNX export leaves its module.
@@ -44,14 +52,23 @@ def audit_export(
         inputs: Sets of inputs to audit in place of `args`: tuples like it, or mappings or files
             as for `leantensor.audit`.
         expected, max_error, strict, time_limit: As for `leantensor.audit`.
+        min_agreement, min_cosine, metric, gate_on, accept, deep: The same.
         **export_options: Passed to `torch.onnx.export`, such as `dynamo` or `dynamic_shapes`.
+            With `f`, the audited file is kept there.
     """
     from leantensor.torch.audits.exported.audit import ExportAudit
 
     audit = ExportAudit(
-        module, Arguments.checked(args, kwargs), inputs, onnx, backend, options=export_options
+        module,
+        Arguments.checked(args, kwargs),
+        inputs,
+        onnx,
+        backend,
+        options=export_options,
+        expected=expected,
     )
-    return _run(audit, expected, max_error, strict, time_limit)
+    limits = min_agreement, min_cosine, metric, gate_on, accept, deep
+    return _run(audit, expected, max_error, strict, time_limit, *limits)
 
 
 def audit_compile(
@@ -66,6 +83,11 @@ def audit_compile(
     max_error: float | None = None,
     strict: bool = False,
     time_limit: float | None = None,
+    min_agreement: float | None = None,
+    min_cosine: float | None = None,
+    metric: "MetricFunction | None" = None,
+    gate_on: str | Sequence[str] | None = None,
+    accept: str | os.PathLike[str] | None = None,
     **compile_options: Any,
 ) -> "AuditReport":
     """Name the operations, modules and source lines that `torch.compile` gets wrong.
@@ -83,6 +105,7 @@ def audit_compile(
         inputs: Sets of inputs to audit in place of `args`: tuples like it, or mappings or files
             as for `leantensor.audit`.
         expected, max_error, strict, time_limit: As for `leantensor.audit`.
+        min_agreement, min_cosine, metric, gate_on, accept: The same.
         **compile_options: Passed to `torch.compile`, such as `mode`, `dynamic` or `backend`.
     """
     from leantensor.torch.audits.compiled.audit import CompileAudit
@@ -92,7 +115,8 @@ def audit_compile(
     audit = CompileAudit(
         module, Arguments.checked(args, kwargs), inputs, bool(backward), compile_options, calls
     )
-    return _run(audit, expected, max_error, strict, time_limit)
+    limits = min_agreement, min_cosine, metric, gate_on, accept
+    return _run(audit, expected, max_error, strict, time_limit, *limits)
 
 
 def audit_modules(
@@ -107,6 +131,12 @@ def audit_modules(
     max_error: float | None = None,
     strict: bool = False,
     time_limit: float | None = None,
+    min_agreement: float | None = None,
+    min_cosine: float | None = None,
+    metric: "MetricFunction | None" = None,
+    gate_on: str | Sequence[str] | None = None,
+    accept: str | os.PathLike[str] | None = None,
+    deep: int | None = None,
 ) -> "AuditReport":
     """Name every place where a module stops computing what its original does.
 
@@ -123,21 +153,17 @@ def audit_modules(
         inputs: Sets of inputs to audit in place of `args`: tuples like it, or mappings or files
             as for `leantensor.audit`.
         expected, max_error, strict, time_limit: As for `leantensor.audit`.
+        min_agreement, min_cosine, metric, gate_on, accept, deep: The same.
     """
     from leantensor.torch.audits.ported.audit import PortAudit
 
     audit = PortAudit(module, original, Arguments.checked(args, kwargs), inputs, bool(backward))
-    return _run(audit, expected, max_error, strict, time_limit)
+    limits = min_agreement, min_cosine, metric, gate_on, accept, deep
+    return _run(audit, expected, max_error, strict, time_limit, *limits)
 
 
-def _run(
-    audit: "Audit",
-    expected: "Inputs | None",
-    max_error: float | None,
-    strict: bool,
-    time_limit: float | None,
-) -> "AuditReport":
+def _run(audit: "Audit", expected: "Inputs | None", *gate: Any) -> "AuditReport":
     from leantensor.auditor.driver import run_audit
     from leantensor.auditor.gate import Gate
 
-    return run_audit(audit, Gate(max_error, strict, time_limit), expected)
+    return run_audit(audit, Gate(*gate), expected)

@@ -2,15 +2,17 @@
 "use strict";
 
 const byId = (id) => document.getElementById(id);
+// Exporters write the module a.b as /a/b.
+const searchable = (text) => text.toLowerCase().replaceAll("/", ".");
 const nodes = JSON.parse(byId("rows").textContent).map((row, position) => {
-  const [name, operator, status, shapes, reason, rank, original, ...numbers] = row;
+  const [name, operator, status, shapes, reason, rank, original, module, ...numbers] = row;
   const [local, accumulated, score, impact, loss, mark] = numbers.map((x) => (x === null ? x : Number(x)));
-  const text = `${name} ${original} ${operator} ${reason}`.toLowerCase();
+  const text = searchable(`${name} ${original} ${module} ${operator} ${reason}`);
   return { position, name, operator, status, shapes, reason, rank, original, local, accumulated, score, impact, loss, mark, text };
 });
 
 // One name for each figure, in the readout and in the table.
-const FIGURES = { local: "local error", accumulated: "accumulated error", loss: "conversion loss", impact: "impact", score: "score" };
+const FIGURES = { local: "local error", accumulated: "accumulated error", loss: "conversion loss", impact: "impact", score: "error ÷ allowed" };
 
 function formatNumber(value) {
   if (value === null) return "–";
@@ -99,9 +101,13 @@ function startPlot(openNode) {
     addDots("unchecked", unchecked, () => UNCHECKED, 7, 2);
     addDots("loss", measured("loss"), (node) => y(node.loss), size + 2, 2);
     addDots("blamed", blamed, (node) => y(node.mark), 10, 5);
+    const labelled = [];
+    const collides = (a, b) => Math.abs(x(a) - x(b)) < 10 && Math.abs(y(a.mark) - y(b.mark)) < 16;
     for (let rank = 1; rank <= MOST_RANKS; rank++) {
       const node = blamed.find((each) => each.rank === rank);
-      if (node) add("text", { class: "rank", x: x(node), y: y(node.mark) - 9 }, rank);
+      if (!node || labelled.some((other) => collides(node, other))) continue;
+      labelled.push(node);
+      add("text", { class: "rank", x: x(node), y: y(node.mark) - 9 }, rank);
     }
     cursor = add("path", { class: "cursor" });
   }

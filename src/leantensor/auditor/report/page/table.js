@@ -15,7 +15,7 @@ const columns = [
   figure("local", "The node's own error, on right inputs"),
   figure("accumulated", "The error when the backend runs on its own results"),
   figure("score", "The error as a share of what rounding explains; above 1 is faulty"),
-  { ...figure("loss", "Its region's error against the original"), optional: true },
+  { ...figure("loss", "Its layer's error against the original"), optional: true },
   { ...figure("impact", "The share of the outputs' error that goes when it alone is exact"), optional: true },
 ].filter(({ key, optional }) => !optional || nodes.some((node) => node[key] !== null));
 const table = byId("nodes");
@@ -27,12 +27,14 @@ function compareNodes(first, second) {
   return view.direction * (view.column.compare?.(a, b) ?? (a > b) - (a < b));
 }
 
-const filter = () => [byId("search").value.trim().toLowerCase(), byId("status").value];
+const filter = () => [searchable(byId("search").value.trim()), byId("status").value];
 
 function selectRows() {
   const [text, status] = filter();
   view.filter = filter().join();
-  view.rows = nodes.filter((node) => node.text.includes(text) && (!status || node.status === status));
+  const words = text.split(/\s+/);
+  const matches = (node) => words.every((word) => node.text.includes(word));
+  view.rows = nodes.filter((node) => matches(node) && (!status || node.status === status));
   view.rows.sort(compareNodes);
   for (const column of columns) column.header.removeAttribute("aria-sort");
   view.column.header.setAttribute("aria-sort", view.direction > 0 ? "ascending" : "descending");
@@ -52,7 +54,7 @@ function addRow(node) {
   const card = byId(`culprit-${node.rank}`);
   if (!card) return;
   append(status, "button", `culprit ${node.rank}`, "link").addEventListener("click", () => {
-    card.open = true;
+    card.open = (card.closest(".alike") ?? card).open = true;
     card.scrollIntoView();
     card.querySelector("summary").focus();
   });
@@ -64,6 +66,7 @@ function showPage(page) {
   const [start, end] = [page * PAGE_SIZE, Math.min((page + 1) * PAGE_SIZE, total)];
   table.tBodies[0].replaceChildren();
   view.rows.slice(start, end).forEach(addRow);
+  table.parentElement.scrollTop = 0;
   byId("range").textContent = total ? `${start + 1}–${end} of ${total}` : "No node matches.";
   byId("previous").disabled = page === 0;
   byId("next").disabled = end === total;

@@ -11,7 +11,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from leantensor.auditor.report import advice, phrases
+from leantensor.auditor.report import phrases
 from leantensor.auditor.report.data import ReportData
 from leantensor.auditor.report.page.histogram import histogram_of
 from leantensor.auditor.report.page.neighbourhood import Links
@@ -36,7 +36,6 @@ def render_page(report: ReportData) -> str:
         phrases=phrases,
         headline=phrases.headline(report),
         sources=[x for x in phrases.SOURCES if x in measured or x == phrases.REFERENCE],
-        advice=advice,
         model_name=PurePath(report.model).name,
         statuses=Counter(node.status for node in report.nodes),
         positions=wiring.positions,
@@ -69,6 +68,7 @@ def _rows(report: ReportData) -> list[list[Any]]:
         [
             *(x.name, x.op_type, x.status, x.shapes, x.reason or "", ranks.get(x.name, 0)),
             x.original_nodes[0] if x.original_nodes and x.original_nodes[0] != x.name else "",
+            x.module or "",
             *map(_as_json, (x.error, x.accumulated_error, x.score, x.impact)),
             *map(_as_json, (lost.get(x.name), grouped.get(x.name, x.error))),
         ]

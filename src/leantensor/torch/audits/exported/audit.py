@@ -1,6 +1,7 @@
 """An ONNX file held to its runtime, and to the module that it was exported from."""
 
 import inspect
+import math
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
@@ -13,13 +14,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from leantensor.auditor.align.ends import pair_inputs
+from leantensor.auditor.align.ends import pair_inputs, pair_outputs
 from leantensor.auditor.checks.original import align_with
 from leantensor.auditor.driver import Audit, Checks, Heading
-from leantensor.auditor.findings import Begun, Fault, Finding, Listed, Progress, Remark
+from leantensor.auditor.findings import Begun, Beside, Fault, Finding, Listed, Progress, Remark
 from leantensor.auditor.numerics.deviation import output_error
 from leantensor.auditor.numerics.limits import NEGLIGIBLE_ERROR
+from leantensor.auditor.report.phrases import ORIGINAL
 from leantensor.backends.runner import BackendFunction
+from leantensor.feeds.expected import saved_outputs
+from leantensor.feeds.sets import Inputs
 from leantensor.formats.onnx.api import label_of
 from leantensor.formats.onnx.inputs import feeds_for
 from leantensor.formats.onnx.places import with_places
@@ -28,11 +32,13 @@ from leantensor.formats.onnx.subject import OnnxSubject
 from leantensor.graph.loader import ModelSource, load_graph
 from leantensor.graph.structure import Graph
 from leantensor.program.errors import BackendError, list_names
-from leantensor.program.values import TensorSpec, Value, format_shape
+from leantensor.program.nodes import Program
+from leantensor.program.values import TensorSpec, Value, Values, format_shape
 from leantensor.torch.audits.eager.invocation import Invocation, Modes, Recording
 from leantensor.torch.audits.exported import variants
 from leantensor.torch.audits.exported.blame import ExportedModule
 from leantensor.torch.audits.exported.exporter import check_options, export
+from leantensor.torch.audits.exported.names import find_swap, keyed_names
 from leantensor.torch.audits.sets import ArgumentSets, argument_sets
 from leantensor.torch.audits.values import Arguments, to_array
 
@@ -46,6 +52,7 @@ class ExportAudit(Audit):
     backend: str | BackendFunction | None
     reference: str = "exact"
     options: Mapping[str, Any] = field(default_factory=dict)
+    expected: Inputs | None = None
 
     def open(self, stack: ExitStack) -> Heading:
         if not isinstance(self.module, torch.nn.Module):
@@ -58,8 +65,8 @@ class ExportAudit(Audit):
         self._runtimes = runtimes = Runtimes(stack, self.backend, self.reference)
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self._known: list[Finding] = []
-        self._checks, self._blamed = Checks(), set[object]()
-        paths = self._paths if self.model is not None and self._graph and self.inputs else None
+        self._checks, self._blamed, self._has_varied = Checks(), set[object](), False
+        paths = self._by_name if self.model is not None and self._graph and self.inputs else None
         self._sets = argument_sets(module, self.arguments, self.inputs, paths)
         name = type(module).__name__
         return Heading(
@@ -81,27 +88,37 @@ class ExportAudit(Audit):
             if self.inputs is None
             else replace(self._example, arguments=self._sets[at][1]()).record()
         )
-        subject = self._runtimes.subject(graph, feeds_for(graph, self._feeds(run)))
+        subject = self._runtimes.subject(graph, feeds_for(graph, self._feeds(run.invocation)))
         yield from self._checks.of(subject, original := self._original(run), progress)
         others = chain(variants.other_sizes(graph, self._paths, run), variants.other_values(run))
-        for variant in others if at == 0 else ():
+        is_first, self._has_varied = not self._has_varied, True
+        for variant in others if is_first else ():
             if isinstance(variant, Remark):
                 yield from [variant] * (not self._blamed)
                 continue
             label, other = variant
             yield Begun(label)
             # Unchecked, since axes that share a name may have had different sizes.
-            feeds = {n: x.astype(subject.feeds[n].dtype) for n, x in self._feeds(other).items()}
+            feeds = {
+                n: x.astype(subject.feeds[n].dtype)
+                for n, x in self._feeds(other.invocation).items()
+            }
             yield from self._compare(
                 self._runtimes.subject(graph, feeds),
                 replace(self._original(other), outputs=original.outputs),
                 progress,
             )
 
+    def glance(self, at: int) -> Beside:
+        graph, call = self.program(), replace(self._example, arguments=self._sets[at][1]())
+        got = self._runtimes.backend.serve(graph, feeds_for(graph, self._feeds(call)))
+        right = call.run()
+        return Beside(got, _by_our_names(graph, got, right), ORIGINAL)
+
     def program(self) -> Graph:
         if not self._graph:
             why = next(x.culprit.message for x in self._known if isinstance(x, Fault))
-            raise ValueError(f"expected cannot be used, as {why}")
+            raise ValueError(f"expected, gate_on and deep need the exported model, but {why}")
         return self._graph
 
     def known(self) -> Iterable[Finding]:
@@ -124,9 +141,40 @@ class ExportAudit(Audit):
         inputs = {n: run.tape.inputs[x] for n, x in self._paths.items() if x in run.tape.inputs}
         return ExportedModule(run.subject(), inputs, run=run, blamed=self._blamed)
 
-    def _feeds(self, run: Recording) -> dict[str, Value]:
-        arrays = _arrays_of(run.invocation)
-        return {name: arrays[path] for name, path in self._paths.items()}
+    def _feeds(self, call: Invocation, paths: Mapping[str, str] | None = None) -> dict[str, Value]:
+        arrays = _arrays_of(call)
+        return {name: arrays[path] for name, path in (paths or self._paths).items()}
+
+    def _exported(self) -> Path | None:
+        options = dict(self.options)
+        path = Path(options.pop("f", None) or self._folder / "model.onnx")
+        keys = keyed_names(self._run) if self._may_name_outputs() else None
+        with self._modes.entered():
+            trouble = export(self._run, path, options | ({"output_names": keys} if keys else {}))
+        if isinstance(trouble, Fault):
+            self._known.append(replace(trouble, input_set=self._sets[0][0]))
+            return None
+        self._known += filter(None, [trouble])
+        return path
+
+    def _may_name_outputs(self) -> bool:
+        """Not if the caller refers to them by the names that the exporter makes up."""
+        axes = set(self.options.get("dynamic_axes") or ()).difference(
+            self.options.get("input_names") or ()
+        )
+        keys = keyed_names(self._run) or []
+        if self.options.get("output_names") or not axes <= set(keys):
+            return False
+        if self.expected is not None:
+            inputs = tuple(
+                map(TensorSpec, self.options.get("input_names") or self._example.named())
+            )
+            program = Program(inputs=inputs, outputs=tuple(map(TensorSpec, keys)))
+            try:
+                saved_outputs(program, self.expected, len(self._sets))[0]()
+            except ValueError:
+                return False
+        return True
 
     @cached_property
     def _run(self) -> Recording:
@@ -134,27 +182,33 @@ class ExportAudit(Audit):
 
     @cached_property
     def _graph(self) -> Graph | None:
-        source = self.model
+        source = self._exported() if self.model is None else self.model
         if source is None:
-            with self._modes.entered():
-                trouble = export(self._run, source := self._folder / "model.onnx", self.options)
-            self._known += (
-                [
-                    replace(trouble, input_set=self._sets[0][0])
-                    if isinstance(trouble, Fault)
-                    else trouble
-                ]
-                if trouble
-                else []
-            )
-            if isinstance(trouble, Fault):
-                return None
+            return None
         graph = with_places(load_graph(source))
         self._known.append(Listed(graph.nodes, graph.output_names))
         return graph
 
     @cached_property
     def _paths(self) -> dict[str, str]:
+        """As `_by_name`, unless the file's inputs bear each other's names."""
+        graph, run = self.program(), self._run
+
+        def error(paths: Mapping[str, str]) -> float:
+            with suppress(BackendError, ValueError):
+                feeds = feeds_for(graph, self._feeds(self._example, paths))
+                got = self._runtimes.backend.run(graph, feeds)
+                return output_error(got, _by_our_names(graph, got, run.results))
+            return math.inf
+
+        orders = self._example.named(), self.arguments.kwargs
+        if not (swap := find_swap(graph, self._by_name, orders, error)):
+            return self._by_name
+        self._known.append(replace(swap.fault, input_set=self._sets[0][0]))
+        return swap.paths
+
+    @cached_property
+    def _by_name(self) -> dict[str, str]:
         """The argument for each of the file's inputs. Exporters drop the unused ones."""
         arrays, ours, tape = _arrays_of(self._example), self.program().inputs, self._run.tape
         theirs = [TensorSpec(path, x.dtype, x.shape) for path, x in arrays.items()]
@@ -170,6 +224,12 @@ class ExportAudit(Audit):
                 f"arguments; those left are {left}"
             )
         return paths
+
+
+def _by_our_names(graph: Graph, got: Values, right: Values) -> Values:
+    theirs = [x for x in right if x.startswith("output")]
+    pairs = pair_outputs(graph.output_names, theirs, lambda: (got, right), has_names=False)
+    return {a: right[b] for a, b in pairs.items()}
 
 
 def _arrays_of(call: Invocation) -> dict[str, Value]:

@@ -1,9 +1,14 @@
 """Call `torch.onnx.export` without leaving a mark on the module."""
 
 import inspect
+import io
 import logging
+import os
+import re
 import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +16,33 @@ import torch
 from torch.utils import _pytree as pytree
 
 from leantensor.auditor.findings import Fault, Remark
+from leantensor.files.destinations import check_writable
 from leantensor.program.errors import did_you_mean
 from leantensor.torch.audits.eager.invocation import Recording
-from leantensor.torch.audits.failures import blame_failure, explain
+from leantensor.torch.audits.failures import blame_failure, causes, explain
 from leantensor.torch.audits.state import State
 from leantensor.torch.audits.values import Arguments, tensors_in
 
+_CACHE_OBJECT = re.compile(r"[a-z]Cache\b")
+_WITHOUT_CACHE = (
+    "No exporter takes a cache object as an input or an output. Pass use_cache=False in kwargs, or "
+    "set it in the model's config. That has not been tried on this model."
+)
+_UNPLACED = "The error names no line of yours. Try the other exporter, which dynamo= chooses."
+
 
 def check_options(options: Mapping[str, Any], is_exported: bool) -> None:
-    allowed = inspect.signature(torch.onnx.export).parameters.keys() - {"model", "args", "f"}
+    allowed = inspect.signature(torch.onnx.export).parameters.keys() - {"model", "args"}
     for name in options:
         if name not in allowed:
             hint = did_you_mean(name, allowed)
             raise TypeError(f"{name} is no option of torch.onnx.export that an audit takes{hint}")
         if is_exported:
             raise ValueError(f"{name} is an option for exporting; it cannot be given with onnx")
+    if (path := options.get("f")) is not None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"f is a {type(path).__name__}; it must be a path")
+        check_writable(path)
 
 
 def export(run: Recording, path: Path, options: Mapping[str, Any]) -> Fault | Remark | None:
@@ -41,7 +58,11 @@ def export(run: Recording, path: Path, options: Mapping[str, Any]) -> Fault | Re
             return Remark(f"TorchScript cannot call the module ({why}), so a wrapper was exported.")
     if error is None:
         return None
-    return blame_failure(error, "export", "the export", run.tape, state.locator)
+    fault = blame_failure(error, "export", "the export", run.tape, state.locator)
+    if _CACHE_OBJECT.search(" ".join(map(str, causes(error)))):
+        return replace(fault, culprit=replace(fault.culprit, advice=_WITHOUT_CACHE))
+    is_placed = fault.culprit.source is not None
+    return fault if is_placed else replace(fault, culprit=replace(fault.culprit, advice=_UNPLACED))
 
 
 class _CalledAsGiven(torch.nn.Module):
@@ -68,16 +89,18 @@ def _attempt(
     args, kwargs = arguments
     if args and isinstance(args[-1], dict) and not options.get("dynamo", True):
         args = (*args, {})  # or TorchScript would take the last for keyword arguments
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    level, printed = logging.root.manager.disable, io.StringIO()
+    logging.disable(level if options.get("verbose") else logging.CRITICAL)
+    quiet = [] if options.get("verbose") else [redirect_stdout(printed), redirect_stderr(printed)]
     try:
-        with state.preserved(), warnings.catch_warnings(action="ignore"):
+        with state.preserved(), warnings.catch_warnings(action="ignore"), ExitStack() as stack:
+            for each in quiet:  # A failed export prints its whole graph.
+                stack.enter_context(each)
             torch.onnx.export(module, args, path, kwargs=kwargs, **{"verbose": False, **options})
     except ImportError:  # the default exporter needs onnxscript
         raise
     except Exception as error:
         return error
     finally:
-        logger.setLevel(level)
+        logging.disable(level)
     return None

@@ -11,9 +11,19 @@ from leantensor.auditor.align.breaks import Break
 from leantensor.auditor.align.ends import pair_outputs
 from leantensor.auditor.checks.original import Counterpart
 from leantensor.auditor.driver import Audit, Checks, Heading
-from leantensor.auditor.findings import Fault, Figure, Finding, Listed, Progress, Ran, Remark
+from leantensor.auditor.findings import (
+    Beside,
+    Fault,
+    Figure,
+    Finding,
+    Listed,
+    Progress,
+    Ran,
+    Remark,
+)
 from leantensor.auditor.numerics.deviation import furthest
-from leantensor.program.errors import list_names
+from leantensor.auditor.report.phrases import ORIGINAL
+from leantensor.program.errors import BackendError, list_names
 from leantensor.program.nodes import Node, Place, Program
 from leantensor.program.values import TensorSpec, Values
 from leantensor.torch.audits.eager.invocation import Gradients, Invocation, Modes, Recording
@@ -43,6 +53,7 @@ class PortAudit(Audit):
                 )
         self._modes = Modes.now()._replace(grad=False, inference=False)
         self._sets = argument_sets(self.module, self.arguments, self.inputs)
+        self._checks = Checks()
         names = [getattr(x, "__name__", type(x).__name__) for x in (self.module, self.original)]
         self._heading = Heading(
             model=names[0],
@@ -59,6 +70,15 @@ class PortAudit(Audit):
     def program(self) -> Program:
         outputs = self._called(self.module, self.arguments).outputs
         return Program(outputs=tuple(map(TensorSpec, outputs)))
+
+    def glance(self, at: int) -> Beside:
+        right = self._called(self.original, arguments := self._sets[at][1]()).outputs
+        try:
+            got = self._called(self.module, arguments).outputs
+        except Exception as error:
+            raise BackendError(explain(error)) from error
+        pairs = pair_outputs(list(got), list(right), lambda: (got, right), has_names=False)
+        return Beside(got, {a: right[b] for a, b in pairs.items()}, ORIGINAL)
 
     def check(self, at: int, progress: Progress) -> Iterator[Finding]:
         progress("running the modules", 0, 1)
@@ -108,7 +128,7 @@ class PortAudit(Audit):
         original = _OriginalModule(
             source, inputs, outputs | kept, "port", ours=Cuts(ours), theirs=Cuts(theirs)
         )
-        yield from Checks().of(copy, original, progress)
+        yield from self._checks.of(copy, original, progress)
 
     def _called(self, target: Callable[..., Any], arguments: Arguments) -> Effects:
         """A module that refuses its arguments gets them on its own device, and in its own type."""
@@ -227,6 +247,7 @@ def _by_outputs(
 ) -> Iterator[Finding]:
     yield Listed([Node(name, "module", (), ())], list(got))
     yield Ran(got)
+    yield Beside(got, {a: expected[b] for a, b in pairs.items()}, ORIGINAL)
     yield from (
         Figure("error_to_original", a, furthest(got[a], expected[b]).error)
         for a, b in pairs.items()

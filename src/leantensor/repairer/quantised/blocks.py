@@ -1,0 +1,88 @@
+"""Pair block-quantised weights with the original's by their values, which needs no run."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from leantensor.arrays.dtypes import FLOAT32, Array
+from leantensor.auditor.numerics.deviation import furthest, is_float
+from leantensor.graph.executor import bind_node
+from leantensor.graph.structure import Graph
+from leantensor.program.nodes import Node
+from leantensor.repairer.editor import Editor, InapplicableError
+from leantensor.repairer.quantised.remedies import FULL_SPAN, Spot, reblock
+from leantensor.repairer.storage import as_graph
+from leantensor.repairer.trials import Trials
+
+_SAMPLE = 64  # of the start of each row
+_MOST_ERROR = 0.5  # Unrelated rows are off by 1.4, and two bits by about 0.4.
+
+
+class Rounded(NamedTuple):
+    model: ir.Model
+    nodes: list[str]
+
+
+class Rows:
+    """All rows of some matrices that have one length."""
+
+    def __init__(self, matrices: Iterable[Array], length: int) -> None:
+        self._matrices = [x for x in matrices if x.shape[1] == length]
+        self._starts = np.cumsum([0, *map(len, self._matrices)])
+
+    def like(self, heads: Array) -> Array | None:
+        """The rows that start so. Exporters join matrices, and split them."""
+        parts, done = list[Array](), 0
+        while done < len(heads) and self._matrices:
+            # The longest row stands for those after it, since a row of zeros is like any other.
+            lead = done + int(np.square(heads[done : done + 8]).sum(1).argmax())
+            gaps = self._squares - 2 * (self._heads @ heads[lead])
+            row = max(int(gaps.argmin()) - (lead - done), 0)
+            at = int(np.searchsorted(self._starts, row, "right")) - 1
+            parts.append(self._matrices[at][row - self._starts[at] :][: len(heads) - done])
+            ours, done = heads[done : done + len(parts[-1])], done + len(parts[-1])
+            if not furthest(ours, parts[-1][:, :_SAMPLE]).error < _MOST_ERROR:
+                return None
+        return None if not parts else parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    @cached_property
+    def _heads(self) -> Array:
+        return np.concatenate([x[:, :_SAMPLE].astype(FLOAT32) for x in self._matrices])
+
+    @cached_property
+    def _squares(self) -> Array:
+        return np.asarray(np.einsum("ij,ij->i", self._heads, self._heads))
+
+
+def originals_of(graph: Graph, weights: Iterable[Array]) -> Iterator[tuple[Node, Array]]:
+    """Each MatMulNBits whose weight is among these, with that weight as [K, N]."""
+    matrices = [y for x in weights if is_float(x) and x.ndim == 2 for y in (x, x.T)]
+    tables: dict[int, Rows] = {}
+    for node in (x for x in graph.nodes if x.op_type == "MatMulNBits"):
+        if not all(x in graph.weights for x in node.inputs[1:5] if x):
+            continue
+        operator, stored = bind_node(graph, node), [graph.weights.get(x) for x in node.inputs[1:5]]
+        depth, scales = operator.attributes["K"], graph.weights[node.inputs[2]]
+        picks = np.eye(min(_SAMPLE, depth), depth, dtype=scales.dtype)
+        heads = operator.run([picks, *stored])[0].T.astype(FLOAT32)
+        if (found := tables.setdefault(depth, Rows(matrices, depth)).like(heads)) is not None:
+            yield node, found.T
+
+
+def rounded_afresh(model: ir.Model, trials: Trials) -> Rounded | None:
+    """With the best scale and zero point for each block. None if the model has no blocks."""
+    graph, editor, names = as_graph(model), Editor(model), []
+    count = sum(x.op_type == "MatMulNBits" for x in graph.nodes)
+    for done, (node, weight) in enumerate(originals_of(graph, trials.right.weights.values())):
+        trials.progress("rounding the weights afresh", done, count)
+        if trials.clock.has_used(0.6):
+            break
+        with suppress(InapplicableError, KeyError):  # A node of a function has another name.
+            spot = Spot([node.name], node.outputs[0], None, weight, False, None)
+            reblock(None, None)(spot, editor, FULL_SPAN)
+            names.append(node.name)
+    return Rounded(editor.finish(), names) if names else None
