@@ -10,7 +10,15 @@ _EPSILON = (1e-5, 1e-3)
 
 
 def microsoft_cases(b, n):
-    for family in (_fused, _attention, _quantised_weights, _quantised):
+    for family in (
+        _fused,
+        _attention,
+        _caches,
+        _recurrent,
+        _experts,
+        _quantised_weights,
+        _quantised,
+    ):
         yield from family(Draws(), b, n)
 
 
@@ -59,6 +67,56 @@ def _attention(draw, b, n):
     angles, positions = draw.normal(n, 8), draw.whole(0, n, b, n)
     tables = np.cos(angles), np.sin(angles)
     yield microsoft("RotaryEmbedding", query, positions, *tables, interleaved=(0, 1))
+
+
+def _caches(draw, b, n):
+    step = draw.normal(b, 1, 32), draw.normal(b, 1, 16), draw.normal(b, 1, 16)
+    lengths = np.full(b, n, np.int32), scalar(n + 1, np.int32)
+
+    def grouped(past, *more, **settings):
+        inputs = *step, *past, *lengths, *[None] * 5, *more
+        found = microsoft("GroupQueryAttention", *inputs, num_heads=2, kv_num_heads=1, **settings)
+        return found.but(outputs=3)
+
+    yield grouped(draw.normal(2, b, 1, 4, 16), sliding_window_cache=1, local_window_size=(3, 2))
+    norms = None, None, *draw.normal(2, 16)
+    yield grouped(draw.normal(2, b, 1, n, 16), *norms, qk_norm_epsilon=(1e-6, 1e-2))
+    scaled = {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR"}
+    steps = np.float32([[0.0213], [0.0371]])
+    yield grouped(draw.weight_levels(2, b, 1, n, 16), *steps, kv_cache_bit_width=8, **scaled)
+    yield grouped(draw.levels(2, b, 1, n, 8), *10 * steps, kv_cache_bit_width=4, **scaled)
+    angles, positions = draw.normal(n, 8), draw.whole(0, n, 3, b, n)
+    inputs = draw.normal(b, n, 32), positions, np.cos(angles), np.sin(angles)
+    yield microsoft(
+        "MRotaryEmbedding", *inputs, num_heads=2, mrope_section=[4, 2, 2], mrope_layout=(1, 0)
+    )
+
+
+def _recurrent(draw, b, n):
+    x, gate = draw.normal(2, b, n, 16)
+    decay, beta = draw.between(-1, 0, b, n, 2), draw.between(0, 1, b, n, 2)
+    inputs = x, gate / 3, draw.normal(b, n, 8), draw.normal(b, 2, 8, 4), decay, beta
+    settings = {"update_rule": ("gated_delta", "gated"), "scale": (0.25, 0.251)}
+    linear = microsoft("LinearAttention", *inputs, q_num_heads=2, kv_num_heads=2, **settings)
+    yield linear.but(outputs=2)
+    yield microsoft("LinearAttentionGate", x, *draw.normal(2, 16), gate).but(outputs=2)
+    inputs = x, draw.normal(n, 1, 4), draw.normal(n), draw.normal(b, n, 3)
+    yield microsoft("CausalConvWithState", *inputs, activation=("silu", "none")).but(outputs=2)
+    yield microsoft("GatedRMSNorm", x, draw.normal(8), gate, epsilon=_EPSILON)
+    yield microsoft("GatedAdd", x, gate, draw.normal(b, n, 1))
+
+
+def _experts(draw, b, n):
+    tokens = draw.normal(b, n, 32), draw.normal(b * n, 4)
+    settings = {"k": (2, 3), "normalize_routing_weights": (1, 0), "swiglu_limit": (7.0, 1.0)}
+    settings |= {"activation_type": "swiglu", "swiglu_fusion": 1, "activation_alpha": (1.702, 1.7)}
+    layers = draw.normal(4, 128, 32) / 6, draw.normal(4, 128), draw.normal(4, 32, 64) / 8
+    yield microsoft("MoE", *tokens, *layers, **settings)
+    first, second = draw.between(0.02, 0.05, 4, 128, 1), draw.between(0.02, 0.05, 4, 32, 2)
+    layers = draw.levels(4, 128, 16), first, None, draw.levels(4, 32, 32), second
+    yield microsoft("QMoE", *tokens, *layers, block_size=32, **settings)
+    settings |= {"activation_alpha": (1.702, 0.3), "accuracy_level": 4}
+    yield microsoft("QMoE", *tokens, *layers, block_size=32, **settings).but(is_coarse=True)
 
 
 def _quantised_weights(draw, b, n):

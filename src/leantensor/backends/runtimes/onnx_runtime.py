@@ -28,6 +28,8 @@ LACKS = re.compile(
     r": NOT_IMPLEMENTED : |is not a registered function/op|only \*guarantees\* support"
     r"|Unsupported model IR version|\(layout == 1\) are not supported"
     r"|does not support double yet|data type is not supported with"
+    r"|implemented only on the CUDA|\(CUDA (EP )?only\)|CPU \w+ only supports"
+    r"|batch_size must be 1 when sequence_length > 1 and past context is given"
 )
 _LOG_ONLY_FATAL = 4
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"

@@ -9,6 +9,9 @@ several outputs. Three keywords are not attributes, and are passed to a function
   converted to that type; one that asks for `work` converts them itself, piece by piece.
 - `rounded`: if not None, the type that the result is about to be rounded to. The function may do
   that itself, piece by piece, and never hold all of a large result in `work`.
+
+Nor is `imitating`. An error model passes a runtime's results there, to have the function round as
+that runtime may have.
 """
 
 import dataclasses

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from leantensor.program.error_models import Attributes
 from leantensor.program.operator import UnsupportedOperatorError
 
-_NOT_ATTRIBUTES = ("work", "rounded", "output_count")
+_NOT_ATTRIBUTES = ("work", "rounded", "output_count", "imitating")
 
 
 @functools.cache

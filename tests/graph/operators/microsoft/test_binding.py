@@ -26,8 +26,9 @@ HEADS = {"num_heads": 1, "kv_num_heads": 1}
         ("Attention", [X, X], {"num_heads": 1, "do_rotary": 1}, "do_rotary=1"),
         ("FusedMatMul", [X, X], {"work": 1}, "the attribute 'work'"),
         ("FusedConv", [X, X], {"activation": "Mish"}, "activation='Mish'"),
-        ("GroupQueryAttention", [X, *[None] * 11, X], HEADS, "the input 'k_scale'"),
-        ("GroupQueryAttention", [X], HEADS | {"sliding_window_cache": 1}, "sliding_window_cache"),
+        ("MoE", [X, *[None] * 5, X], {}, "the input 'third'"),
+        ("GroupQueryAttention", [X], HEADS | {"qk_output": 1}, "qk_output=1"),
+        ("GroupQueryAttention", [X], HEADS | {"imitating": 1}, "the attribute 'imitating'"),
         ("Gelu", [X], {"domain": "", "opset": 17}, "not a standard ONNX operator"),
     ],
 )
@@ -67,7 +68,11 @@ def test_signatures_agree_with_the_runtimes_schemas():
     for name in names:
         schema = schemas[name.removeprefix(f"{MICROSOFT}.")]
         for each in inspect.signature(DEFINITIONS[name][0].function).parameters.values():
-            if each.kind is not each.KEYWORD_ONLY or each.name in ("work", "output_count"):
+            if each.kind is not each.KEYWORD_ONLY or each.name in (
+                "work",
+                "output_count",
+                "imitating",
+            ):
                 continue
             declared = schema.attributes[each.name]
             assert declared.required == (each.default is each.empty), (name, each.name)

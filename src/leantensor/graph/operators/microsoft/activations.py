@@ -45,3 +45,8 @@ def bias_split_gelu(x: Array, bias: Array) -> Any:
 @microsoft("BiasAdd", ARITHMETIC)
 def bias_add(x: Array, bias: Array, skip: Array) -> Any:
     return x + bias + skip
+
+
+@microsoft("GatedAdd", ARITHMETIC)
+def gated_add(x: Array, y: Array, gate: Array, gate_weight: None = None) -> Any:
+    return x + y * gate

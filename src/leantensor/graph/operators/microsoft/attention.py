@@ -131,6 +131,7 @@ def attention(
     mask_filter_value: float = _MASK_FILTER,
     past_present_share_buffer: Literal[0] = 0,
     qkv_hidden_sizes: Sequence[int] = (),
+    rotary_embedding_dim: int = 0,  # only for the rotation, which is refused
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Array, ...]:

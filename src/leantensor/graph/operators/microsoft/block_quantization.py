@@ -18,7 +18,7 @@ from leantensor.program.dtypes import is_float, widen
 from leantensor.program.error_models import ARITHMETIC, Attributes, Call, ErrorModel
 from leantensor.program.manner import current, sums_plainly
 
-_INT8_ACTIVATIONS = 4  # the accuracy level that allows them
+INT8_ACTIVATIONS = 4  # the accuracy level that allows them
 _RUINOUS = 0.05  # of a row: ten times the ordinary cost, and half that of 4-bit weights
 _WORTH_COMPILING = 1 << 14  # bytes of weights
 _FEW_ROWS = 2  # past these, unpacking once and calling BLAS is faster
@@ -31,14 +31,14 @@ _CODEBOOKS = np.array(
 )
 
 
-def _unpacked(packed: Array, bits: int, work: DType) -> Array:
+def unpacked(packed: Array, bits: int, work: DType) -> Array:
     """The levels in each byte along the last axis, lowest bits first."""
     table = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) & (2**bits - 1)
     levels = np.take(table.astype(work), packed, axis=0)
     return levels.reshape(*packed.shape[:-1], packed.shape[-1] * (8 // bits))
 
 
-def _through_int8(a: Array, block_size: int) -> Array:
+def through_int8(a: Array, block_size: int) -> Array:
     """Each block of a row, rounded to 127ths of its largest value."""
     a, depth = a.astype(FLOAT32), a.shape[-1]
     peaks = np.maximum.reduceat(np.abs(a), np.arange(0, depth, block_size), axis=-1)
@@ -46,32 +46,35 @@ def _through_int8(a: Array, block_size: int) -> Array:
     return np.asarray(np.rint(a / steps) * steps)
 
 
+def nearer_rows(got: Array, exact: Array, rounded: Array) -> Array:
+    """The rows of `rounded` where `got` is nearer to those, unless the rounding ruins them."""
+
+    def size(x: Array) -> Array:
+        return np.asarray(np.linalg.norm(x, axis=-1, keepdims=True))
+
+    wide = widen(exact, FLOAT64)
+    is_nearer = size(got - rounded) < size(got - wide)
+    is_mild = size(rounded - wide) <= _RUINOUS * size(wide)
+    return np.where(is_nearer & is_mild, rounded.astype(exact.dtype), exact)
+
+
 def _on_int8_blocks(call: Call, got: Sequence[Any]) -> Sequence[Any]:
-    """The rows as the documented rounding of the input gives them, unless that ruins them.
+    """The rows as the documented rounding of the input gives them.
 
     Gated activations have long tails, so this costs them more than it does ordinary ones.
     """
     (exact,), (a, *weights) = call.results, call.inputs
     if np.shape(got[0]) != exact.shape or not a.size:
         return call.results
-
-    def size(x: Array) -> Array:
-        return np.asarray(np.linalg.norm(x, axis=-1, keepdims=True))
-
     with np.errstate(all="ignore"):
-        a = _through_int8(a, call.attributes["block_size"])
-        rounded, wide = (
-            matmul_n_bits(a, *weights, work=FLOAT64, **call.attributes),
-            widen(exact, FLOAT64),
-        )
-        is_nearer = size(got[0] - rounded) < size(got[0] - wide)
-        is_mild = size(rounded - wide) <= _RUINOUS * size(wide)
-        return [np.where(is_nearer & is_mild, rounded.astype(exact.dtype), exact)]
+        a = through_int8(a, call.attributes["block_size"])
+        rounded = matmul_n_bits(a, *weights, work=FLOAT64, **call.attributes)
+        return [nearer_rows(got[0], exact, rounded)]
 
 
 def _packed_product(attributes: Attributes) -> ErrorModel:
     model = PRODUCT.but(levels=(1,), level_bits=attributes["bits"], settings=(3,))
-    if attributes["accuracy_level"] != _INT8_ACTIVATIONS:
+    if attributes["accuracy_level"] != INT8_ACTIVATIONS:
         return model
     return model.but(quantises=(0,), closest=_on_int8_blocks)
 
@@ -122,9 +125,9 @@ def multiply_packed(a: Array, weights: PackedRows, groups: Array | None = None) 
         if is_plain:
             return packed_weights.unpack(part, work)[:, :depth].T
         of_column = np.arange(depth) // block_size if groups is None else groups[:depth]
-        values, offsets = _unpacked(part.levels, bits, work)[:, :depth], part.zeros
+        values, offsets = unpacked(part.levels, bits, work)[:, :depth], part.zeros
         if offsets is not None and not is_float(offsets.dtype):
-            offsets = _unpacked(offsets, bits, work)[:, :blocks]
+            offsets = unpacked(offsets, bits, work)[:, :blocks]
         values -= 2 ** (bits - 1) if offsets is None else offsets.astype(work)[:, of_column]
         values *= part.scales.astype(work)[:, of_column]
         return values.T
@@ -202,7 +205,7 @@ def gather_block_quantized(
 
     def gathered(x: Array, rows: Array) -> Array:
         x = x[along(axis, x.ndim, rows if x.shape[axis] > 1 else np.zeros_like(rows))]
-        return _unpacked(x, bits, work) if x.dtype == np.uint8 else x.astype(work)
+        return unpacked(x, bits, work) if x.dtype == np.uint8 else x.astype(work)
 
     result = gathered(table, rows)
     size = block_size or table.shape[blocked]

@@ -10,7 +10,7 @@ from leantensor.graph.operators.microsoft.activations import biased
 from leantensor.graph.operators.microsoft.domain import microsoft
 from leantensor.graph.operators.microsoft.layouts import with_channels_first
 from leantensor.graph.operators.standard import normalization
-from leantensor.graph.operators.standard.activations import swish
+from leantensor.graph.operators.standard.activations import sigmoid, swish
 from leantensor.graph.operators.standard.indices import gather
 from leantensor.graph.operators.standard.quantization import dequantize_linear
 from leantensor.graph.structure import numpy_dtype
@@ -56,6 +56,21 @@ def simplified_layer_normalization(
     squares = total(np.square(x), range(x.ndim)[axis:], stashed=True)
     inverse_deviation = 1 / np.sqrt(squares / np.prod(x.shape[axis:], dtype=x.dtype) + epsilon)
     return x * inverse_deviation * scale, inverse_deviation
+
+
+@microsoft("GatedRMSNorm", normalising(lambda call: call.inputs[1].size, typical=16, near_one=True))
+def gated_rms_norm(
+    x: Array,
+    scale: Array,
+    gate: Array,
+    *,
+    activation: Literal["silu", "swish", "sigmoid"] = "silu",
+    epsilon: float = _EPSILON,
+) -> Array:
+    heads = x.reshape(*x.shape[:-1], x.shape[-1] // scale.size, scale.size)
+    result = simplified_layer_normalization(heads, scale, epsilon=epsilon)[0].reshape(x.shape)
+    result *= sigmoid(gate) if activation == "sigmoid" else swish(gate, alpha=1)
+    return result
 
 
 def _skip_types(inputs: Sequence[Any], attributes: Attributes) -> list[DType]:

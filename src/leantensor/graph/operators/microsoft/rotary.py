@@ -1,5 +1,6 @@
 """Rotary position embeddings."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -15,12 +16,14 @@ from leantensor.program.operator import UnsupportedOperatorError
 def rotate(x: Array, positions: Array, cosines: Array, sines: Array, interleaved: int) -> Array:
     """Turn as many pairs in each head as the tables have columns.
 
-    `x` is (batch, head, token, size), and `positions` is (batch or 1, token).
+    `x` is (batch, head, token, size). `positions` is (batch or 1, token), or has one more axis
+    with a position for each pair.
     """
     if (positions < 0).any():
         raise IndexError(f"position {positions.min()} is negative")
-    cos, sin = (widen(table[positions], x.dtype)[:, None] for table in (cosines, sines))
-    pairs = cos.shape[-1]
+    pairs = cosines.shape[-1]
+    rows = positions if positions.ndim < 3 else (positions, np.arange(pairs))
+    cos, sin = (widen(table[rows], x.dtype)[:, None] for table in (cosines, sines))
     if interleaved:
         real, imaginary = np.s_[..., 0 : 2 * pairs : 2], np.s_[..., 1 : 2 * pairs : 2]
     else:
@@ -61,3 +64,37 @@ def rotary_embedding(
         )
     result = rotate(heads, positions, cosines, sines, interleaved)
     return join_heads(result) if x.ndim == 3 else result
+
+
+@microsoft("MRotaryEmbedding", ARITHMETIC.but(pointwise=False))
+def multimodal_rotary_embedding(
+    x: Array,
+    positions: Array,
+    cosines: Array,
+    sines: Array,
+    *,
+    work: DType,
+    mrope_section: Sequence[int],
+    interleaved: int = 0,
+    is_packed_batching: Literal[0] = 0,
+    mrope_layout: Literal[0, 1] = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Array:
+    """Each pair turns by one of a token's three positions: in time, height or width."""
+    sources = np.repeat(np.arange(3), mrope_section)
+    if mrope_layout:  # they take turns, for as long as each section lasts
+        rounds, turns = np.divmod(np.arange(len(sources)), 3)
+        sources = np.where(rounds < np.take(mrope_section, turns), turns, 0)
+    return rotary_embedding(
+        x,
+        np.moveaxis(positions[sources], 0, -1),
+        cosines,
+        sines,
+        work=work,
+        interleaved=interleaved,
+        num_heads=num_heads,
+        rotary_embedding_dim=rotary_embedding_dim,
+        scale=scale,
+    )
