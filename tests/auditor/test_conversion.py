@@ -223,7 +223,7 @@ def test_narrowed_nodes_are_ordered_by_impact():
 def test_raise_if_failed_names_the_culprits():
     original = chain([4], ("a", "Neg"))
     lt.audit(original, original=original).raise_if_failed()
-    with pytest.raises(AssertionError, match=r"'faulty'\n  conversion at a \(Abs\)"):
+    with pytest.raises(AssertionError, match=r"'faulty'\nFAULTY.*\n.*\n 1. a \(Abs\)  conversion"):
         lt.audit(chain([4], ("a", "Abs")), original=original).raise_if_failed()
 
 

@@ -435,3 +435,16 @@ def test_an_outlier_is_a_fault_only_where_quantising_it_is_ruinous(weight, culpr
         model(nodes, [tensor("x", [4, 64])], [tensor("y", [4, 16])], weights), {"x": x}
     )
     assert (blamed(report), report.ok) == (culprits, not culprits)
+
+
+def test_a_scale_that_stands_in_for_a_relu_may_clip_outliers_but_not_be_shifted():
+    from tests.repairer import models
+
+    text = "m (float[4096] x) => (float[4096] y) {{ {} }}"
+    pair = "q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, back)"
+    original, x = models.parse(text.format("y = Relu(x)")), models.normal(4096)
+    x[:2] = 6
+    for back, verdict in ((-128, "clean"), (-120, "faulty")):
+        scales = {"s": np.float32(4 / 255), "z": np.int8(-128), "back": np.int8(back)}
+        copy = models.parse(text.format(pair), **scales)
+        assert lt.audit(copy, {"x": x}, original=original, backend="numpy").verdict == verdict

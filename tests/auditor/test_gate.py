@@ -151,7 +151,10 @@ def test_the_limit_holds_inside_a_native_call_and_keeps_the_culprits():
         report = pool.submit(audit, backend=backend, time_limit=2).result()
     assert not released.is_set()
     assert (report.partial, blamed(report)) == (True, [("op", "first")])
-    assert report.notes[0] == "The audit is partial: its 2 s ran out."
+    assert (
+        report.notes[0]
+        == "The audit is partial: its 2 s ran out while running the untouched model."
+    )
 
 
 def test_a_partial_audit_is_never_clean_and_its_work_ends():

@@ -1,5 +1,6 @@
 """The page, in a real browser."""
 
+import itertools
 import math
 import os
 import re
@@ -287,3 +288,76 @@ def test_histograms():
     assert "float64 [3] where float64 [2] is right" in of([np.ones(3)], np.ones(2))
     assert "1 of 1" in of([np.array(["a"], object)], np.array(["b"], object))
     assert "no result" in of(None, np.ones(2))
+
+
+@pytest.fixture
+def sized(browser):
+    def resize(width, height):
+        metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+
+    yield resize
+    browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+
+@pytest.fixture(scope="module")
+def endings(tmp_path_factory):
+    """A page for each way in which an audit or a repair can end badly."""
+    from tests.auditor.test_tasks import COPY, ORIGINAL, SETS
+    from tests.cli.test_for_ci import chain
+
+    given, output = {"original": ORIGINAL, "backend": "numpy"}, tmp_path_factory.mktemp("x") / "m"
+    name = "/encoder/block.{}/attention/Sin"
+    mended = lt.repair(COPY, SETS[:2], output=output, max_error=0.01, **given)
+    return {
+        "faulty": lt.audit(
+            chain("Sin " * 13, name), original=chain("Cos " * 13, name), backend="numpy"
+        ),
+        "failed": lt.audit(COPY, SETS[:2], min_agreement=1, **given),
+        "partial": lt.audit(COPY, SETS, time_limit=1e-3, **given),
+        "not mended": lt.repair(COPY, SETS[0], output=output, metric=lambda *_: False, **given),
+        "mended": mended,
+    }
+
+
+@pytest.mark.parametrize("ending", ["faulty", "failed", "partial", "not mended", "mended"])
+def test_the_first_screen_says_what_to_do_and_no_labels_collide(
+    browser, show, sized, endings, ending
+):
+    sized(1280, 800)
+    find, report = show(endings[ending].to_html()), endings[ending]
+    assert ending in find("h1 .badge")[0].text.lower()
+    lead = find("#lead")[0]
+    assert "Next" in lead.text
+    assert lead.rect["y"] + lead.rect["height"] < 800
+    if ending in ("faulty", "failed"):
+        assert "Starts at" in lead.text
+        assert find("#command")[0].text == report.command
+    sized(400, 800)
+    find = show(report.to_html())
+    assert browser.execute_script("return document.documentElement.scrollWidth") <= 400
+    boxes = browser.execute_script(
+        "return [...document.querySelectorAll('svg text')].filter(x => x.checkVisibility())"
+        ".map(x => [x.textContent, x.getBoundingClientRect()])"
+    )
+    for (one, a), (other, b) in itertools.combinations(boxes, 2):
+        across = min(a["right"], b["right"]) - max(a["left"], b["left"])
+        assert across <= 0 or min(a["bottom"], b["bottom"]) - max(a["top"], b["top"]) <= 3, (
+            one,
+            other,
+        )
+    if ending == "mended":
+        assert {"chosen", "the original"} <= {x.text for x in find(".trade text")}
+
+
+def test_alike_culprits_fold_and_search_takes_modules_and_words(browser, show, endings):
+    find = show(endings["faulty"].to_html())
+    assert [x.is_displayed() for x in find(".culprit summary")] == [True] + [False] * 12
+    assert find(".alike > summary")[0].text == "12 more with the same cause"
+    find("#search")[0].send_keys("sin encoder.block.11")
+    assert [x.text.split()[0] for x in find("#nodes td.name")] == [
+        "/encoder/block.11/attention/Sin"
+    ]
+    find("#nodes td.status .link")[0].click()
+    assert browser.switch_to.active_element.is_displayed()
+    assert find("#nodes th")[0].value_of_css_property("position") == "sticky"

@@ -1,6 +1,5 @@
 import json
 import shlex
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,12 +15,12 @@ from tests.graph.building import dense_layer, model, node, save, save_with_exter
 def test_the_demo_audits_and_repairs_and_prints_the_commands(command):
     status, out, _ = command("demo")
     assert status == 0
-    assert "layer1/attention/softmax (Softmax)" in out[2]
+    assert "layer1/attention/softmax (Softmax)" in out[3]
     audit, repair = (shlex.split(x)[1:] for x in out if x.startswith("  leantensor "))
     status, again, _ = command(*audit)
     assert (status, again) == (1, out[: len(again)])
     assert "changed   layer1/attention/softmax: restored from the original" in out
-    assert (repair[0], out[-1]) == ("repair", f"wrote     {repair[-1]}")
+    assert (repair[0], out[-2]) == ("repair", f"wrote     {repair[-1]}")
 
 
 def test_inputs_shapes_and_json(command):
@@ -44,8 +43,12 @@ def test_many_culprits_fit_one_screen_and_names_stay_text(command):
         ]
         save(model(nodes, [tensor("t0", [4])], ["t50"]), Path(name))
     status, out, _ = command("audit", "a.onnx", "--original", "b.onnx")
-    assert (status, out[0]) == (1, "FAULTY: 50 culprits; output t50 is 91% off the original")
+    assert (status, out[0]) == (
+        1,
+        "FAULTY: 50 culprits with 1 cause; output t50 is 91% off the original",
+    )
     assert len(out) <= 24
+    assert sum("and 49 more with the same cause" in x for x in out) == 1
     assert r"[/b]\x1b[2J\n" in out[2]
 
 
@@ -69,7 +72,7 @@ def test_the_report_leads_with_the_distance_and_the_flags_set_the_status(command
     assert [command(*audit, *flags)[0] for flags in ((), ("--strict",))] == [0, 1]
 
 
-@pytest.mark.parametrize(("flags", "status"), [((), 130), (("--time-limit", "2"), 2)])
+@pytest.mark.parametrize(("flags", "status"), [((), 130), ((), 143), (("--time-limit", "2"), 2)])
 def test_a_long_call_is_logged_and_can_be_cut_short(tmp_path, flags, status):
     script = (
         "import signal; from leantensor.cli import main, terminal\n"
@@ -85,10 +88,11 @@ def test_a_long_call_is_logged_and_can_be_cut_short(tmp_path, flags, status):
     with subprocess.Popen([sys.executable, "-c", script, *arguments, *flags], **pipes) as process:
         assert "replaying nodes: 0 of" in process.stderr.readline()
         if not flags:
-            process.send_signal(signal.SIGINT)
+            process.send_signal(status - 128)
         out, _ = process.communicate(timeout=60)
     assert (process.returncode, out.split(":")[0]) == (status, "INCOMPLETE, PARTIAL")
     assert json.loads((tmp_path / "r.json").read_text())["partial"]
+    assert "while replaying nodes" in out
     assert "partial" in (tmp_path / "r.html").read_text()
 
 

@@ -46,7 +46,7 @@ def test_it_says_what_changed_and_writes_json_and_a_page(command, model):
     assert report["audit"]["model"] == "o.onnx"
     page = Path("r.html").read_text()
     assert "<script" not in page
-    assert page.count("<circle") == len(report["trade"]) > 1
+    assert page.count("<circle") == 2 * len(report["trade"]) > 2
     assert sorted(x.name for x in Path().iterdir()) == [
         "m.onnx",
         "o.onnx",

@@ -62,7 +62,7 @@ def adjusted():
         trials = Trials(graph, right, [feeds], Runner("numpy"), Clock(None), lambda *_: None)
         surveyor = Surveyor(graph, trials, 0, extents_of(trials), {})
         name, repair, *_ = surveyor.suspects((), with_losses=True)["y"]
-        for option in surveyor.region(name, repair, is_broken=False, ranked=False).options[1:]:
+        for option in surveyor.region(name, repair, is_broken=False).options[1:]:
             option.apply(editor := Editor(storage.open_model(copy, graph)), REDUCED_SPAN)
             edited = storage.ir.to_proto(editor.finish())
             seen = error(by_onnxruntime(edited, feeds), by_onnxruntime(original, feeds))

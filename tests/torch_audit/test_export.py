@@ -271,3 +271,59 @@ def test_the_modules_treatment_of_nan_is_the_right_one():
     (culprit,) = audit_export(module, x, backend=drops, dynamo=False).culprits
     assert (culprit.kind, culprit.op_types) == ("op", ["Relu"])
     assert culprit.message == "gives 0 for nan at [0, 0]"
+
+
+class Masked(nn.Module):
+    def forward(self, input_ids, attention_mask, token_type_ids):
+        hidden = (input_ids + 2 * token_type_ids).float().sin() * attention_mask
+        return {"hidden": hidden, "pooled": hidden.sum(1)}
+
+
+TOKENS = {
+    "input_ids": torch.tensor([[3, 5, 7]]),
+    "token_type_ids": torch.tensor([[0, 0, 1]]),
+    "attention_mask": torch.tensor([[1, 1, 0]]),
+}
+
+
+def test_swapped_input_names_are_the_one_culprit(tmp_path):
+    kept = tmp_path / "kept.onnx"
+    report = audit_export(
+        Masked(), (), kwargs=TOKENS, input_names=list(TOKENS), f=kept, dynamo=False
+    )
+    for each in (report, audit_export(Masked(), (), kept, kwargs=TOKENS)):
+        (culprit,) = each.culprits
+        assert culprit.cause == "swapped_inputs"
+        assert "'token_type_ids' is used as attention_mask" in culprit.message
+        assert "PyTorch" not in culprit.advice
+    assert [x.name for x in onnx.load(kept).graph.output] == ["hidden", "pooled"]
+
+
+def test_outputs_keep_the_exporters_names_if_expected_uses_them(tmp_path):
+    torch.onnx.export(Masked(), (), tmp_path / "m.onnx", kwargs=TOKENS, dynamo=False)
+    names = [x.name for x in onnx.load(tmp_path / "m.onnx").graph.output]
+    values = Masked()(**TOKENS)
+    for expected in (dict(zip(names, values.values(), strict=True)), values):
+        report = audit_export(Masked(), (), kwargs=TOKENS, expected=expected, dynamo=False)
+        assert (report.ok, [x.name for x in report.outputs]) == (True, list(expected))
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_a_cache_object_gets_advice_that_fits_and_no_dump(dynamo, capfd):
+    class DynamicCache:
+        def __init__(self, keys):
+            self.keys = keys
+
+    class Decoder(nn.Module):
+        def forward(self, x, use_cache=True):
+            return (x + 1, DynamicCache(x * 2)) if use_cache else x + 1
+
+    (culprit,) = audit_export(Decoder(), torch.ones(2), dynamo=dynamo).culprits
+    assert "use_cache=False" in culprit.advice
+    assert capfd.readouterr() == ("", "")
+    assert audit_export(Decoder(), torch.ones(2), kwargs={"use_cache": False}, dynamo=dynamo).ok
+
+
+def test_a_failed_export_prints_nothing(capfd):
+    assert not audit(Doing(lambda x: torch.linalg.eigvalsh(x @ x.T)), torch.randn(3, 3)).ok
+    assert capfd.readouterr() == ("", "")

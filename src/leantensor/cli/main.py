@@ -11,7 +11,6 @@ from typing import Annotated
 
 import typer
 
-from leantensor.backends.shell import command_line
 from leantensor.cli.audit_options import audit
 from leantensor.cli.options import (
     FOUND,
@@ -129,6 +128,7 @@ def diff(
 @app.command()
 def demo() -> int:
     """Build a small model and a copy with one fault; audit the copy, and repair it."""
+    from leantensor.backends.shell import command_line
     from leantensor.cli.demo_model import build_encoder
 
     folder = Path(tempfile.mkdtemp(prefix="leantensor-demo-"))  # kept, so the command can be rerun

@@ -108,6 +108,11 @@ class Job:
             raise ValueError(f"prefer is {self.prefer!r}; allowed are 'size' and 'speed'")
         if self.to is not None and self.to not in _HALF_TYPES:
             raise ValueError(f"to is {self.to!r}; allowed are 'float16' and 'bfloat16'")
+        if self.prefer == "speed" and (self.original is None or Budget(self.gate).bound is None):
+            raise ValueError(
+                "prefer is 'speed', which needs an original and a limit to stay within, such as "
+                "min_agreement or max_error"
+            )
         if self.to and self.original is not None:
             raise ValueError(
                 "to and original cannot be given together: to converts a float32 model, and "

@@ -122,8 +122,8 @@ def _sound_entries(cursor: Cursor, pair: Pair) -> dict[str, str]:
 
 
 def _name_originals(found: Alignment, pair: Pair) -> None:
-    """In running order, but with the nodes that multiply by a weight in front."""
-    original = found.cursor.original
+    """In running order, but with a node's namesake, or else those that multiply, in front."""
+    original, constants = found.cursor.original, found.cursor.constants
 
     def rank(node: Node) -> tuple[bool, bool]:
         multiplies = original.subject.model_of(node).multiplies
@@ -131,8 +131,12 @@ def _name_originals(found: Alignment, pair: Pair) -> None:
 
     real = [x for x in pair.skipped if x.op_type]
     varying = [x for x in real if original.constants.isdisjoint(x.writes)] or real[-1:]
-    theirs = {x.name: x for x in sorted(varying, key=rank)}
+    theirs = sorted([x for x in varying if x not in original.idle] or varying, key=rank)
+    named = {(x.name, x.op_type): x for x in real} if original.subject.has_names else {}
+    is_kept = len(pair.region.varying) >= len(theirs)
     for node in pair.region.nodes if theirs else ():
-        is_kept = original.subject.has_names and len(pair.region.nodes) >= len(theirs)
-        names = [node.name] if is_kept and node.name in theirs else theirs
-        found.originals.setdefault(node.name, [theirs[x] for x in names])
+        if namesake := named.get((node.name, node.op_type)):
+            others = [x for x in theirs if x is not namesake and namesake in theirs and not is_kept]
+            found.originals.setdefault(node.name, [namesake, *others])
+        elif node.reads or not pair.region.varying or constants.isdisjoint(node.writes):
+            found.originals.setdefault(node.name, theirs)

@@ -128,7 +128,7 @@ class OnnxAudit(Audit):
         got = runtimes.backend.serve(graph, ours := feeds_for(graph, feeds))
         if not (source := self._source):
             return Beside(got, runtimes.quickly(graph, ours), REFERENCE)
-        right = runtimes.quickly(source, self._their_feeds(source, feeds))
+        right = runtimes.of_original(source, self._their_feeds(source, feeds))
         pairs = pair_outputs(graph.output_names, source.output_names, lambda: (got, right))
         return Beside(got, {a: right[b] for a, b in pairs.items() if b in right}, ORIGINAL)
 

@@ -1,17 +1,21 @@
 """The backend and the reference of an audit of an ONNX graph."""
 
 from contextlib import ExitStack, suppress
+from typing import Literal
 
 from leantensor.auditor.findings import Remark
+from leantensor.auditor.numerics.deviation import output_error
 from leantensor.auditor.walk import Walk
 from leantensor.backends.registry import is_installed
 from leantensor.backends.runner import BackendFunction, Runner
 from leantensor.formats.onnx.reference import Reference
 from leantensor.formats.onnx.subject import OnnxSubject
 from leantensor.graph.structure import Graph
-from leantensor.program.errors import BackendError
-from leantensor.program.values import Values
+from leantensor.program.errors import BackendError, MissingBackendError
+from leantensor.program.values import Values, count_bytes
 
+_FAST = "onnxruntime:session.force_spinning_stop=1"  # The backend needs the cores in between.
+_LARGE_BYTES, _TRUSTED_ERROR = 2**24, 1e-4
 NO_RUNTIME = (
     "No runtime was tested, only the built-in numpy backend. To test one: pip install onnxruntime"
 )
@@ -35,6 +39,8 @@ class Runtimes:
         self.backend, self.reference, self._oracle = runner, reference, oracle
         self._judge = Reference(oracle, runner)
         self._plain = Runner("numpy")
+        self._stack = stack
+        self._fast: Runner | Literal[False] | None = None
 
     def subject(self, graph: Graph, feeds: Values) -> OnnxSubject:
         return OnnxSubject(graph, feeds, self._judge, self.backend)
@@ -42,10 +48,31 @@ class Runtimes:
     def quickly(self, graph: Graph, feeds: Values) -> Values:
         """The reference's outputs, but in the model's own types, which is several times faster."""
         with suppress(BackendError):
-            return (self._plain if self._oracle.name == "exact" else self._oracle).serve(
-                graph, feeds
-            )
+            runner = self._plain if self._oracle.name == "exact" else self._oracle
+            return runner.serve(graph, feeds)
         return Walk(self.subject(graph, feeds)).vouched_outputs()
+
+    def of_original(self, graph: Graph, feeds: Values) -> Values:
+        """A large one runs on ONNX Runtime, which is twice as fast again, if that gets it right."""
+        if self._fast:
+            with suppress(BackendError):
+                return self._fast.serve(graph, feeds)
+        right = self.quickly(graph, feeds)
+        is_large = count_bytes(list(graph.weights.values())) > _LARGE_BYTES
+        if self._fast is None and is_large and self._oracle.name == "exact":
+            self._fast = self._trusted(graph, feeds, right) or False
+        return right
+
+    def _trusted(self, graph: Graph, feeds: Values, right: Values) -> Runner | None:
+        with suppress(BackendError, MissingBackendError):
+            runner = self._stack.enter_context(Runner(_FAST))
+            if output_error(runner.serve(graph, feeds), right) < _TRUSTED_ERROR:
+                text = (
+                    "On the other sets the original ran on ONNX Runtime, and not on the reference."
+                )
+                self._remarks.append(Remark(text))
+                return runner
+        return None
 
     def remarks(self) -> list[Remark]:
         return [*self._remarks, *map(Remark, self.backend.notes())]
@@ -53,3 +80,5 @@ class Runtimes:
     def cancel(self) -> None:
         self.backend.cancel()
         self._oracle.cancel()
+        if self._fast:
+            self._fast.cancel()

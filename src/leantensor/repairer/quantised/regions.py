@@ -30,6 +30,7 @@ from leantensor.repairer.trials import Trials
 RESTORED = "restored from the original"
 IN_FLOAT = "computed in float, with its result still quantised"
 _HEADROOM = 1.25  # of a recalibrated scale
+_MOST_CALIBRATED = 32  # sets
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 
 
@@ -239,9 +240,9 @@ class Surveyor:
 
 
 def extents_of(trials: Trials) -> dict[str, tuple[float, float]]:
-    """The range of each of the original's tensors on all sets, with headroom."""
+    """The range of each of the original's tensors, with headroom."""
     extents: dict[str, tuple[float, float]] = {}
-    for at in range(len(trials.sets)):
+    for at in range(0, len(trials.sets), 1 + len(trials.sets) // _MOST_CALIBRATED):
         if at and trials.clock.has_used(0.2):
             break
         subject = trials.subject(trials.right, at)

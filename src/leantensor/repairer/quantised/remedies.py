@@ -16,6 +16,7 @@ from leantensor.repairer.editor import (
     Editor,
     InapplicableError,
     constant_of,
+    declare,
     given,
     operand,
     require,
@@ -267,6 +268,26 @@ def align_biases(editor: Editor) -> None:
             editor.weight(f"{stored[2].name}/{n}", x) for n, x in zip("bsz", arrays, strict=True)
         ]
         node.replace_input_with(2, editor.before(node)("DequantizeLinear", *inputs, axis=0))
+
+
+def unsigned_activations(editor: Editor) -> list[str]:
+    """The same values from uint8 levels, which ONNX Runtime fuses on x86 where it cannot int8's."""
+    changed = []
+    for name, node in editor.nodes.items():
+        is_rounding = node.op_type == "QuantizeLinear" and "output_dtype" not in node.attributes
+        zero = constant_of(operand(node, 2)) if is_rounding else None
+        if zero is None or zero.dtype != np.int8 or node.outputs[0].is_graph_output():
+            continue
+        readers = node.outputs[0].consumers()
+        zeros = [
+            constant_of(operand(x, 2)) if x.op_type == "DequantizeLinear" else None for x in readers
+        ]
+        if all(x is not None for x in zeros):
+            for each, old in zip((node, *readers), (zero, *zeros), strict=True):
+                _swap(editor, each, 2, given(old).view(np.uint8) ^ np.uint8(128), "unsigned")
+            declare(node.outputs[0], _BYTES[1])
+            changed.append(name)
+    return changed
 
 
 class Adjustment(NamedTuple):

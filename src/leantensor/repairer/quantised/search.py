@@ -28,6 +28,7 @@ from leantensor.repairer.quantised.remedies import (
     RECALIBRATED,
     REDUCED_SPAN,
     align_biases,
+    unsigned_activations,
 )
 from leantensor.repairer.report.data import Log, Trade
 from leantensor.repairer.storage import as_graph, size_of, without_functions
@@ -40,6 +41,7 @@ _MENDED = 0.15  # the most error that a region may keep from a break
 _MOST_SETS = 4
 _MOST_RANKED = 400
 _ASSUMED = "A recalibrated scale assumes inputs like these. It clips values a quarter larger."
+_UNSIGNED = "unsigned activations, which run faster"
 _RESCALED = "better scales"
 _REDUCED = "a reduced range, with a scale for each channel"
 
@@ -58,9 +60,16 @@ def mend_regions(
     """
     points = _Points(trials)
     has_excess = max_error is not None and points.loss("given", model, "as given") > max_error
-    start = "given"
+    start, seconds = "given", points.trades["given"].seconds if points.trades else None
+    if prefer == "speed" and seconds and (names := unsigned_activations(editor := Editor(model))):
+        loss = points.loss("unsigned", unsigned := editor.finish(), _UNSIGNED)
+        is_faster = (points.trades["unsigned"].seconds or seconds) < _WORTHWHILE * seconds
+        # A processor on which they saturate is given a reduced range below.
+        if is_faster and (has_excess or loss <= MARGIN * (max_error or 0)) and loss < math.inf:
+            model, start = unsigned, "unsigned"
+            log.record(_UNSIGNED, *names)
     if max_error is not None and has_excess and (better := rounded_afresh(model, trials)):
-        if points.loss("afresh", better.model, _RESCALED) < _WORTHWHILE * points.losses["given"]:
+        if points.loss("afresh", better.model, _RESCALED) < _WORTHWHILE * points.losses[start]:
             model, start = better.model, "afresh"
             log.record(BLOCK_SCALES, *better.nodes)
         if points.losses[start] <= MARGIN * max_error or trials.clock.has_used(0.4):
@@ -69,7 +78,7 @@ def mend_regions(
     graph = as_graph(model)
     regions = _find_regions(graph, trials, blamed, with_losses=has_excess)
     if not regions:
-        log.trade += points.trade(start) * has_excess
+        log.trade += points.trade(start) * (len(points.trades) > 1 or has_excess)
         return model
     if model.functions and not _lie_in_main_graph(regions, model):
         model = without_functions(model)

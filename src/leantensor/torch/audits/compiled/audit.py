@@ -11,9 +11,19 @@ import torch
 
 from leantensor.auditor.checks.outputs import describe_far_off, far_off
 from leantensor.auditor.driver import Audit, Heading
-from leantensor.auditor.findings import Fault, Finding, Listed, Progress, Ran, Remark, culprit_of
+from leantensor.auditor.findings import (
+    Beside,
+    Fault,
+    Finding,
+    Listed,
+    Progress,
+    Ran,
+    Remark,
+    culprit_of,
+)
 from leantensor.auditor.numerics.envelope import Outcome
 from leantensor.auditor.report.data import OutputResult
+from leantensor.auditor.report.phrases import REFERENCE
 from leantensor.program.nodes import Program
 from leantensor.program.values import TensorSpec, Values
 from leantensor.torch.audits.compiled import graphs
@@ -87,6 +97,7 @@ class _Compilation:
                 yield blame_failure(got, "compile", "compiling", yardstick.tape, self._locator)
             return
         yield Ran(got)
+        yield Beside(got, {x: yardstick.eager[x] for x in names}, REFERENCE)
         outcomes = yardstick.judge(got)
         wrong = wrong_ones(outcomes)
         if wrong and not self._is_repeatable():
