@@ -55,6 +55,7 @@ class ErrorModel:
             float64.
         settings: The float inputs in which the result is not continuous. They are never perturbed.
         undefined: The elements of the first result for which any value is right, or None.
+        unused: The same for each later result, such as the free slots of a cache.
         closest: Of all results that are equally right, those nearest to the ones given.
         random: Whether two right runs on these inputs may differ.
         converts: It keeps the values of its first input, and changes how they are stored.
@@ -64,6 +65,8 @@ class ErrorModel:
         multiplies: It is a product of its first two inputs, or of the first and its weights.
         quantises: The float inputs that a runtime may quantise to 8 bits on its own.
         tabulates: On dequantised input a runtime may read it from a table of 8-bit steps.
+        chooses: Rounding can make its result jump, as when a token goes to another expert.
+        keeps_levels: It rounds to the steps of a scale on the way, and gives those levels too.
         blur: The standard deviation that its own rounding to a few levels adds to its result.
     """
 
@@ -78,6 +81,7 @@ class ErrorModel:
     float32_constants: bool = False
     settings: tuple[int, ...] = ()
     undefined: Callable[[Call], Array | None] | None = None
+    unused: Callable[[Call], Sequence[Array | None]] | None = None
     closest: Callable[[Call, Sequence[Any]], Sequence[Any]] | None = None
     random: Callable[[Sequence[Any]], bool] | None = None
     converts: bool = False
@@ -87,6 +91,8 @@ class ErrorModel:
     multiplies: bool = False
     quantises: tuple[int, ...] = ()
     tabulates: bool = False
+    chooses: bool = False
+    keeps_levels: bool = False
     blur: Callable[[Call], Array | float] | None = None
 
     def but(self, **changes: Any) -> "ErrorModel":

@@ -30,6 +30,7 @@ LACKS = re.compile(
     r"|does not support double yet|data type is not supported with"
     r"|implemented only on the CUDA|\(CUDA (EP )?only\)|CPU \w+ only supports"
     r"|batch_size must be 1 when sequence_length > 1 and past context is given"
+    r"|is too small for sequence_length"
 )
 _LOG_ONLY_FATAL = 4
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"

@@ -1,17 +1,19 @@
 """The inputs of an ONNX model: given or generated, and in its own declared types."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from leantensor.arrays.dtypes import kind_of
 from leantensor.auditor.align.ends import pair_inputs
+from leantensor.auditor.findings import Fault, Finding
 from leantensor.auditor.numerics.deviation import is_float
 from leantensor.feeds.checks import check_inputs, input_specs
 from leantensor.feeds.sets import Feeds, Inputs, given_sets
-from leantensor.graph.generated_inputs import generate_inputs
+from leantensor.graph.generated_inputs import generate_inputs, guessed_axes
 from leantensor.graph.structure import Graph
+from leantensor.program.errors import list_names
 from leantensor.program.values import TensorSpec, Value
 
 
@@ -29,6 +31,32 @@ def input_sets(
     if shapes:
         raise ValueError("shapes are for generated inputs; they cannot be given with inputs")
     return given_sets(_with_wider_inputs(graph, original) if original else graph, inputs)
+
+
+def unless_guessed(
+    findings: Iterable[Finding], graph: Graph, shapes: Mapping[str, Sequence[int]] | None
+) -> Iterator[Finding]:
+    """For generated inputs. A node that cannot run is no culprit if a size of ours reaches it."""
+    for finding in findings:
+        if isinstance(finding, Fault) and finding.culprit.cause == "cannot_run":
+            culprit = finding.culprit
+            # A node in a body is named after its container.
+            blamed = [
+                node
+                for node in graph.nodes
+                if any(f"{name}/".startswith(f"{node.name}/") for name in culprit.nodes)
+            ]
+            written = [name for node in blamed for name in node.writes]
+            read = {name for node in graph.upstream(written) for name in node.reads}
+            guesses = {n: x for n, x in guessed_axes(graph, shapes).items() if n in read}
+            if guesses:
+                sizes = ", ".join(dict.fromkeys(x for each in guesses.values() for x in each))
+                raise ValueError(
+                    f"the model leaves sizes open, and node {culprit.nodes[0]!r} cannot run on "
+                    f"those that were guessed ({sizes}); give the shape of {list_names(guesses)} "
+                    f"with --shape NAME=AxB (in Python, shapes=), or give inputs of your own"
+                )
+        yield finding
 
 
 def paired_inputs(copy: Graph, original: Graph) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Weights of a few bits each, with a scale for each block. None is ever unpacked whole."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -20,6 +21,7 @@ from leantensor.program.manner import current, sums_plainly
 
 INT8_ACTIVATIONS = 4  # the accuracy level that allows them
 _RUINOUS = 0.05  # of a row: ten times the ordinary cost, and half that of 4-bit weights
+_FEW_COLUMNS, _SIGN_DRAWS = 16, 8
 _WORTH_COMPILING = 1 << 14  # bytes of weights
 _FEW_ROWS = 2  # past these, unpacking once and calling BLAS is faster
 _FP4_SIZES = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
@@ -46,15 +48,18 @@ def through_int8(a: Array, block_size: int) -> Array:
     return np.asarray(np.rint(a / steps) * steps)
 
 
-def nearer_rows(got: Array, exact: Array, rounded: Array) -> Array:
-    """The rows of `rounded` where `got` is nearer to those, unless the rounding ruins them."""
+def nearer_rows(got: Array, exact: Array, rounded: Array, usual: Array | float = 0.0) -> Array:
+    """The rows of `rounded` where `got` is nearer to those, unless the rounding ruins them.
+
+    `usual` is the size that a row would have if it did not happen to cancel.
+    """
 
     def size(x: Array) -> Array:
         return np.asarray(np.linalg.norm(x, axis=-1, keepdims=True))
 
     wide = widen(exact, FLOAT64)
     is_nearer = size(got - rounded) < size(got - wide)
-    is_mild = size(rounded - wide) <= _RUINOUS * size(wide)
+    is_mild = size(rounded - wide) <= _RUINOUS * np.maximum(size(wide), usual)
     return np.where(is_nearer & is_mild, rounded.astype(exact.dtype), exact)
 
 
@@ -67,9 +72,15 @@ def _on_int8_blocks(call: Call, got: Sequence[Any]) -> Sequence[Any]:
     if np.shape(got[0]) != exact.shape or not a.size:
         return call.results
     with np.errstate(all="ignore"):
-        a = through_int8(a, call.attributes["block_size"])
-        rounded = matmul_n_bits(a, *weights, work=FLOAT64, **call.attributes)
-        return [nearer_rows(got[0], exact, rounded)]
+        multiply = functools.partial(matmul_n_bits, work=FLOAT64, **call.attributes)
+        rounded = multiply(through_int8(a, call.attributes["block_size"]), *weights)
+        if exact.shape[-1] >= _FEW_COLUMNS:
+            return [nearer_rows(got[0], exact, rounded)]
+        # So few sums may all cancel by chance. With other signs they have their usual size.
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (_SIGN_DRAWS, a.shape[-1]))
+        squares = sum(np.square(multiply(a * each, *weights[:4])) for each in signs)
+        usual = np.sqrt(np.sum(squares, -1, keepdims=True) / _SIGN_DRAWS)
+        return [nearer_rows(got[0], exact, rounded, usual)]
 
 
 def _packed_product(attributes: Attributes) -> ErrorModel:

@@ -99,6 +99,7 @@ _MIXES = summing(
     lambda call: call.inputs[0].shape[-1] + call.inputs[2].shape[1],
     typical=16,
     undefined=_tied_rows,
+    chooses=True,
 )
 
 

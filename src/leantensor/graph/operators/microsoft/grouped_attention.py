@@ -47,20 +47,28 @@ def _padded_rows(call: Call) -> Array | None:
     return np.broadcast_to(padded[..., None], result.shape) if padded.any() else None
 
 
+def _free_slots(call: Call) -> list[Array | None]:
+    """A cache may hold anything past the end of a sequence."""
+    filled, attributes = _spans_of(call).ends, call.attributes
+    if attributes["sliding_window_cache"]:
+        filled = held(filled, call.inputs[3].shape[2], attributes["local_window_size"])
+    return [
+        None if cache is None else np.arange(cache.shape[2])[:, None] >= filled.reshape(-1, 1, 1, 1)
+        for cache in call.results[1:]
+    ]
+
+
 def _nearest_caches(call: Call, got: Sequence[Any]) -> Sequence[Any]:
-    """A cache may hold anything past the end of a sequence, and settle a tie either way."""
-    filled, results, attributes = _spans_of(call).ends, list(call.results), call.attributes
+    """A quantised cache may also settle a tie either way, and is then read as it was written."""
+    results, attributes = list(call.results), call.attributes
     forms = [[(np.shape(x), getattr(x, "dtype", None)) for x in xs[1:]] for xs in (got, results)]
     if attributes["kv_cache_bit_width"] and len(got) == 3 and forms[0] == forms[1]:
         with np.errstate(all="ignore"):
             tipped = group_query_attention(*call.inputs, work=FLOAT64, imitating=got, **attributes)
             results = round_results(tipped, [x.dtype for x in results])
-    if attributes["sliding_window_cache"]:
-        filled = held(filled, call.inputs[3].shape[2], attributes["local_window_size"])
-    for position, cache in enumerate(results[1:], 1):
-        if cache is not None and np.shape(got[position]) == cache.shape:
-            unused = np.arange(cache.shape[2])[:, None] >= filled.reshape(-1, 1, 1, 1)
-            results[position] = np.where(unused, got[position].astype(cache.dtype), cache)
+    for at, free in enumerate(_free_slots(call), 1):
+        if free is not None and np.shape(got[at]) == results[at].shape:
+            results[at] = np.where(free, got[at].astype(results[at].dtype), results[at])
     return results
 
 
@@ -71,8 +79,12 @@ def _terms(call: Call) -> float:
 
 
 def _error_model(attributes: Attributes) -> ErrorModel:
-    model = summing(_terms, typical=16, undefined=_padded_rows, closest=_nearest_caches)
-    return model.but(settings=_SCALES) if attributes["kv_cache_bit_width"] else model
+    model = summing(
+        _terms, typical=16, undefined=_padded_rows, unused=_free_slots, closest=_nearest_caches
+    )
+    if attributes["kv_cache_bit_width"]:
+        return model.but(settings=_SCALES, chooses=True, keeps_levels=True)
+    return model
 
 
 def _result_types(inputs: Sequence[Any], attributes: Attributes) -> list[DType]:
