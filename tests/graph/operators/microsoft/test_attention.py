@@ -94,6 +94,7 @@ def test_attention(data, batch, count, heads, causal, scale, block):
     expected = [plain_attention(q, k, v, visible, scale, added), *present]
     attributes = {"num_heads": heads, "unidirectional": causal, "scale": scale}
     attributes |= {"qkv_hidden_sizes": sizes} if sizes[0] != sizes[2] else {}
+    attributes |= {"rotary_embedding_dim": 0} if causal else {}
     with mock.patch.object(dot_product, "BLOCK_ELEMENTS", block):
         check("Attention", [x, weights, bias, mask, past, added], expected, **attributes)
 

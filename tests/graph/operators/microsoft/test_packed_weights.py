@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from leantensor.kernels.cpu.base.launch import events
+from leantensor.program.error_models import Call
 from leantensor.program.manner import Manner, computing
-from tests.graph.operators.microsoft.checking import check, fused
+from tests.graph.operators.microsoft.checking import check, fused, judged
 from tests.graph.operators.nodes import normal
 
 N = 301
@@ -61,3 +62,21 @@ def test_too_few_zero_points_are_an_error_and_never_read_past():
     inputs[3] = inputs[3][:, :2].copy()
     with pytest.raises(IndexError):
         fused("MatMulNBits", inputs, **attributes).run(inputs)
+
+
+@pytest.mark.parametrize(("outlier", "is_right"), [(1, True), (300, False)])
+def test_a_lone_sum_that_cancels_may_still_round_its_activations(outlier, is_right):
+    """The outlier has a weight of zero, so all that it does is ruin its block."""
+    levels = np.random.default_rng(0).integers(0, 16, (1, 64))
+    levels[0, [0, -1]] = 8, 15
+    a = normal(50, 64).copy()
+    a[:, 0] = outlier
+    a[:, -1] -= a @ (levels[0] - 8) / 7 * 0.999
+    inputs = [a, packed(levels, 4).reshape(1, 2, 16), np.ones(2, np.float32)]
+    operator = fused("MatMulNBits", inputs, K=64, N=1, block_size=32, accuracy_level=4)
+    blocks = a.reshape(50, 2, 32).astype(np.float64)
+    step = np.abs(blocks).max(-1, keepdims=True) / 127
+    got = np.float32((np.rint(blocks / step) * step).reshape(50, 64) @ (levels.T - 8))
+    call = Call(inputs, operator.attributes, operator.run_exact(inputs))
+    assert np.allclose(operator.error_model.closest(call, [got])[0], got, atol=1e-4) == is_right
+    assert judged(operator, inputs, [got]).is_right == is_right

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -72,14 +72,16 @@ def _on_int8_blocks(call: Call, got: Sequence[Any]) -> Sequence[Any]:
     if np.shape(got[0]) != exact.shape or not a.size:
         return call.results
     with np.errstate(all="ignore"):
-        multiply = functools.partial(matmul_n_bits, work=FLOAT64, **call.attributes)
+        multiply: Callable[..., Array] = functools.partial(
+            matmul_n_bits, work=FLOAT64, **call.attributes
+        )
         rounded = multiply(through_int8(a, call.attributes["block_size"]), *weights)
         if exact.shape[-1] >= _FEW_COLUMNS:
             return [nearer_rows(got[0], exact, rounded)]
         # So few sums may all cancel by chance. With other signs they have their usual size.
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (_SIGN_DRAWS, a.shape[-1]))
-        squares = sum(np.square(multiply(a * each, *weights[:4])) for each in signs)
-        usual = np.sqrt(np.sum(squares, -1, keepdims=True) / _SIGN_DRAWS)
+        squares = [np.square(multiply(a * each, *weights[:4])).sum(-1) for each in signs]
+        usual = np.sqrt(np.mean(squares, 0))[..., None]
         return [nearer_rows(got[0], exact, rounded, usual)]
 
 
