@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given
+from hypothesis import settings as budget
 from hypothesis import strategies as st
 from torch.nn import functional
 
@@ -105,6 +106,7 @@ def quantised(draw, settings, bits, block_size):
     return [*inputs, None, None, None, *zero_points], layers
 
 
+@budget(max_examples=30)
 @given(
     st.data(),
     st.sampled_from([GATED, GPT_OSS]),

@@ -157,18 +157,8 @@ def group_query_attention(
         queries = split_heads(widen(query, work), num_heads)
         keys, values = (split_heads(widen(x, work), kv_num_heads) for x in (key, value))
 
-    if q_norm_weight is not None and k_norm_weight is not None:
-        queries, keys = (
-            simplified_layer_normalization(x, widen(weight, work), epsilon=own or qk_norm_epsilon)[
-                0
-            ]
-            for x, weight, own in (
-                (queries, q_norm_weight, q_norm_epsilon),
-                (keys, k_norm_weight, k_norm_epsilon),
-            )
-        )
-    elif q_norm_weight is not None or k_norm_weight is not None:
-        raise ValueError("q_norm_weight and k_norm_weight must be given together")
+    queries = _normalised(queries, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
+    keys = _normalised(keys, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
 
     spans, least = _spans(tokens, last_positions, new_counts), total_length.item()
     if do_rotary:
@@ -221,6 +211,12 @@ def group_query_attention(
         sinks=widen(sinks, work),
     )
     return join_heads(result), presents[0], presents[1]
+
+
+def _normalised(x: Array, weight: Array | None, epsilon: float) -> Array:
+    if weight is None:
+        return x
+    return simplified_layer_normalization(x, widen(weight, x.dtype), epsilon=epsilon)[0]
 
 
 def _written(present: Array, filled: Array, counts: Array, tokens: int) -> Array:
