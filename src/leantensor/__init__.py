@@ -9,7 +9,7 @@ if _TYPE_CHECKING:
     from leantensor.comparison.assertions.allclose import assert_allclose
     from leantensor.comparison.assertions.api import assert_close
     from leantensor.comparison.statistics import Comparison, compare
-    from leantensor.formats.onnx.api import audit
+    from leantensor.entry.api import audit
     from leantensor.graph.dumps import TensorDump, keep_tensors
     from leantensor.inference.model import GraphModel
     from leantensor.kernels.cpu.base.threads import get_num_threads, set_num_threads
@@ -72,7 +72,7 @@ __all__ = [
 
 # A name is imported on first use, so that nobody waits for onnx or LLVM who does not need them.
 _HOMES = {
-    "formats.onnx.api": "audit",
+    "entry.api": "audit",
     "auditor.report.audit_report": "AuditReport",
     "comparison.assertions.allclose": "assert_allclose",
     "comparison.assertions.api": "assert_close",

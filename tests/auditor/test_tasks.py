@@ -168,9 +168,12 @@ def test_losses_are_ranked_on_one_set_only(monkeypatch):
 def test_modules_get_the_same_figures():
     torch.manual_seed(0)
     wide = torch.nn.Linear(16, 10)
-    narrow = lambda x: torch.nn.functional.linear(
-        x.bfloat16(), wide.weight.bfloat16(), wide.bias.bfloat16()
-    ).float()
+
+    def narrow(x):
+        return torch.nn.functional.linear(
+            x.bfloat16(), wide.weight.bfloat16(), wide.bias.bfloat16()
+        ).float()
+
     sets = [(torch.randn(50, 16),) for _ in range(4)]
     share = np.mean([(narrow(x).argmax(1) == wide(x).argmax(1)).float().mean() for (x,) in sets])
     report = audit_modules(narrow, wide, sets[0], inputs=sets, deep=1, min_agreement=0.5)
@@ -192,6 +195,7 @@ def test_the_figures_agree_with_plain_loops(rows, classes, seed):
     right, got = (np.round(normal(rows, classes, seed=seed + at)) for at in (0, 1))
     found = tasks.tally("y", got, right, Program())
     assert found.agreeing == sum(b[a.argmax()] == b.max() for a, b in zip(got, right, strict=True))
+    right, got = right - 5, got + 2
     p, q = (torch.tensor(x).double().softmax(1).numpy() for x in (right, got))
     assert tasks.divergences(got, right) == pytest.approx(stats.entropy(p, q, axis=1), abs=1e-9)
     assert tasks.divergences(q, p) == pytest.approx(stats.entropy(p, q, axis=1), abs=1e-9)

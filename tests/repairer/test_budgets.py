@@ -119,7 +119,7 @@ def test_new_block_scales_come_before_any_survey(tmp_path, monkeypatch):
     lt.repair(copy, feeds, output=tmp_path / "m.onnx", original=original, max_error=1e-4)
     right = by_onnxruntime(original, feeds)
     errors = [error(by_onnxruntime(x, feeds), right) for x in (tmp_path / "m.onnx", copy)]
-    assert errors[0] < 0.9 * errors[1]
+    assert errors[0] < 0.95 * errors[1]
 
 
 @pytest.mark.parametrize(

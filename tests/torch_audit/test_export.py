@@ -325,5 +325,5 @@ def test_a_cache_object_gets_advice_that_fits_and_no_dump(dynamo, capfd):
 
 
 def test_a_failed_export_prints_nothing(capfd):
-    assert not audit(Doing(lambda x: torch.linalg.eigvalsh(x @ x.T)), torch.randn(3, 3)).ok
+    assert not audit(Doing(lambda x: torch.linalg.eigvalsh(x @ x.T)), (torch.randn(3, 3),)).ok
     assert capfd.readouterr() == ("", "")

@@ -1,7 +1,7 @@
 """An earlier report, whose culprits and unchecked nodes a release has accepted.
 
 Exporters number their names afresh, so nothing is matched by name. A place is a module and a file,
-or else a node's rank among those of its operator.
+or else a node's rank among those with its operator and with the same operators before them.
 """
 
 import json
@@ -19,6 +19,7 @@ from leantensor.program.errors import list_names
 
 Fields = Mapping[str, Any]
 Report = TypeVar("Report", bound=ReportData)
+_COME_AND_GO = ("Identity", "Cast", "Constant")
 
 
 class Baseline:
@@ -97,10 +98,13 @@ class _Mark:
 
 
 def _places(nodes: Sequence[Fields]) -> dict[str, object]:
-    seen, places = Counter[str](), dict[str, object]()
+    seen, places, origins = Counter[object](), dict[str, object](), dict[str, frozenset[str]]()
     for node in nodes:
-        seen[node["op_type"]] += 1
-        places[node["name"]] = node["op_type"], seen[node["op_type"]]
+        name, operator = node["name"], node["op_type"]
+        before = frozenset[str]().union(*(origins.get(x, ()) for x in node.get("sources", ())))
+        origins[name] = before if operator in _COME_AND_GO else frozenset([operator])
+        seen[operator, before] += 1
+        places[name] = operator, before, seen[operator, before]
     return places
 
 

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from leantensor.auditor.numerics.precision import Narrowing
-from leantensor.auditor.report.data import Cause, Culprit, Loss, NodeResult, OutputResult
+from leantensor.auditor.report.data import (
+    Cause,
+    Culprit,
+    Loss,
+    NodeResult,
+    OutputResult,
+    PassageResult,
+)
 from leantensor.auditor.report.evidence import Evidence
 from leantensor.auditor.tasks import Tally
 from leantensor.program.nodes import Node
@@ -70,6 +77,22 @@ class Metric(NamedTuple):
 
     value: float | bool
     input_set: str
+
+
+class Predicted(NamedTuple):
+    """One passage of a language model. Its arrays have an element for each position."""
+
+    passage: PassageResult
+    agreeing: Sequence[bool]
+    surprises: Sequence[float]  # the model's, at each token that is known, in nats
+    original_surprises: Sequence[float]
+
+
+class Consistent(NamedTuple):
+    """One way of feeding a language model, beside the same tokens at once."""
+
+    way: str
+    kl: float  # the largest
 
 
 class Checked(NamedTuple):
@@ -142,6 +165,8 @@ Finding: TypeAlias = (
     | Beside
     | Tally
     | Metric
+    | Predicted
+    | Consistent
     | Checked
     | Sampled
     | OutputResult

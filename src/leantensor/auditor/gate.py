@@ -26,6 +26,7 @@ _USUAL_ERROR, _USUAL_ROUNDINGS = 1e-4, 20
 _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "max_error": (lambda x: 0 <= x < math.inf, "finite, and 0 or more"),
     "time_limit": (lambda x: 0 < x < math.inf, "finite, and seconds above 0"),
+    "max_kl": (lambda x: 0 <= x < math.inf, "finite, and 0 or more"),
     "min_agreement": (lambda x: 0 <= x <= 1, "a share from 0 to 1, such as 0.95"),
     "min_cosine": (lambda x: -1 <= x <= 1, "from -1 to 1, such as 0.99"),
 }
@@ -42,6 +43,7 @@ class Gate:
     gate_on: str | Sequence[str] | None = None
     accept: str | os.PathLike[str] | None = None
     deep: int | None = None
+    max_kl: float | None = None
     start: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
@@ -100,6 +102,7 @@ class Gate:
         for output in report._counted if self.max_error is not None and not has_own_error else ():
             yield from self._too_far(report, output, any(x.name == output.name for x in compared))
         yield from self._too_low(report._counted)
+        yield from self._by_kl(report, self.max_kl) if self.max_kl is not None else ()
         yield from self._by_metric(report.metric) if self.metric else ()
         has_limit = bool(self.limits or self.metric)
         for x in (x for x in compared if self.gate_on is None or x.name in self.gate_on):
@@ -147,6 +150,12 @@ class Gate:
                 shown = _apart(getattr(x, figure), limit)
                 what = "an agreement" if figure == "agreement" else "a worst cosine"
                 yield f"output {x.name!r} has {what} of {shown}, and the least allowed is {limit:g}"
+
+    def _by_kl(self, report: ReportData, limit: float) -> Iterator[str]:
+        if (kl := report.language.kl if report.language else None) is None:
+            yield "the KL is not known, as no logits were compared with the original's"
+        elif not kl <= limit:
+            yield f"the mean KL is {_apart(kl, limit)}, and the limit is {limit:g}"
 
     def _by_metric(self, value: float | bool | None) -> Iterator[str]:
         if value is None:

@@ -19,7 +19,7 @@ _EMBEDDINGS = re.compile(r"embed|hidden|pool|feat|encod|vector|latent", re.IGNOR
 _NEITHER = re.compile(r"box|attention|gradient|wave|audio|loss|^self\.", re.IGNORECASE)
 _PASSES_ON = re.compile(r"identity|cast|quant|reshape|flatten|squeeze|view|copy|add|^$")
 _PRODUCTS = re.compile(r"gemm|matmul|linear\b|mm\b|conv")
-_Z = 1.959964  # for intervals of 95%
+CONFIDENCE = 1.959964  # standard deviations, for intervals of 95%
 _BLOCK = 2**20  # elements
 
 
@@ -76,16 +76,19 @@ def agree(got: Array, right: Array) -> Array:
 
 def divergences(got: Array, right: Array) -> Array:
     """KL(right ‖ got) for each row of logits or of probabilities, in nats."""
-    are_shares = right.min(initial=0) >= 0 and np.allclose(right.sum(-1), 1, atol=1e-2)
+    are_shares = all(
+        x.min(initial=0) >= 0 and np.allclose(x.sum(-1), 1, 0, 0.1) for x in (right, got)
+    )
     with np.errstate(all="ignore"):
         ours, theirs = (log_softmax(np.log(x) if are_shares else x) for x in (got, right))
-        terms = np.where(theirs > -700, np.exp(theirs) * (theirs - ours), 0)
+        terms = np.where(theirs < -700, 0, np.exp(theirs) * (theirs - ours))
     return np.asarray(np.nan_to_num(terms.sum(-1), nan=np.inf, posinf=np.inf).clip(0))
 
 
 def log_softmax(logits: Array) -> Array:
-    shifted = logits.astype(FLOAT64) - logits.max(-1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+    with np.errstate(all="ignore"):
+        shifted = logits.astype(FLOAT64) - logits.max(-1, keepdims=True)
+        return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
 
 
 def mean_divergence(got: Value, right: Array) -> float:
@@ -98,9 +101,11 @@ def mean_divergence(got: Value, right: Array) -> float:
 
 def interval(agreeing: int, samples: int) -> list[float]:
     """Wilson's, which stays right at shares near 0 and 1."""
-    middle = (agreeing + _Z**2 / 2) / (samples + _Z**2)
+    middle = (agreeing + CONFIDENCE**2 / 2) / (samples + CONFIDENCE**2)
     reach = (
-        _Z * math.sqrt(agreeing * (samples - agreeing) / samples + _Z**2 / 4) / (samples + _Z**2)
+        CONFIDENCE
+        * math.sqrt(agreeing * (samples - agreeing) / samples + CONFIDENCE**2 / 4)
+        / (samples + CONFIDENCE**2)
     )
     return [middle - reach if agreeing else 0.0, middle + reach if agreeing < samples else 1.0]
 

@@ -10,12 +10,14 @@ from leantensor.auditor.baseline import Baseline
 from leantensor.auditor.findings import (
     Checked,
     Compared,
+    Consistent,
     Fault,
     Figure,
     Finding,
     Listed,
     Matched,
     Metric,
+    Predicted,
     Remark,
     SafeLevels,
     Sampled,
@@ -23,6 +25,7 @@ from leantensor.auditor.findings import (
 )
 from leantensor.auditor.gate import Gate, worst_metric
 from leantensor.auditor.numerics.precision import common_format
+from leantensor.auditor.predictions import language_result
 from leantensor.auditor.report.advice import RepairCall, for_culprit, next_step
 from leantensor.auditor.report.audit_report import AuditReport
 from leantensor.auditor.report.data import (
@@ -33,7 +36,7 @@ from leantensor.auditor.report.data import (
     OutputResult,
     Verdict,
 )
-from leantensor.auditor.tasks import Tally, pooled
+from leantensor.auditor.tasks import Tally, is_cache, pooled
 from leantensor.program.nodes import Node, Place
 
 Item = TypeVar("Item")
@@ -86,6 +89,7 @@ def decide(
     safe = SafeLevels(
         min((x.levels for x in levels), key=len, default=()), all(x.is_right for x in levels)
     )
+    predicted = all_of(Predicted)
     settings.update(gate.limits)
     report = AuditReport(
         verdict=verdict,
@@ -95,6 +99,7 @@ def decide(
         notes=list(dict.fromkeys(x.text for x in remarks if x.text)),
         conversion=_conversion(all_of(Matched), all_of(Loss), originals, graph),
         metric=worst_metric([*{x.input_set: x.value for x in all_of(Metric)}.values()]),
+        language=language_result(predicted, all_of(Consistent)) if predicted else None,
         gate_on=None if gate.gate_on is None else list(gate.gate_on),
         strict=bool(gate.strict),
         partial=bool(stops),
@@ -274,7 +279,9 @@ def _merge_outputs(
             error=None if x.error is None else errors.get(x.name),
             error_to_original=figures.get(("error_to_original", x.name)),
             error_to_expected=to_expected.get(x.name),
-            **pooled([*latest[x.name].values()]),
+            **pooled(
+                [*latest[x.name].values()] or [Tally(x.name, "cache" if is_cache(x.name) else None)]
+            ),
         )
         for x in _worst(results, lambda x: x.name, _badness)
     ]
@@ -284,8 +291,10 @@ def _merge_nodes(
     checked: list[Checked], graph: Sequence[Node], faults: list[Fault], figures: Figures
 ) -> list[NodeResult]:
     positions = {node.name: position for position, node in enumerate(graph)}
-    writers = {name: node.name for node in graph for name in node.writes}
-    sources = {x.name: [writers[name] for name in x.reads if name in writers] for x in graph}
+    writers, sources = dict[str, str](), dict[str, list[str]]()
+    for node in graph:  # The files of one model may use the same names for their tensors.
+        sources[node.name] = [writers[name] for name in node.reads if name in writers]
+        writers.update(dict.fromkeys(node.writes, node.name))
     blamed = {name: x.culprit for x in reversed(faults) if x.is_ours for name in x.culprit.nodes}
     checked = _worst(checked, lambda x: x.result.name, lambda x: _badness(x.result))
     checked.sort(key=lambda x: (positions[x.inside or x.result.name], x.inside is not None))

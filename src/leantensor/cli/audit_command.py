@@ -24,6 +24,7 @@ from leantensor.files.termination import (
     interrupted_by_termination,
     unwinding_on_termination,
 )
+from leantensor.language.request import Request
 
 _WRITERS: dict[str, Callable[[AuditReport], str]] = {
     "--json": AuditReport.to_json,
@@ -44,6 +45,7 @@ class AuditJob:
     reference: str
     shapes: Mapping[str, Sequence[int]]
     seed: int
+    request: Request
 
     def __post_init__(self) -> None:
         given = {"--module": self.module, "--original": self.original}
@@ -55,7 +57,11 @@ class AuditJob:
         }
         if is_port and len(self.builders) < 2:
             raise ValueError("give MODEL, or both --module FILE.py:F and --original FILE.py:G")
-        refused: dict[str, object] = {"--shape": self.shapes} if self.builders else {}
+        refused: dict[str, object] = (
+            {"--shape": self.shapes, "a prompt, text, image or audio": self.request}
+            if self.builders
+            else {}
+        )
         if is_port:
             refused |= {"--backend": self.backend, "--reference": self.reference != "exact"}
         elif self.module:
@@ -75,6 +81,7 @@ class AuditJob:
             "--original": lambda: _files_of(original),
             "--inputs": lambda: files_of_inputs(self.inputs or ()),
             "--expected": lambda: files_of_inputs(self.expected or (), "output"),
+            "--text, --image or --audio": self.request.files,
             "--accept": lambda: filter(None, [accept]),
         }
         scripts = {option: [x.file].copy for option, x in self.builders.items()}
@@ -92,21 +99,24 @@ class AuditJob:
                 scripts.enter_context(builder.running())
             try:
                 with interrupted_by_termination():
-                    return run_audit(self._audit(), gate, self.expected, progress), 0
+                    return run_audit(self._audit(gate), gate, self.expected, progress), 0
             except KeyboardInterrupt as interrupt:
                 status = TERMINATED if isinstance(interrupt, TerminationError) else INTERRUPTED
                 if not hasattr(interrupt, "report"):
                     raise typer.Exit(status) from None
                 return interrupt.report, status
 
-    def _audit(self) -> Audit:
+    def _audit(self, gate: Gate) -> Audit:
         if self.model and not self.builders:
-            from leantensor.formats.onnx.api import OnnxAudit
+            from leantensor.entry.given import Given
 
-            settings = self.reference, self.shapes, self.seed
-            return OnnxAudit(self.model, self.inputs, self.backend, self.original, *settings)
-        modules, given = zip(*(x.build() for x in self.builders.values()), strict=True)
-        if (arguments := next(filter(None, given), None)) is None:
+            settings = self.reference, self.shapes, self.seed, self.request
+            given = Given(self.model, self.inputs, self.backend, self.original, *settings)
+            return given.audit(gate, self.expected)
+        if gate.max_kl is not None:
+            raise ValueError("--max-kl needs a language model, with --prompt or --text")
+        modules, examples = zip(*(x.build() for x in self.builders.values()), strict=True)
+        if (arguments := next(filter(None, examples), None)) is None:
             function = next(iter(self.builders.values())).function
             raise TypeError(f"{function}() returned only a module; it must return (module, args)")
         if self.model:
@@ -141,6 +151,6 @@ def write_and_show(
 def _files_of(model: Path | None) -> Iterable[Path]:
     if model is None:
         return ()
-    from leantensor.files.onnx_models import files_of_model  # a port needs no onnx
+    from leantensor.formats.onnx.folders import all_files_of  # a port needs no onnx
 
-    return files_of_model(model)
+    return all_files_of(model)

@@ -9,7 +9,7 @@ import typer
 from leantensor.cli import options
 from leantensor.cli.options import FILES, INPUTS, LIMITS, RUNTIME, option
 
-_ORIGINAL = "What this one was made from: an ONNX file or FILE.py:FUNCTION."
+_ORIGINAL = "What this one was made from: an ONNX file, a Hugging Face folder or id, or FILE.py:F."
 _MODULE = (
     "Returns a PyTorch module and its arguments: the one that MODEL was exported from, or without "
     "MODEL a port of --original."
@@ -19,10 +19,18 @@ _MODULE = (
 def audit(
     model: Annotated[
         Path | None,
-        typer.Argument(metavar="MODEL", help="The ONNX file to audit. A port has none."),
+        typer.Argument(
+            metavar="MODEL", help="An ONNX file or an exporter's folder. A port has none."
+        ),
     ] = None,
     original: Annotated[str | None, option("MODEL", _ORIGINAL)] = None,
     inputs: options.InputFiles = None,
+    prompts: options.Prompts = None,
+    text: options.Text = None,
+    images: options.Images = None,
+    audio: options.Audio = None,
+    processor: options.Processor = None,
+    steps: options.Steps = None,
     module: Annotated[str | None, option("FILE.py:FUNCTION", _MODULE, INPUTS)] = None,
     deep: options.Deep = None,
     shape: options.Shapes = None,
@@ -34,6 +42,7 @@ def audit(
     max_error: Annotated[
         float | None, option("E", "Fail if an output's relative L2 error is above this.", LIMITS)
     ] = None,
+    max_kl: options.MaxKl = None,
     min_agreement: options.MinAgreement = None,
     min_cosine: options.MinCosine = None,
     gate_on: options.GateOn = None,
@@ -63,13 +72,15 @@ def audit(
     with starting_early(backend or "onnxruntime") if model else nullcontext():
         from leantensor.auditor.gate import Gate
         from leantensor.cli.audit_command import AuditJob, write_and_show
+        from leantensor.language.request import Request
 
         files, shapes = (inputs or None, expected or None), options.parse_shapes(shape)
-        job = AuditJob(model, module, original, *files, backend, reference, shapes, seed)
+        request = Request(prompts, text, images, audio, processor, steps)
+        job = AuditJob(model, module, original, *files, backend, reference, shapes, seed, request)
         reports = {"--json": json, "--html": html, "--junit": junit, "--markdown": markdown}
         job.check_destinations(reports, reproducers, accept)
         limits = min_agreement, min_cosine, None, gate_on or None
-        gate = Gate(max_error, strict, time_limit, *limits, accept, deep)
+        gate = Gate(max_error, strict, time_limit, *limits, accept, deep, max_kl)
     report, cut_short = job.run(gate)
     write_and_show(report, reports, reproducers)
     if cut_short or report.ok:

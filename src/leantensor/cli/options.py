@@ -52,6 +52,25 @@ Deep = Annotated[
 ]
 
 
+Prompts = Annotated[
+    list[str] | None,
+    option("TEXT", "A prompt, in place of --inputs. Repeatable.", None, "--prompt"),
+]
+Text = Annotated[Path | None, option("FILE", "A text in UTF-8, to score at each position.")]
+Images = Annotated[list[Path] | None, option("FILE", "A picture. Repeatable.", INPUTS, "--image")]
+Audio = Annotated[list[Path] | None, option("FILE", "A sound. Repeatable.", INPUTS)]
+Processor = Annotated[
+    str | None,
+    option(
+        "FOLDER|ID", "The tokenizer or processor. [default: the original's, or its own]", INPUTS
+    ),
+]
+Steps = Annotated[int | None, option("N", "How many tokens follow a prompt. [default: 32]", INPUTS)]
+MaxKl = Annotated[
+    float | None, option("K", "The most that the mean KL to the original may be, in nats.", LIMITS)
+]
+
+
 def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int, ...]]:
     shapes = {}
     for text in texts or ():

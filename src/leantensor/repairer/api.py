@@ -22,7 +22,7 @@ from leantensor.feeds.sets import Inputs
 from leantensor.files.destinations import check_destinations
 from leantensor.files.input_paths import files_of_inputs
 from leantensor.files.onnx_models import files_of_model
-from leantensor.formats.onnx.api import label_of
+from leantensor.formats.onnx.audit import label_of
 from leantensor.formats.onnx.inputs import input_sets
 from leantensor.formats.onnx.runtimes import NO_RUNTIME
 from leantensor.graph.inferred_types import computed_types

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from leantensor.auditor.driver import Heading
 from leantensor.auditor.findings import Beside, Fault, Finding, Progress
-from leantensor.formats.onnx.api import OnnxAudit
+from leantensor.formats.onnx.audit import OnnxAudit
 
 
 @dataclass
@@ -20,7 +20,6 @@ class Proof(OnnxAudit):
     def open(self, stack: ExitStack) -> Heading:
         heading = super().open(stack)
         heading.input_sets = heading.input_sets[: self.count]
-        heading.repair_call = None
         return heading
 
     def glance(self, at: int) -> Beside:

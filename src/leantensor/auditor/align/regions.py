@@ -12,7 +12,7 @@ from leantensor.auditor.checks.overflow import first_not_finite
 from leantensor.auditor.findings import Diagnosis
 from leantensor.auditor.numerics.deviation import Deviation, is_half
 from leantensor.auditor.numerics.noise import is_quantised, rerun
-from leantensor.auditor.subject import Step, Subject
+from leantensor.auditor.subject import Rule, Step, Subject
 from leantensor.auditor.walk import Walk, outputs_of
 from leantensor.program.error_models import Arithmetic
 from leantensor.program.manner import Manner
@@ -96,11 +96,14 @@ def clipped_shares(piece: Subject) -> list[tuple[Step, float]]:
 
 def without_levels(piece: Subject, name: str) -> Value:
     """What it gives when no activation is rounded or clipped. None if it cannot do without."""
+    return outputs_of(piece, unrounded(piece)).get(name)
 
-    def unrounded(step: Step) -> None:
+
+def unrounded(subject: Subject) -> Rule:
+    def rule(step: Step) -> None:
         is_coarse = step.model.levels or step.model.arithmetic is Arithmetic.QUANTIZES
         if step.is_constant or not is_coarse:
-            return piece.compute(step)
+            return subject.compute(step)
         results = rerun(step, manner=Manner(unrounded=True))
         if results and not (step.model.converts and is_quantised(results[0])):  # as float8 is
             step.results = results
@@ -108,7 +111,7 @@ def without_levels(piece: Subject, name: str) -> Value:
             step.doubt = "it cannot do without rounding"
         return None
 
-    return outputs_of(piece, unrounded).get(name)
+    return rule
 
 
 def out_of_range(got: Array, expected: Array) -> Array:

@@ -41,6 +41,7 @@ class Counterpart:
     inputs: Mapping[str, str]  # its name for each of the copy's
     outputs: Mapping[str, str] | None = None  # the same, once they are paired
     kind: str = "conversion"
+    has_caches: bool = True  # or else the copy's are judged by what later calls make of them
 
     def findings(self, found: Alignment) -> Iterator[Finding]:
         for doubt in found.doubts:
@@ -97,7 +98,8 @@ def check_original(
     for name in expected.keys() & got:
         yield Figure("error_to_original", name, output_error(got, {name: expected[name]}))
     yield Beside(got, expected, ORIGINAL)
-    if extra := [x for x in copy.outputs if x not in outputs]:
+    left = (x for x in copy.outputs if x not in outputs)
+    if extra := [x for x in left if counterpart.has_caches or not is_cache(x)]:
         text = f"The original has no output for {list_names(extra)} to be compared with."
         yield Remark(text, "incomplete" if outputs else "vacuous")
 

@@ -58,6 +58,8 @@ _BY_CAUSE: dict[Cause, str] = {
     "to PyTorch.",
     "stale_value": "Pass that value as a tensor, or keep that code eager with "
     "torch.compiler.disable, and report it to PyTorch.",
+    "inconsistent": "Look at how that node joins the cache, or counts positions and padding. An "
+    "export that was traced at one length often keeps that length.",
     "failure": "Start from the error and the line that are given.",
 }
 _NAME_A_SETTING = ("race", "wiring", "fusion", "precision", "shared_memory", "stale_value")
@@ -82,7 +84,14 @@ _SATURATES = (
     "On x86 processors without VNNI, products of uint8 and int8 saturate. If this is one, quantise "
     "with reduce_range=True, which has not been tried, or let repair make the weights unsigned."
 )
-_BEYOND_REPAIR = ("cannot_run", "missing_output", "declaration", "precision", "failure")
+_BEYOND_REPAIR = (
+    "cannot_run",
+    "missing_output",
+    "declaration",
+    "precision",
+    "failure",
+    "inconsistent",
+)
 _NOT_RUN = "It has not been run, and audits its own result."
 
 
@@ -130,7 +139,10 @@ def next_step(
     if report.verdict == "incomplete":
         return "Unchecked does not mean right. --strict fails an audit like this one.", None
     if phrases.far_output(report) and not limits:
-        return "Decide whether your task can bear that, and gate on it with --max-error.", None
+        flag = "--max-kl" if report.language else "--max-error"
+        return f"Decide whether your task can bear that, and gate on it with {flag}.", None
+    if report.language and report.original is None:
+        return "It was held only to itself. Give --original for the KL and the agreement.", None
     if report.generated_inputs:
         return "The inputs were generated, so audit real ones too, with --inputs.", None
     return "Nothing to mend. This holds for these inputs and this backend.", None
@@ -138,6 +150,8 @@ def next_step(
 
 def _tighter_limit(report: ReportData) -> dict[str, float]:
     """One that halves what is lost now, in the measure that suits the outputs."""
+    if report.language and report.language.kl:
+        return {"max_kl": float(f"{report.language.kl / 2:.2g}")}
     outputs = phrases.chief_outputs(report)
     scored = [x.agreement for x in outputs if x.role == "scores" and x.agreement is not None]
     if scored and min(scored) < 1:

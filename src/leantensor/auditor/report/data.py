@@ -14,7 +14,7 @@ Cause = Literal[
     "code", "beyond_types", "saturation", "wiped_out", "missing_output",
     "training_mode", "baked_value", "swapped_inputs",
     "weight", "weight_transposed", "weight_permuted", "weight_misplaced", "weight_initial",
-    "gradient_cut", "failure", "shared_memory", "stale_value",
+    "gradient_cut", "failure", "shared_memory", "stale_value", "inconsistent",
 ]  # fmt: skip
 
 
@@ -46,6 +46,7 @@ class Culprit:
         cause: What is wrong, as a word that a program can test. `docs/audit.md` lists them.
         original_module: As `module`, in the original.
         original_source: As `source`, in the original.
+        position: For a language model, the first position whose logits it spoils, from 0.
         is_accepted: Whether the report given as `accept` has it too.
     """
 
@@ -68,6 +69,7 @@ class Culprit:
     original_module: str | None = None
     original_source: str | None = None
     is_accepted: bool = False
+    position: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,6 +172,65 @@ class ConversionResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PassageResult:
+    """One prompt with its continuation, or one window of a text.
+
+    Attributes:
+        label: Its name among the sets of inputs.
+        prompt: What was continued. For a text, this and the next four are None.
+        text: What the model goes on with, always taking its top token.
+        original_text: The same for the original.
+        parts_at: How many tokens the two have in common before they part, if they do.
+        margin: By how much the original prefers its token there to the model's, in nats.
+        pieces: For each position that was scored, the token that comes next.
+        kls: For each, KL(original ‖ model) in nats. Empty without an original.
+    """
+
+    label: str
+    prompt: str | None = None
+    text: str | None = None
+    original_text: str | None = None
+    parts_at: int | None = None
+    margin: float | None = None
+    pieces: list[str] = field(default_factory=list, repr=False)
+    kls: list[float] = field(default_factory=list, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageResult:
+    """How a language model predicts, over all positions that were scored.
+
+    Figures that need an original are None without one. An interval is for 95% confidence.
+
+    Attributes:
+        tokens: How many positions there were.
+        kl: The mean of KL(original ‖ model), in nats.
+        agreement: The share of the positions with the same top token.
+        text, original_text, parts_at, margin: Those of the first prompt, as in `PassageResult`.
+        ways: The ways of feeding it the same tokens that were held to feeding them at once.
+        self_kl: The largest KL between any of those and the tokens at once.
+    """
+
+    tokens: int
+    kl: float | None = None
+    kl_interval: list[float] | None = None
+    worst_kl: float | None = None
+    agreement: float | None = None
+    agreement_interval: list[float] | None = None
+    perplexity: float | None = None
+    perplexity_interval: list[float] | None = None
+    original_perplexity: float | None = None
+    original_perplexity_interval: list[float] | None = None
+    text: str | None = None
+    original_text: str | None = None
+    parts_at: int | None = None
+    margin: float | None = None
+    ways: list[str] = field(default_factory=list)
+    self_kl: float | None = None
+    passages: list[PassageResult] = field(default_factory=list, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ReportData:
     """All that an audit found.
 
@@ -189,6 +250,7 @@ class ReportData:
         metric: What the function given as `metric` returned on its worst set of inputs.
         deep_sets: With `deep`, the sets on which the nodes were audited.
         accepted: The earlier report whose culprits and unchecked nodes pass.
+        language: The figures of a language model, if it was given prompts or a text.
         next_step: What to do now, in a sentence or two.
         command: What to type for that, if there is something.
     """
@@ -217,6 +279,8 @@ class ReportData:
     evidence: Strength = field(default="pieces", repr=False)
     min_agreement: float | None = field(default=None, repr=False)
     min_cosine: float | None = field(default=None, repr=False)
+    max_kl: float | None = field(default=None, repr=False)
+    language: LanguageResult | None = field(default=None, repr=False)
     metric: float | bool | None = field(default=None, repr=False)
     gate_on: list[str] | None = field(default=None, repr=False)
     deep_sets: list[str] | None = field(default=None, repr=False)
@@ -240,7 +304,9 @@ class ReportData:
 
     @property
     def _counted(self) -> list[OutputResult]:
-        return [x for x in self.outputs if self.gate_on is None or x.name in self.gate_on]
+        if self.gate_on is not None:
+            return [x for x in self.outputs if x.name in self.gate_on]
+        return [x for x in self.outputs if not (self.language and x.role == "cache")]
 
     @property
     def _is_empty(self) -> bool:

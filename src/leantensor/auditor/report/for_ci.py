@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
-from leantensor.auditor.report import phrases
+from leantensor.auditor.report import language, phrases
 from leantensor.auditor.report.data import Culprit, ReportData
 from leantensor.auditor.report.screen import as_text, lines_of
 from leantensor.files.plain_text import count_of, printable
@@ -54,6 +54,8 @@ def _blocks(report: ReportData) -> Iterator[str]:
     yield f"**Next:** {_text(report.next_step)}"
     if report.command:
         yield _fenced(printable(report.command))
+    figures = language.figures(report.language) if report.language else ()
+    yield from _table(["Figure", "Value"], [*map(list, figures)])
     rows = [
         [x.nodes[0] + f" and {len(alike)} more alike" * bool(alike), _place(x), x.message, x.advice]
         for (_, x), *alike in phrases.groups(report.culprits)

@@ -15,6 +15,7 @@ EVIDENCE = {
     "pieces": "parts of the model, run on inputs of the audit's choice",
 }
 FAR = 0.01  # an output's error from here on is in the headline
+_FAR_KL = 1e-3
 _ANY_OPERATOR: set[Cause] = {
     "overflow",
     "infinite_constant",
@@ -106,7 +107,13 @@ def chief_outputs(report: ReportData) -> list[OutputResult]:
 
 def far_output(report: ReportData) -> str | None:
     """What the user would notice most: another answer, or else the largest error."""
-    outputs = chief_outputs(report)
+    found = report.language
+    if found and found.kl is not None and found.agreement is not None and not found.kl < _FAR_KL:
+        same = f"the same top token at {percent(found.agreement)} of {found.tokens:,} positions"
+        return f"its KL to the original is {number(found.kl)}, with {same}"
+    outputs = [
+        x for x in chief_outputs(report) if not (found and x.role == "scores" and report.original)
+    ]
     scored = [(x.agreement, x) for x in outputs if x.role == "scores" and x.agreement is not None]
     agreeing, output = min(scored, key=lambda x: x[0], default=(1.0, None))
     if output and 1 - agreeing >= FAR:
@@ -161,6 +168,7 @@ def start(report: ReportData) -> str:
     if culprits:
         x = min(culprits, key=lambda x: positions.get(x.nodes[0], len(positions)))
         place = f" in module {x.module}" * bool(x.module) + f", at {x.source}" * bool(x.source)
+        place += f", from position {x.position}" * (x.position is not None)
         return f"{x.nodes[0]} ({x.op_types[0]}){place}"
     losses = report.conversion.losses if report.conversion else []
     if losses and not report.culprits and (far_output(report) or report.failures):

@@ -4,8 +4,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from leantensor.auditor.report import phrases
-from leantensor.auditor.report.data import ConversionResult, Culprit, Loss, OutputResult, ReportData
+from leantensor.auditor.report import language, phrases
+from leantensor.auditor.report.data import (
+    ConversionResult,
+    Culprit,
+    LanguageResult,
+    Loss,
+    OutputResult,
+    ReportData,
+)
 from leantensor.files.plain_text import Piece, count_of, printable, shorten
 
 Line: TypeAlias = Sequence[Piece]
@@ -19,6 +26,7 @@ _MOST_LOSSES = 5
 def lines_of(report: ReportData) -> Iterator[Line]:
     status = phrases.status(report).upper(), f"bold {phrases.tone(report)}"
     yield status, f": {phrases.headline(report)}"
+    yield from _language(report.language) if report.language else ()
     yield from _outputs(report)
     for failure in report.failures[:_MOST_OUTPUTS]:
         yield row("failed", shorten(failure, 240), "red")
@@ -54,21 +62,33 @@ def as_text(lines: Iterable[Line]) -> str:
 
 
 def row(label: str, text: str, style: str = "") -> Line:
-    return (f"{label:<10}", "dim"), (text, style)
+    return (f"{label:<9} ", "dim"), (text, style)
+
+
+def _language(found: LanguageResult) -> Iterator[Line]:
+    yield from (row(name, text) for name, text in language.figures(found))
+    for passage in [x for x in found.passages if x.text is not None][:_MOST_LISTED]:
+        yield row("writes", repr(shorten(passage.text or "", 240)))
+        if passage.parts_at is not None:
+            yield row("original", repr(shorten(passage.original_text or "", 240)))
+        yield from (row("", x) for x in [language.parting(passage)] if x)
 
 
 def _outputs(report: ReportData) -> Iterator[Line]:
     outputs = phrases.worst_first(report)
     first_cache = next((at for at, x in enumerate(outputs) if x.role == "cache"), len(outputs))
-    shown = outputs[: min(_MOST_OUTPUTS, max(first_cache + 1, len(report.gate_on or ())))]
+    is_shown = not first_cache or any(x.status == "differs" for x in outputs[first_cache:])
+    shown = outputs[: min(_MOST_OUTPUTS, max(first_cache + is_shown, len(report.gate_on or ())))]
     for output in shown:
         yield row("output", _describe_output(output))
         figures = {"agreement": phrases.agreement(output), "worst cosine": phrases.cosine(output)}
-        if output.role or report.min_agreement is not None or report.min_cosine is not None:
+        is_wanted = output.role or report.min_agreement is not None or report.min_cosine is not None
+        if is_wanted and not (report.language and output.role == "scores"):
             yield from (row("", f"{name} {x}") for name, x in figures.items() if x)
     if rest := outputs[len(shown) :]:
+        noun = "cache output" if rest[0].role == "cache" and not report.gate_on else "output"
         are_alike = not report.gate_on and (shown[-1].role == "cache") == (rest[-1].role == "cache")
-        yield row("", f"and {count_of(len(rest), 'more output')}" + ", none worse" * are_alike)
+        yield row("", f"and {count_of(len(rest), f'more {noun}')}" + ", none worse" * are_alike)
     if report.metric is not None:
         value = report.metric if isinstance(report.metric, bool) else phrases.number(report.metric)
         is_idle = not isinstance(report.metric, bool) and report.max_error is None

@@ -56,6 +56,7 @@ class OnnxSubject(Subject):
     runner: Runner
     captured_constants: frozenset[str] = frozenset()
     declared: Mapping[str, TensorSpec] = field(default_factory=dict)  # what its pieces declare
+    whole: Graph | None = None  # the untouched model, if `graph` is only the branch that it takes
 
     def __post_init__(self) -> None:
         self.program = self.graph
@@ -95,9 +96,10 @@ class OnnxSubject(Subject):
 
     def run(self, watched: Collection[str] = (), seconds: float = 0.0) -> list[dict[str, Value]]:
         release_pages(self.graph.weights.values())  # the runtime is about to load its own copy
+        graph = self.whole or self.graph
         if watched and seconds:
-            return self.runner.run_repeatedly(self.graph, self.feeds, watched, seconds)
-        return [self.runner.run(self.graph, self.feeds)]
+            return self.runner.run_repeatedly(graph, self.feeds, watched, seconds)
+        return [self.runner.run(graph, self.feeds)]
 
     def run_apart(self, steps: Sequence[Step], seconds: float = 0.0) -> list[list[Results]]:
         """They share one model, because compiling one costs a runtime up to 30 ms."""
@@ -145,7 +147,7 @@ class OnnxSubject(Subject):
         return {name: text for name, text in found if text and name in step.written}
 
     def undeclaring(self, names: Collection[str]) -> Subject:
-        return replace(self, graph=declarations.without(self.graph, names))
+        return replace(self, graph=declarations.without(self.graph, names), whole=None)
 
     def objection(self, step: Step) -> str | None:
         piece = self.piece([step.node], step.values, step.constants)

@@ -69,7 +69,7 @@ def mend_regions(
             model, start = unsigned, "unsigned"
             log.record(_UNSIGNED, *names)
     if max_error is not None and has_excess and (better := rounded_afresh(model, trials)):
-        if points.loss("afresh", better.model, _RESCALED) < _WORTHWHILE * points.losses[start]:
+        if points.loss("afresh", better.model, BLOCK_SCALES) < points.losses[start]:
             model, start = better.model, "afresh"
             log.record(BLOCK_SCALES, *better.nodes)
         if points.losses[start] <= MARGIN * max_error or trials.clock.has_used(0.4):
@@ -185,8 +185,9 @@ class _AdjustmentSearch:
         def is_enough(count: int) -> bool:
             self._trials.progress(f"trying {count} further remedies", 0, 1)
             tried.append(choice := self._kept_fused(free | dict(steps[:count])))
-            widened = count_of(sum(free.get(at) is not x for at, x in choice.items()), "layer")
-            return self.error(choice, f"{_RESCALED}, and {widened} more exact") <= aim
+            return (
+                self.error(choice, f"{_RESCALED}, and {count_of(count, 'costlier change')}") <= aim
+            )
 
         is_enough(shortest_prefix(len(steps), is_enough, self._trials.clock))
         passing = [x for x in tried if self.error(x, "") <= aim]

@@ -15,7 +15,7 @@ from leantensor.auditor.report.data import Culprit
 from leantensor.auditor.subject import Step
 from leantensor.auditor.walk import Walk, outputs_of
 from leantensor.backends.runner import BackendFunction, Runner
-from leantensor.formats.onnx.api import audit
+from leantensor.entry.api import audit
 from leantensor.formats.onnx.reference import Reference
 from leantensor.formats.onnx.subject import OnnxEvidence, OnnxSubject
 from leantensor.graph.declarations import types_on_any_input

@@ -24,7 +24,7 @@ from leantensor.auditor.report.phrases import ORIGINAL
 from leantensor.backends.runner import BackendFunction
 from leantensor.feeds.expected import saved_outputs
 from leantensor.feeds.sets import Inputs
-from leantensor.formats.onnx.api import label_of
+from leantensor.formats.onnx.audit import label_of
 from leantensor.formats.onnx.inputs import feeds_for
 from leantensor.formats.onnx.places import with_places
 from leantensor.formats.onnx.runtimes import Runtimes
