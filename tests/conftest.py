@@ -10,6 +10,11 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import leantensor as lt
+from leantensor.kernels.cpu.base import patience
+
+# Tests make few calls, and are about the specialised kernels. tests/kernels/test_cold_start.py
+# holds the first calls' paths to those.
+patience.CALLS = 0
 
 # Triton reads this on import, and collecting any test may import it through PyTorch.
 if not torch.cuda.is_available():

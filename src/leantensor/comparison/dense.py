@@ -9,12 +9,16 @@ from typing import Any
 import numpy as np
 
 from leantensor.arrays.dtypes import Array, DType, float_info, kind_of
-from leantensor.comparison.extended import is_extended, summarise_extended
 from leantensor.comparison.summary import COUNTS, SUMS, Peak, Summary, unravel
+from leantensor.comparison.uncompiled import are_plainly_close, is_extended, summarise_uncompiled
 from leantensor.kernels import summary as layout
+from leantensor.kernels.cpu.base.patience import is_due
 from leantensor.kernels.cpu.compare import summarise
 from leantensor.kernels.summary import Rule
 
+_MOST_UNCOMPILED = 2**18
+# NumPy's loss, in elements: on each call, and on as much as `is_due` is to count as one call.
+_LOST_A_CALL, _COUNTED_AS_A_CALL = 64, 2**21
 _RESCALE = 2.0**600
 _NEARLY_UNDERFLOWS = 2.0**-900
 
@@ -26,7 +30,13 @@ def summarise_dense(
     if not actual.size:
         return Summary()
     if is_extended(actual.dtype) or is_extended(expected.dtype):
-        return summarise_extended(actual, expected, rule, mismatches_only)
+        return summarise_uncompiled(actual, expected, rule, mismatches_only)
+    if mismatches_only and actual.size <= _MOST_UNCOMPILED:
+        weight = (actual.size + _LOST_A_CALL) / _COUNTED_AS_A_CALL
+        if not is_due((actual.dtype, expected.dtype), weight):
+            if are_plainly_close(actual, expected, rule):
+                return _all_close(actual.size)
+            return summarise_uncompiled(actual, expected, rule, mismatches_only)
     run = partial(summarise, actual, expected, rule)
     return summarise_with(run, actual.shape, (actual.dtype, expected.dtype), mismatches_only, True)
 

@@ -1,5 +1,6 @@
 """Finish in good order when the process is told to end."""
 
+import ctypes
 import signal
 import threading
 from collections.abc import Iterator
@@ -27,7 +28,7 @@ def interrupted_by_termination() -> Iterator[list[int]]:
             raise TerminationError(f"it was ended by {signal.Signals(number).name}")
 
     is_main = threading.current_thread() is threading.main_thread()
-    caught = [x for x in _SIGNALS if is_main and signal.getsignal(x) == signal.SIG_DFL]
+    caught = [x for x in _SIGNALS if is_main and _is_unhandled(x)]
     try:
         for number in caught:
             signal.signal(number, unwind)
@@ -47,3 +48,9 @@ def unwinding_on_termination() -> Iterator[None]:
     finally:
         if received:
             signal.raise_signal(received[0])
+
+
+def _is_unhandled(number: int) -> bool:
+    """`signal.getsignal` does not know of a handler that `faulthandler` or a library has set."""
+    ask = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    return signal.getsignal(number) == signal.SIG_DFL and not ask(number)

@@ -14,6 +14,7 @@ from leantensor.masked._either import is_numpy, sweep
 
 Array: TypeAlias = Any  # an ndarray, or a tensor on a device
 Axes = Sequence[int]
+_MOST_COUNTED_BY_NUMPY = 4096  # in less time than a launch takes
 # Each slice needs a few float64 statistics. This many keep them within a few MiB.
 _MOST_SLICES = 2**15
 
@@ -59,7 +60,10 @@ class Slices:
     def count(self) -> Array:
         """How many elements each slice keeps. Only the mask's own elements are read."""
         mask = self._mask
-        (counts,) = sweep(formulas.COUNT, tuple(mask.shape), self._axes, mask, work=FLOAT64)
+        if is_numpy(mask) and mask.size <= _MOST_COUNTED_BY_NUMPY:
+            counts = (mask != 0).sum(tuple(self._axes), FLOAT64, keepdims=True)
+        else:
+            (counts,) = sweep(formulas.COUNT, tuple(mask.shape), self._axes, mask, work=FLOAT64)
         repeats = math.prod(self._shape[axis] for axis in self._axes if mask.shape[axis] == 1)
         return counts * repeats
 

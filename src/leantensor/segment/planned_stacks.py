@@ -18,6 +18,7 @@ from leantensor.dispatch.torch_modes import may_bypass_torch
 from leantensor.kernels.cpu import bags, direct
 from leantensor.kernels.cpu.addresses import NDARRAY_READER, tensor_reader
 from leantensor.kernels.cpu.base.launch import events
+from leantensor.kernels.cpu.base.patience import is_due
 from leantensor.segment.planned_launch import even_offsets
 
 Tensor = torch.Tensor
@@ -70,7 +71,7 @@ def _recognised(tensors: tuple[Any, ...]) -> Any:
     for known in _known[rank]:
         if known[0](*tensors):
             return known
-    if not (may_bypass_torch(torch) and (reader := tensor_reader()) is not None):
+    if not (may_bypass_torch(torch) and is_due(__name__)) or (reader := tensor_reader()) is None:
         return None
     if not all(plain_address(x) and x.ndim == rank and x.dtype in _IDS for x in tensors):
         return None

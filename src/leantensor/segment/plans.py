@@ -1,4 +1,4 @@
-"""Once the validator has passed a call, those like it go straight to their kernel.
+"""Once the validator has passed some calls, those like them go straight to their kernel.
 
 Checking and dispatching cost several times what a small call does in torch. So they are done once,
 and leave a plan: a guard that knows such arguments again, and a launch for them. A plan words no
@@ -18,6 +18,7 @@ from leantensor.dispatch.devices import cpu_route
 from leantensor.dispatch.guards import Guard, table_guard
 from leantensor.dispatch.torch_modes import may_bypass_torch
 from leantensor.kernels.cpu.addresses import tensor_reader
+from leantensor.kernels.cpu.base.patience import is_due
 from leantensor.kernels.segment_modes import NO_PADDING
 from leantensor.segment.declarations import reduce
 from leantensor.segment.planned_launch import Plan, make_plan
@@ -72,7 +73,11 @@ def follow_plan(
                 return None
             return plan(table, indices, bounds, weights, segments, padding, sparse)
     kind = is_valid and _kind_of(table, indices, bounds, weights, grouping, mode, is_training)
-    if not kind or not (guard := table_guard(*arrays)):  # type: ignore[assignment]
+    if not (kind and is_due((key, kind))):
+        return None
+    if type(table) is not np.ndarray and tensor_reader() is None:
+        return None
+    if not (guard := table_guard(*arrays)):  # type: ignore[assignment]
         return None
     if len(_plans) >= _MOST_KEYS:
         _plans.clear()
@@ -94,7 +99,7 @@ def _kind_of(
     arrays = (table, weights, indices, bounds)
     if type(table) is not np.ndarray:
         torch = sys.modules["torch"]
-        if not (may_bypass_torch(torch) and table.is_cpu and tensor_reader() is not None):
+        if not (may_bypass_torch(torch) and table.is_cpu):
             return None
     if not all(x is None or isinstance(x, np.ndarray) or is_tensor(x) for x in arrays):
         return None

@@ -7,6 +7,7 @@ import numpy as np
 from leantensor.arrays.dtypes import INT32, INT64, Array, DType
 from leantensor.kernels.segment_modes import NO_PADDING
 
+_MOST_WIDENED = 4096  # so few int32 ids are not worth kernels of their own
 MOST_SEGMENTS = 2**40  # more is a garbage id, not a result that would fit in memory
 
 # What `Request.bounds` holds.
@@ -44,7 +45,8 @@ class Kind(NamedTuple):
 
 def as_ids(ids: Array) -> Array:
     """Flat, contiguous int32 or int64. A uint64 too large for that turns negative, so still bad."""
-    return np.ascontiguousarray(ids, ids.dtype if ids.dtype == INT32 else INT64).reshape(-1)
+    is_narrow = ids.dtype == INT32 and ids.size > _MOST_WIDENED
+    return np.ascontiguousarray(ids, INT32 if is_narrow else INT64).reshape(-1)
 
 
 def bag_count(request: Request) -> Any:
@@ -67,7 +69,7 @@ def check_segment_ids(ids: Array, num_segments: int | None) -> int:
     if limit > MOST_SEGMENTS:
         raise ValueError(f"num_segments is {limit}; it must be at most {MOST_SEGMENTS}")
     # Without its sign a negative id is huge, so one pass finds both kinds of bad one.
-    unsigned = as_ids(ids).view(np.uint32 if ids.dtype == INT32 else np.uint64)
+    unsigned = (flat := as_ids(ids)).view(f"u{flat.itemsize}")
     largest = int(unsigned.max()) if len(ids) else -1
     if largest >= min(limit, 2 ** (8 * unsigned.itemsize - 1)):
         position = int(np.argmax((ids < 0) | (ids >= limit)))

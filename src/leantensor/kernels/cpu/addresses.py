@@ -20,6 +20,7 @@ from leantensor.arrays.views import address_of
 from leantensor.kernels.cpu.base.calls import ask
 from leantensor.kernels.cpu.base.launch import kernel
 from leantensor.kernels.cpu.base.memory import Pointer, advance
+from leantensor.kernels.cpu.base.patience import is_due
 from leantensor.kernels.cpu.base.registry import inline
 
 # A reader has torch's functions, and then where a Python object holds its tensor.
@@ -57,7 +58,7 @@ def _library_of(torch: Any) -> str:
 
 def locate(tensors: Sequence[Any], items: Array) -> Array | None:
     """The addresses of strided tensors with these int64 item sizes. None if one has lost memory."""
-    if (reader := tensor_reader()) is not None:
+    if is_due(locate) and (reader := tensor_reader()) is not None:
         return _locate_natively(tensors, items, reader)
     is_whole = all(map(owns_its_elements, tensors))
     return np.array([x.data_ptr() for x in tensors], INT64) if is_whole else None
@@ -89,7 +90,7 @@ def locate_rows(rows: Sequence[Any], values: Sequence[Any], limits: Sequence[int
 
     None unless each is contiguous, as long as its `values`, and increases within [0, limit).
     """
-    if (reader := tensor_reader()) is None:
+    if not is_due(locate_rows) or (reader := tensor_reader()) is None:
         return None
     found, count = np.empty((len(rows), 2), INT64), len(rows)
     given = array.array("q", [*map(id, rows), *map(id, values), *limits])

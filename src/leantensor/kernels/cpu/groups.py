@@ -7,12 +7,13 @@ import numpy as np
 from leantensor.arrays.dtypes import INT64, Array
 from leantensor.kernels.cpu.base.launch import count_tasks, kernel
 from leantensor.kernels.cpu.base.memory import Pointer
+from leantensor.kernels.cpu.base.patience import is_due
 from leantensor.kernels.cpu.base.registry import inline
 from leantensor.kernels.cpu.tiles import task_range
 
 _DIGIT_BITS = 11  # as many buckets as can be filled without leaving the cache
-
 _MOST_TASKS = 16
+_MOST_UNCOMPILED = 2**14
 
 
 class Groups(NamedTuple):
@@ -26,10 +27,11 @@ def group(ids: Array, limit: int, payload: Array | None = None, payload_limit: i
     count = len(ids)
     shift = max(count if payload is None else payload_limit, 1).bit_length()
     bits = max(limit - 1, 1).bit_length()
-    if shift + bits > 63:
+    if shift + bits > 63 or (count <= _MOST_UNCOMPILED and not is_due(group)):
         order = np.argsort(ids, kind="stable")
         distinct, starts = np.unique(ids[order], return_index=True)
-        return Groups(distinct.astype(INT64), starts, order if payload is None else payload[order])
+        carried = order if payload is None else payload[order]
+        return Groups(*(x.astype(INT64, copy=False) for x in (distinct, starts, carried)))
     # An id and its payload share one word, so the sort moves nothing else.
     passes, digit = plan_digits(bits, count.bit_length())
     tasks = count_tasks(8 * count, _MOST_TASKS)

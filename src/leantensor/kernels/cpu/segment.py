@@ -23,6 +23,7 @@ from leantensor.kernels.cpu.base.memory import (
     prefetch_far,
     store,
 )
+from leantensor.kernels.cpu.base.patience import is_due
 from leantensor.kernels.cpu.base.registry import inline, primitive
 from leantensor.kernels.cpu.base.vectors import (
     SCALAR,
@@ -47,6 +48,7 @@ Totals: TypeAlias = tuple[Vector, ...]  # one for each cache line of a row
 
 LEAST_ROW_BYTES = 32  # a shorter row takes as long
 _MOST_TASKS = 64
+_MOST_GENERAL = 2**16  # elements that the general variant may be given
 _MOST_HALF_BYTES = 256  # two such runs fill AVX2's registers
 # How many entries early a row is prefetched. The first-level cache can wait for few lines at once,
 # so a table that overflows the second level has two stages: into that one, and then into the first.
@@ -81,15 +83,41 @@ def reduce_segments(
     rows are taken in order.
     """
     arrays = (out, table, indices, bounds, weights)
-    segments, width = out.shape
+    (segments, width), count = out.shape, len(table if indices is None else indices)
     strided = width > 1 and table.strides[1] != table.itemsize
     dtypes = (None if x is None else x.dtype for x in arrays)
-    _, launch = prepare_reduction(*dtypes, width, strided, mode, padding != NO_PADDING, by_ids)
+    kind = (*dtypes, width, strided, mode, padding != NO_PADDING, by_ids)
+    if (count + segments) * width <= _MOST_GENERAL and not is_due(kind):
+        return _reduce_generally(out, table, indices, bounds, weights, mode, padding, by_ids)
+    _, launch = prepare_reduction(*kind)
     addresses = (0 if x is None else address_of(x) for x in arrays)
-    count = len(table if indices is None else indices)
     sizes = (segments, len(table), count, len(bounds), out.strides[0], *table.strides)
     giants = launch(*addresses, *sizes, padding)
     return giants is not None and reduce_giants(giants, out, table, indices, weights, mode, padding)
+
+
+def _reduce_generally(
+    out: Array, table: Array, indices: Array | None, bounds: Array, weights: Array | None,
+    mode: int, padding: int, by_ids: bool,
+) -> bool:  # fmt: skip
+    """The same bits, a column at a time, from a variant that serves every width and grouping."""
+    rows = np.arange(len(table), dtype=INT64) if indices is None else np.asarray(indices, INT64)
+    bounds, work = np.asarray(bounds, INT64), register_dtype(table.dtype)
+    is_float_sum = work.kind == "f" and mode not in (MAX, MIN)
+    if is_float_sum and (weights is None or weights.itemsize < work.itemsize):
+        weights = np.ones(len(rows), work) if weights is None else weights.astype(work)
+    arrays = (out, table, rows, bounds, weights)
+    dtypes = (None if x is None else x.dtype for x in arrays)
+    constants = (int if is_float_sum else mode, 0, 0, 0, 1, int)
+    variant = _reduce.variant((int, INT64, int, int, *dtypes, *[int] * 8, *constants))
+    report = _Report()
+    variant.launch(
+        1, 1, ctypes.addressof(report), len(rows), out.shape[1],
+        *(0 if x is None else address_of(x) for x in arrays),
+        len(out), len(table), len(rows), len(bounds), out.strides[0], *table.strides, padding,
+        mode, 0, 0, 0, 1, by_ids,
+    )  # fmt: skip
+    return not report[0]
 
 
 def reduce_giants(
@@ -185,11 +213,16 @@ def outside(row: Scalar, rows: Scalar) -> Scalar:
     return reinterpret(row, UINT64) >= reinterpret(rows, UINT64)  # negative wraps to huge
 
 
+def _is_among(mode: int | Vector, *modes: int) -> bool:
+    """A mode that is known only when the kernel runs is taken for a mean, whose divisor may be 1."""
+    return isinstance(mode, int) and mode in modes
+
+
 @primitive
 def _identities(table: Pointer, mode: int, half: int, exact: int) -> Totals:
     dtype, lanes = register_dtype(table.dtype), _line_lanes(table, half << exact)
     start: float = 0
-    if mode in (MAX, MIN):
+    if _is_among(mode, MAX, MIN):
         limits = (-math.inf, math.inf) if dtype.kind == "f" else _integer_limits(dtype)
         start = limits[mode == MIN]
     return (constant(start, dtype, lanes),) * max(1, 2 * half // lanes)
@@ -204,7 +237,7 @@ def _line_lanes(table: Pointer, columns: int) -> int:
 
 
 def _combine(total: Vector, values: Vector, weight: Vector | None, mode: int) -> Vector:
-    if mode in (MAX, MIN):
+    if _is_among(mode, MAX, MIN):
         best = maximum(values, total) if mode == MAX else minimum(values, total)
         if best.dtype.kind != "f":
             return best
@@ -278,9 +311,9 @@ def _store_row(
     row: Pointer, high: Scalar, totals: Totals, kept: Scalar, divisor: Scalar, mode: int
 ) -> None:
     for total, column in zip(totals, _columns(totals, high), strict=True):
-        if mode in (MAX, MIN):
+        if _is_among(mode, MAX, MIN):
             total = where(spread(kept, INT64, SCALAR) > 0, total, 0)
-        elif mode != SUM:
+        elif not _is_among(mode, SUM):
             total = where(divisor != 0, total / divisor, 0)
         store(row + column, total)
 
@@ -343,6 +376,8 @@ def _reduce(
                 divisor = float(kept)
             if MODE == SQRT_N:
                 divisor = math.sqrt(divisor)
+            elif MODE == SUM:
+                divisor = 1.0
             result = advance(out, segment * out_step) + low
             _store_row(result, high - low, totals, kept, divisor, MODE)
             column += max(2 * HALF, 1)

@@ -3,16 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import binding, ir
 from numba import types
-from numba.core.registry import CPUDispatcher
 
 from leantensor.kernels.cpu.base import jobs
 from leantensor.kernels.cpu.base.host import target_machine
 from leantensor.kernels.cpu.base.memory import BYTE_POINTER
-from leantensor.kernels.cpu.base.numba_bridge import JIT_OPTIONS, PointerType, teach_numba
+from leantensor.kernels.cpu.base.numba_bridge import PointerType, teach_numba
+from leantensor.kernels.cpu.base.pipeline import compile_function
 
 _WORD = ir.IntType(64)
 _MOST_LOOKS = 2000  # about a millisecond, after which a helper takes the caller to have left
@@ -22,11 +21,7 @@ def compile_kernel(function: Callable[..., None], signature: Sequence[Any]) -> b
     """Machine code with the three entry points that `jobs` describes."""
     teach_numba()
     kinds = [_numba_type(item) for item in signature]
-    # Not numba.njit, which NUMBA_DISABLE_JIT turns off: kernels cannot run as Python.
-    dispatcher = CPUDispatcher(function, targetoptions={"nopython": True, **JIT_OPTIONS})
-    arguments = (numba.int64, *kinds)
-    dispatcher.compile(arguments)
-    compiled = dispatcher.overloads[arguments]
+    compiled = compile_function(function, (types.int64, *kinds), is_helper=False)
     module = binding.parse_assembly(compiled.library.get_llvm_str())
     worker = binding.parse_assembly(str(_entry_points(compiled, kinds)))
     worker.triple, worker.data_layout = module.triple, module.data_layout

@@ -1,6 +1,7 @@
 """The processor that kernels are compiled for."""
 
 import os
+import sys
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -39,11 +40,13 @@ def host() -> Host:
 
 def target_machine() -> Any:
     triple, cpu, features = host()
+    # On Windows LLVM's loader aborts on the relocations of small, position-independent code.
+    is_small = host().is_x86 and sys.platform != "win32"
     return binding.Target.from_triple(triple).create_target_machine(
         cpu=cpu,
         features=features,
         opt=3,
-        reloc="pic" if host().is_x86 else "default",
-        codemodel="small" if host().is_x86 else "jitdefault",
+        reloc="pic" if is_small else "static" if host().is_x86 else "default",
+        codemodel="small" if is_small else "jitdefault",
         jit=True,
     )

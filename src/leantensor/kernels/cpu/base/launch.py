@@ -1,11 +1,13 @@
 """The `@kernel` decorator: specialise on the arguments, load or compile, run the tasks."""
 
 import ctypes
+import gc
 import os
 import struct
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -137,13 +139,26 @@ class Kernel:
         if path and (code := cache.read(path)):
             events[self._name, "loaded"] += 1
             return code
-        from leantensor.kernels.cpu.base.compiler import compile_kernel  # Numba imports slowly
+        with _without_collections():
+            from leantensor.kernels.cpu.base.compiler import compile_kernel  # Numba imports slowly
 
-        code = compile_kernel(self._function, signature)
+            code = compile_kernel(self._function, signature)
         events[self._name, "compiled"] += 1
         if path:
             cache.write(path, code, self._function.__code__.co_filename, described)
         return code
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Compiling makes enough objects to start full collections, each of which walks all of torch."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 kernel = Kernel

@@ -10,21 +10,15 @@ from llvmlite import ir
 from numba import from_dtype, types
 from numba.core.errors import TypingError
 from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import lower_builtin, models, overload, register_model
+from numba.extending import lower_builtin, models, register_model
 
 from leantensor.arrays.dtypes import BOOL, DType
 from leantensor.kernels.cpu.base import registry
 from leantensor.kernels.cpu.base.memory import BYTE_POINTER, Pointer
+from leantensor.kernels.cpu.base.pipeline import compile_helper
 from leantensor.kernels.cpu.base.vectors import SCALAR, Vector, builders, llvm_type
 
-# Without Numba's runtime and wrappers the machine code stands alone, and loads without Numba.
-JIT_OPTIONS = {
-    "_nrt": False,
-    "error_model": "numpy",
-    "boundscheck": False,
-    "no_cpython_wrapper": True,
-    "no_cfunc_wrapper": True,
-}
+_ANY_ARGUMENTS = [(types.VarArg(types.Any),)]
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -130,6 +124,10 @@ def _teach(function: Callable[..., Any], patterns: list[tuple[Any, ...]], shared
     def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         return _to_llvm(context, builder, _trace(function, builder, signature.args, values))
 
+    _register(function, generic, lower, patterns)
+
+
+def _register(function: Any, generic: Any, lower: Any, patterns: list[tuple[Any, ...]]) -> None:
     members = {"generic": generic, "prefer_literal": True}
     infer_global(function)(type(function.__name__, (AbstractTemplate,), members))
     for pattern in patterns:
@@ -157,11 +155,18 @@ def teach_numba() -> None:
     """Register whatever has been declared since the last compilation."""
     _teach_types()
     while registry.pending_primitives:
-        _teach(registry.pending_primitives.pop(), [(types.VarArg(types.Any),)], shared=False)
+        _teach(registry.pending_primitives.pop(), _ANY_ARGUMENTS, shared=False)
     while registry.pending_helpers:
         _teach_helper(registry.pending_helpers.pop())
 
 
 def _teach_helper(helper: Callable[..., Any]) -> None:
-    options = {**JIT_OPTIONS, "forceinline": True}
-    overload(helper, jit_options=options, strict=False, prefer_literal=True)(lambda *_: helper)
+    def generic(_: Any, kinds: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        return None if keywords else compile_helper(helper, tuple(kinds)).signature
+
+    def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        compiled = compile_helper(helper, signature.args)
+        context.add_linking_libs([compiled.library])
+        return context.call_internal(builder, compiled.fndesc, signature, values)
+
+    _register(helper, generic, lower, _ANY_ARGUMENTS)
