@@ -15,6 +15,7 @@ SUITES = (
     "audit",
     "ports",
     "repair",
+    "cold_start",
     "comparison",
     "diff",
     "segment",

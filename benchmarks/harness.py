@@ -41,8 +41,10 @@ class Row:
 
 def run_suite(suite: str) -> list[Row]:
     """Its rows, each with the time that it spent compiling kernels in this process."""
+    from leantensor.kernels.cpu.base import patience
     from leantensor.kernels.cpu.base.launch import Kernel
 
+    patience.CALLS = 0  # as after a program's first calls, which the suite `cold_start` times
     spent, find_code = [], Kernel._code
 
     def timed(*arguments: Any) -> bytes:

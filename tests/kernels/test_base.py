@@ -227,3 +227,22 @@ def test_replaced_and_unused_kernels_are_removed(tmp_path):
     assert cache.read(used) == b"code"
     cache.write(new, b"new", "here.py", "float32")
     assert set(tmp_path.iterdir()) == {other_type, other_install, used, new, notes}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="faulthandler cannot chain there")
+def test_handlers_that_faulthandler_has_chained_survive_a_step_and_a_write(tmp_path):
+    script = f"""
+    import faulthandler, signal
+    import leantensor as lt
+    from leantensor.files.termination import unwinding_on_termination
+    signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+    with open({str(tmp_path / "log")!r}, "w") as log:
+        faulthandler.register(signal.SIGUSR1, log, chain=True)
+        faulthandler.register(signal.SIGTERM, log)
+        with unwinding_on_termination():
+            lt.optim.SGD([np.ones(3)], lr=1).step([np.ones(3)])
+        for number in (signal.SIGUSR1, signal.SIGUSR1, signal.SIGTERM):
+            signal.raise_signal(number)
+    """
+    assert run_python(script) == ["handled"] * 2
+    assert (tmp_path / "log").read_text().count("most recent call first") == 3

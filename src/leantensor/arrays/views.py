@@ -14,7 +14,7 @@ from leantensor.arrays.tensors import is_tensor as is_tensor
 
 def dtype_name(array: Any) -> str:
     """A tensor's or an ndarray's dtype, in the spelling that both share."""
-    if isinstance(array, np.ndarray):
+    if isinstance(array.dtype, np.dtype):
         return _numpy_name(array.dtype)
     return str(array.dtype).removeprefix("torch.")
 

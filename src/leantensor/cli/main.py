@@ -151,6 +151,15 @@ def demo() -> int:
     return repair(converted, mended, original=str(original))
 
 
+@app.command()
+def warm() -> int:
+    """Compile the common kernels now, for an image or a home that will be read-only."""
+    from leantensor.cli.warm_command import warm_cache
+
+    warm_cache()
+    return NOTHING_FOUND
+
+
 def run_command(arguments: list[str] | None = None) -> int:
     """The exit status. Trouble of any kind is one line, never a traceback."""
     with ignoring_closed_pipes():

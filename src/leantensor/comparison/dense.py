@@ -16,7 +16,7 @@ from leantensor.kernels.cpu.base.patience import is_due
 from leantensor.kernels.cpu.compare import summarise
 from leantensor.kernels.summary import Rule
 
-_MOST_UNCOMPILED = 2**18
+MOST_UNCOMPILED = 2**18
 # NumPy's loss, in elements: on each call, and on as much as `is_due` is to count as one call.
 _LOST_A_CALL, _COUNTED_AS_A_CALL = 64, 2**21
 _RESCALE = 2.0**600
@@ -31,7 +31,7 @@ def summarise_dense(
         return Summary()
     if is_extended(actual.dtype) or is_extended(expected.dtype):
         return summarise_uncompiled(actual, expected, rule, mismatches_only)
-    if mismatches_only and actual.size <= _MOST_UNCOMPILED:
+    if mismatches_only and actual.size <= MOST_UNCOMPILED:
         weight = (actual.size + _LOST_A_CALL) / _COUNTED_AS_A_CALL
         if not is_due((actual.dtype, expected.dtype), weight):
             if are_plainly_close(actual, expected, rule):

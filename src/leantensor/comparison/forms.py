@@ -6,17 +6,27 @@ from functools import partial
 from typing import Any
 
 from leantensor.arrays.dtypes import named_dtype
-from leantensor.arrays.tensors import readable
+from leantensor.arrays.tensors import is_tensor, readable
 from leantensor.arrays.views import as_numpy, dtype_name
-from leantensor.comparison.dense import summarise_dense, summarise_with
+from leantensor.comparison.dense import MOST_UNCOMPILED, summarise_dense, summarise_with
 from leantensor.comparison.summary import Summary
 from leantensor.dispatch.declaration import Routine
 from leantensor.kernels.summary import Rule
 
 
 def _on_cpu(actual: Any, expected: Any, rule: Rule, mismatches_only: bool) -> Summary:
+    if mismatches_only and "ml_dtypes" not in sys.modules:
+        actual, expected = _without_bfloat16(actual), _without_bfloat16(expected)
     a, b = as_numpy(actual, "actual"), as_numpy(expected, "expected")
     return summarise_dense(a, b, rule, mismatches_only=mismatches_only)
+
+
+def _without_bfloat16(array: Any) -> Any:
+    """A small tensor as float32, which is exact: NumPy's bfloat16 takes a second to import."""
+    if is_tensor(array) and dtype_name(array) == "bfloat16" and array.numel() <= MOST_UNCOMPILED:
+        with sys.modules["torch"]._C._DisableFuncTorch():
+            return readable(array, "a tensor").detach().float()
+    return array
 
 
 def _on_device(kernels: str, a: Any, b: Any, rule: Rule, mismatches_only: bool) -> Summary:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from leantensor.arrays.blocks import Block, blocks
-from leantensor.arrays.dtypes import FLOAT32, DType, kind_of, named_dtype, native
+from leantensor.arrays.dtypes import DType, kind_of, named_dtype, native
 from leantensor.arrays.tensors import check_not_freed
 from leantensor.arrays.views import as_numpy, as_tensor_like, dtype_name, is_tensor
 from leantensor.comparison.chunked import check_chunks, is_dask, summarise_chunked
@@ -38,11 +38,16 @@ def as_operand(value: Any, name: str) -> Any:
     return array
 
 
+def value_name(operand: Any) -> str:
+    """The name of the dtype in which its values are compared."""
+    if is_tensor(operand) and operand.is_quantized:
+        return "float32"
+    return dtype_name(operand)
+
+
 def value_dtype(operand: Any) -> DType:
-    """The dtype in which its values are compared."""
-    if isinstance(operand.dtype, np.dtype):
-        return native(operand.dtype)
-    return FLOAT32 if operand.is_quantized else named_dtype(dtype_name(operand))
+    is_numpy = isinstance(operand.dtype, np.dtype)
+    return native(operand.dtype) if is_numpy else named_dtype(value_name(operand))
 
 
 def summarise(actual: Any, expected: Any, rule: Rule, *, mismatches_only: bool) -> Summary:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from leantensor.comparison.operands import as_operand, summarise, value_dtype
+from leantensor.comparison.operands import as_operand, summarise, value_name
 from leantensor.comparison.summary import Summary
 from leantensor.comparison.tolerances import check_tolerances, make_rule
 
@@ -101,5 +101,5 @@ def compare(
         raise ValueError(
             f"actual has shape {tuple(a.shape)} and expected {tuple(b.shape)}; they must be equal"
         )
-    rule = make_rule(rtol, atol, equal_nan, symmetric, value_dtype(a), value_dtype(b))
+    rule = make_rule(rtol, atol, equal_nan, symmetric, value_name(a), value_name(b))
     return to_comparison(summarise(a, b, rule, mismatches_only=False))

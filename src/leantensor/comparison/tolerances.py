@@ -4,7 +4,6 @@ import numbers
 from functools import cache
 from typing import Any
 
-from leantensor.arrays.dtypes import DType
 from leantensor.kernels.summary import Rule
 
 # (rtol, atol), as in torch.testing.assert_close. Every other dtype must match exactly.
@@ -23,9 +22,9 @@ _DEFAULTS = {
 
 
 @cache
-def default_tolerances(*dtypes: DType) -> tuple[float, float]:
-    """The loosest of the dtypes' defaults."""
-    rtols, atols = zip(*(_DEFAULTS.get(dtype.name, (0.0, 0.0)) for dtype in dtypes), strict=True)
+def default_tolerances(*dtypes: str) -> tuple[float, float]:
+    """The loosest of the defaults for the dtypes of these names."""
+    rtols, atols = zip(*(_DEFAULTS.get(dtype, (0.0, 0.0)) for dtype in dtypes), strict=True)
     return max(rtols), max(atols)
 
 
@@ -49,7 +48,7 @@ def check_tolerances(rtol: Any, atol: Any) -> None:
 
 
 def make_rule(
-    rtol: Any, atol: Any, equal_nan: bool, symmetric: bool, first: DType, second: DType
+    rtol: Any, atol: Any, equal_nan: bool, symmetric: bool, first: str, second: str
 ) -> Rule:
     """The rule for two dtypes, from tolerances that `check_tolerances` has passed."""
     if rtol is None:

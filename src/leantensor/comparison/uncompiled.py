@@ -27,7 +27,9 @@ def is_extended(dtype: DType) -> bool:
 def are_plainly_close(actual: Array, expected: Array, rule: Rule) -> bool:
     """A quick yes for finite, real numbers of one kind. A no says nothing."""
     if actual.size > _CHUNK:
-        return all(are_plainly_close(actual[x], expected[x], rule) for x in blocks(actual.shape, _CHUNK))
+        return all(
+            are_plainly_close(actual[x], expected[x], rule) for x in blocks(actual.shape, _CHUNK)
+        )
     if not kind_of(actual.dtype) == kind_of(expected.dtype) == "float":
         is_exact = actual.dtype == expected.dtype and not _is_inexact(actual.dtype)
         return is_exact and actual.tobytes() == expected.tobytes()
@@ -61,7 +63,9 @@ def _summarise_chunk(actual: Array, expected: Array, rule: Rule, mismatches_only
     wrong_inf = (a_inf | b_inf) & ~(a_nan | b_nan) & (a != b)
     finite = np.isfinite(a) & np.isfinite(b)
     a, b = np.where(finite, a, 0), np.where(finite, b, 0)
-    gap, rest = _distance(a, b, _left_out(actual, a, finite), _left_out(expected, b, finite))
+    formats = [float_info(x.dtype) for x in (actual, expected) if _is_inexact(x.dtype)]
+    rests = _left_out(actual, a, finite), _left_out(expected, b, finite)
+    gap, rest = _distance(a, b, *rests, exact=not formats)
     scaled_gap, size, atol = gap, _size(a, b, rule.symmetric), np.asarray(rule.atol, gap.dtype)
     if not (fits := gap + size < np.inf).all():
         # Near the end of the range the gap overflows, though its ratio to the size does not.
@@ -74,7 +78,6 @@ def _summarise_chunk(actual: Array, expected: Array, rule: Rule, mismatches_only
     tallied = (wrong, wrong_nan, wrong_inf, a_nan, b_nan, a_inf, b_inf)
     sizes = (a.size, *(int(np.count_nonzero(mask)) for mask in tallied))
     counts: dict[str, Any] = dict(zip(COUNTS, sizes, strict=True))
-    formats = [float_info(x.dtype) for x in (actual, expected) if _is_inexact(x.dtype)]
     summary = Summary(
         **counts,
         first_mismatch=(int(any_wrong[0]),) if any_wrong.size else None,
@@ -119,13 +122,13 @@ def _left_out(array: Array, widened: Array, finite: Array) -> Array | None:
     return np.where(finite, (high - widened.real) + low, 0)
 
 
-def _distance(a: Array, b: Array, a_rest: Any, b_rest: Any) -> tuple[Array, Array]:
+def _distance(a: Array, b: Array, a_rest: Any, b_rest: Any, exact: bool) -> tuple[Array, Array]:
     """|a - b|, and for integers what its rounding left out."""
     difference = a - b
     if a_rest is None and b_rest is None:
         return _modulus(difference), np.zeros(a.shape)
     x, y, large = a.real, b.real, difference.real
-    lost = (x - (large - (large - x))) - (y + (large - x))  # Knuth's exact sum
+    lost = (x - (large - (large - x))) - (y + (large - x)) if exact else 0  # Knuth's exact sum
     small = lost + ((0 if a_rest is None else a_rest) - (0 if b_rest is None else b_rest))
     rounded = large + small
     if difference.dtype.kind == "c":

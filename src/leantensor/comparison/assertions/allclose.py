@@ -9,7 +9,7 @@ from leantensor.arrays.dtypes import kind_of
 from leantensor.arrays.views import as_numpy, as_tensor_like, is_tensor
 from leantensor.comparison.chunked import is_dask
 from leantensor.comparison.entries import is_sparse
-from leantensor.comparison.operands import as_operand, summarise, value_dtype
+from leantensor.comparison.operands import as_operand, summarise, value_dtype, value_name
 from leantensor.comparison.summary import Summary
 from leantensor.comparison.tolerances import make_rule
 
@@ -51,7 +51,7 @@ def assert_allclose(
     elif strict and dtypes[0] != dtypes[1]:
         remarks = [f"(dtypes {dtypes[0]}, {dtypes[1]} mismatch)"]
     else:
-        rule = make_rule(rtol, atol, equal_nan, False, *dtypes)
+        rule = make_rule(rtol, atol, equal_nan, False, value_name(a), value_name(b))
         summary = summarise(_spread(a, b), _spread(b, a), rule, mismatches_only=True)
         if not summary.mismatched:
             return

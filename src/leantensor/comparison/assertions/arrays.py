@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from leantensor.arrays.dtypes import kind_of
 from leantensor.arrays.views import is_tensor
 from leantensor.comparison.assertions.attributes import check_attributes, device_of, layout_of
 from leantensor.comparison.assertions.messages import array_failure, attribute_failure
@@ -13,7 +12,7 @@ from leantensor.comparison.assertions.options import Failure, IncomparableError,
 from leantensor.comparison.assertions.scalars import describe_numbers
 from leantensor.comparison.chunked import is_dask
 from leantensor.comparison.entries import is_sparse
-from leantensor.comparison.operands import as_operand, summarise, value_dtype
+from leantensor.comparison.operands import as_operand, summarise, value_name
 from leantensor.comparison.summary import Summary, merge
 from leantensor.comparison.tolerances import make_rule
 from leantensor.kernels.summary import Rule
@@ -63,7 +62,7 @@ def _shards(actual: Any, expected: Any) -> tuple[Any, Any] | None:
 
 
 def _check_values(a: Any, b: Any, subject: str | None, options: Options) -> Failure | None:
-    dtypes = value_dtype(a), value_dtype(b)
+    dtypes = value_name(a), value_name(b)
     rule = make_rule(options.rtol, options.atol, options.equal_nan, options.symmetric, *dtypes)
     if getattr(a, "is_nested", False):
         summary = _summarise_nested(a.unbind(), b.unbind(), rule)
@@ -82,7 +81,7 @@ def _check_values(a: Any, b: Any, subject: str | None, options: Options) -> Fail
     if a.ndim == 0:
         x, y = (_only_element(z) for z in (a, b))
         return describe_numbers(subject, x, y, tolerances, options.symmetric)
-    is_float8 = dtypes[0].itemsize == 1 and kind_of(dtypes[0]) == "float"
+    is_float8 = dtypes[0].startswith(("float8", "float6", "float4"))
     return array_failure(subject, summary, tolerances, options, name_first=is_float8)
 
 

@@ -5,7 +5,6 @@ import math
 from fractions import Fraction
 from typing import Any
 
-from leantensor.arrays.dtypes import FLOAT64
 from leantensor.comparison.assertions.messages import Tolerances, scalar_failure
 from leantensor.comparison.assertions.options import Failure, Options
 from leantensor.comparison.summary import Summary
@@ -20,7 +19,7 @@ def check_numbers(actual: Any, expected: Any, options: Options) -> Failure | Non
     tolerances: Tolerances = (options.rtol, options.atol)
     if options.rtol is None:
         whole = isinstance(actual, int) and isinstance(expected, int)
-        tolerances = (0.0, 0.0) if whole else default_tolerances(FLOAT64)
+        tolerances = (0.0, 0.0) if whole else default_tolerances("float64")
     if _is_finite(actual) and _is_finite(expected):
         gap, size = _gap_and_size(actual, expected, options.symmetric)
         if _is_within(gap, size, tolerances, options.symmetric):

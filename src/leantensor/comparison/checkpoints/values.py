@@ -29,7 +29,7 @@ def family_of(dtype: DType) -> str:
 
 def default_rule(a: DType, b: DType, scale: float) -> Rule:
     """The looser dtype's defaults, with `atol` times the tensor's scale."""
-    rtol, atol = default_tolerances(a, b)
+    rtol, atol = default_tolerances(a.name, b.name)
     atol *= scale
     if a != b and kind_of(a) == kind_of(b) == "float":
         # No cast can be closer than this. Float8 and narrower have no defaults, so get one step.

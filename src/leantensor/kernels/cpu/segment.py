@@ -214,7 +214,7 @@ def outside(row: Scalar, rows: Scalar) -> Scalar:
 
 
 def _is_among(mode: int | Vector, *modes: int) -> bool:
-    """A mode that is known only when the kernel runs is taken for a mean, whose divisor may be 1."""
+    """A mode that is known only at run time is taken for a mean, whose divisor may be 1."""
     return isinstance(mode, int) and mode in modes
 
 

@@ -25,7 +25,7 @@ _DAY = 24 * 60 * 60
 _DAYS_KEPT_UNUSED = 30
 
 
-def _folder() -> Path:
+def folder() -> Path:
     if chosen := os.environ.get("LEANTENSOR_CACHE_DIR"):
         return Path(chosen)
     parent = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
@@ -60,7 +60,7 @@ def path_for(defining_file: str, name: str, signature: str) -> Path | None:
     """Where this kernel belongs; None without a home folder or readable sources."""
     try:
         key = hashlib.sha256(_fingerprint(defining_file) + signature.encode()).hexdigest()
-        return _folder() / f"{name}-{key[:32]}.kernel"
+        return folder() / f"{name}-{key[:32]}.kernel"
     except (OSError, RuntimeError):
         return None
 

@@ -151,7 +151,7 @@ class Kernel:
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """Compiling makes enough objects to start full collections, each of which walks all of torch."""
+    """Compiling makes enough objects to start full collections, which walk all of torch."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -42,7 +42,7 @@ class _KnownFunction(types.Function):  # type: ignore[misc]
     def get_call_type(self, context: Any, kinds: Any, keywords: Any) -> Any:
         if keywords:
             return super().get_call_type(context, kinds, keywords)
-        found, key = vars(self).setdefault("found", {}), tuple(kinds)
+        found, key = self.__dict__.setdefault("found", {}), tuple(kinds)
         if key not in found:
             found[key] = super().get_call_type(context, kinds, keywords)
         return found[key]
