@@ -1,8 +1,10 @@
 """The one check between a torch tensor and a pointer, for every device."""
 
+import importlib
 import sys
 from typing import Any
 
+INTERNALS = "leantensor.arrays.torch_internals"
 _BY_ROW, _BY_COLUMN = ("crow_indices", "col_indices"), ("ccol_indices", "row_indices")
 _SPARSE_PARTS = {
     "coo": ("_indices", "_values"),
@@ -15,6 +17,11 @@ def is_tensor(value: object) -> bool:
     """Whether this is a torch tensor. Without torch imported, nothing can be one."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def internals() -> Any:
+    """`torch_internals`, for code that must not import torch, once it has been given a tensor."""
+    return sys.modules.get(INTERNALS) or importlib.import_module(INTERNALS)
 
 
 def owns_its_elements(tensor: Any) -> bool:
@@ -55,14 +62,10 @@ def readable(tensor: Any, name: str) -> Any:
     """A tensor of the same values that a kernel may read: nearly always `tensor` itself."""
     if owns_its_elements(tensor) or not _reaches_kernels(tensor):
         return tensor
-    torch = sys.modules["torch"]
-    transforms = torch._C._functorch
-    if transforms.is_gradtrackingtensor(tensor):
-        return readable(transforms.get_unwrapped(tensor), name)
-    if torch._is_functional_tensor(tensor):
-        torch._sync(tensor)
-        return readable(torch._from_functional_tensor(tensor), name)
-    if tensor._is_zerotensor():
+    if (inner := internals().inside_wrapper(tensor)) is not None:
+        return readable(inner, name)
+    if internals().is_zero_tensor(tensor):
+        torch = sys.modules["torch"]
         return readable(torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device), name)
     raise _refusal(tensor, name)
 
@@ -87,7 +90,7 @@ def check_not_freed(tensor: Any, name: str) -> None:
         torch.compiler.is_compiling()
         or type(tensor) not in (torch.Tensor, torch.nn.Parameter)
         or tensor.is_nested
-        or torch._C._get_tracing_state()
+        or torch.jit.is_tracing()
         or owns_its_elements(tensor)
         or not _reaches_kernels(tensor)
     ):
@@ -99,7 +102,11 @@ def check_not_freed(tensor: Any, name: str) -> None:
 
 
 def _has_storage(tensor: Any) -> bool:
-    return bool(sys.modules["torch"]._C._has_storage(tensor))
+    try:
+        tensor.untyped_storage()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _is_cut_short(tensor: Any) -> bool:
@@ -140,4 +147,6 @@ def wants_gradient(value: Any) -> bool:
 
 def has_tangent(tensor: Any) -> bool:
     forward_ad = sys.modules["torch"].autograd.forward_ad
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    return (
+        internals().may_be_in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
+    )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from leantensor.arrays.dtypes import Array, DType, is_ml_dtype, named_dtype, native
-from leantensor.arrays.tensors import check_not_freed, readable, wants_gradient
+from leantensor.arrays.tensors import check_not_freed, internals, readable, wants_gradient
 from leantensor.arrays.tensors import is_tensor as is_tensor
 
 
@@ -146,7 +146,7 @@ def kept(array: Array) -> Array:
         owner = owner.base
     if isinstance(owner, _Borrowed):
         torch = sys.modules["torch"]
-        with torch._C._DisableFuncTorch():  # exporting it is the only way to lock a storage
+        with internals().outside_transforms():  # exporting it is the only way to lock a storage
             torch.empty(0, dtype=torch.uint8, device="cpu").set_(owner.storage).numpy()
     return array
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from leantensor.arrays.dtypes import named_dtype
-from leantensor.arrays.tensors import is_tensor, readable
+from leantensor.arrays.tensors import internals, is_tensor, readable
 from leantensor.arrays.views import as_numpy, dtype_name
 from leantensor.comparison.dense import MOST_UNCOMPILED, summarise_dense, summarise_with
 from leantensor.comparison.summary import Summary
@@ -24,7 +24,7 @@ def _on_cpu(actual: Any, expected: Any, rule: Rule, mismatches_only: bool) -> Su
 def _without_bfloat16(array: Any) -> Any:
     """A small tensor as float32, which is exact: NumPy's bfloat16 takes a second to import."""
     if is_tensor(array) and dtype_name(array) == "bfloat16" and array.numel() <= MOST_UNCOMPILED:
-        with sys.modules["torch"]._C._DisableFuncTorch():
+        with internals().outside_transforms():
             return readable(array, "a tensor").detach().float()
     return array
 
@@ -35,7 +35,7 @@ def _on_device(kernels: str, a: Any, b: Any, rule: Rule, mismatches_only: bool) 
     a, b = readable(a, "actual"), readable(b, "expected")
     dtypes = (named_dtype(dtype_name(a)), named_dtype(dtype_name(b)))
     # Inside torch.func.grad, even a new tensor would be a wrapper without memory.
-    with sys.modules["torch"]._C._DisableFuncTorch():
+    with internals().outside_transforms():
         run = partial(importlib.import_module(kernels).summarise, a.detach(), b.detach(), rule)
         return summarise_with(run, tuple(a.shape), dtypes, mismatches_only, False)
 

@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from leantensor.arrays.tensors import plain_address
+from leantensor.arrays.tensors import internals, is_tensor, owns_its_elements, plain_address
 
 Guard: TypeAlias = Callable[..., bool]
 
@@ -17,9 +18,32 @@ def tensor_guard(tensors: Sequence[Any], sizes: list[list[Any]], strides: list[l
     It also fails if a tensor is given twice, or if a trace, a transform or autocast has begun or
     ended since. It does not see every dispatch mode.
     """
-    make = sys.modules["torch"]._C._dynamo.guards.TensorGuards
-    check: Guard = make(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
-    return check
+    with suppress(TypeError):  # it is gone, or takes other arguments
+        guards = internals().TensorGuards(
+            *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+        )
+        return guards.check  # type: ignore[no-any-return]
+    return _guard_in_python(tensors, [[*x, *y] for x, y in zip(sizes, strides, strict=True)])
+
+
+def _guard_in_python(tensors: Sequence[Any], layouts: list[list[Any]]) -> Guard:
+    from leantensor.dispatch.torch_modes import torch_is_watching
+
+    def kind(x: Any) -> object:
+        flags = (x.requires_grad, x.is_nested, x.is_neg(), x.is_conj(), x.is_inference())
+        return type(x), x.dtype, x.device, x.layout, x.ndim, flags
+
+    def is_alike(x: Any, known: object, layout: list[Any]) -> bool:
+        if not (is_tensor(x) and kind(x) == known and owns_its_elements(x)):
+            return False
+        return all(a in (None, b) for a, b in zip(layout, (*x.shape, *x.stride()), strict=True))
+
+    kinds = list(map(kind, tensors))
+    return lambda *others: (
+        len(others) == len(set(map(id, others))) == len(kinds)
+        and not torch_is_watching()
+        and all(map(is_alike, others, kinds, layouts))
+    )
 
 
 def table_guard(table: Any, *lists: Any) -> Guard | None:

@@ -6,22 +6,32 @@
 
 from typing import Any
 
-from jax._src.checkify import error_checks  # there is no public way to give a primitive a rule
 from jax.experimental import checkify
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.lax import stop_gradient
 
+from leantensor.dispatch.jax_internals import checkify_rules
+
 
 def reported(bad: Any, values: Any, message: str) -> Any:
     """`bad` again. Under `checkify` the first bad one of `values` fails, and fills in `message`."""
-    return _PRIMITIVE.bind(bad, stop_gradient(values), message=message) if bad.size else bad
+    if not bad.size:
+        return bad
+    if checkify_rules is None:
+        _debug_check(bad, stop_gradient(values), message)
+        return bad
+    return _PRIMITIVE.bind(bad, stop_gradient(values), message=message)
+
+
+def _debug_check(bad: Any, values: Any, message: str) -> None:
+    checkify.debug_check(~bad.any(), message, values.reshape(-1)[bad.argmax()])
 
 
 def _check(error: Any, enabled: Any, bad: Any, values: Any, *, message: str) -> Any:
     def check() -> None:
         checkify.check_error(error)
-        checkify.debug_check(~bad.any(), message, values.reshape(-1)[bad.argmax()])
+        _debug_check(bad, values, message)
 
     return checkify.checkify(check, enabled)()[0], bad
 
@@ -37,4 +47,5 @@ _PRIMITIVE.def_impl(lambda bad, values, message: bad)
 _PRIMITIVE.def_abstract_eval(lambda bad, values, message: bad)
 mlir.register_lowering(_PRIMITIVE, lambda context, bad, values, message: [bad])
 batching.primitive_batchers[_PRIMITIVE] = _batch
-error_checks[_PRIMITIVE] = _check
+if checkify_rules is not None:
+    checkify_rules[_PRIMITIVE] = _check

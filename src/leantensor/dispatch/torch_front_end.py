@@ -8,9 +8,10 @@ import torch
 
 from leantensor.arrays import views
 from leantensor.arrays.tensors import check_not_freed, wants_gradient
+from leantensor.arrays.torch_internals import is_exporting
 from leantensor.dispatch.declaration import Declaration
 from leantensor.dispatch.front_end import FrontEnd
-from leantensor.dispatch.torch_modes import is_exporting, is_ordinary, torch_is_watching
+from leantensor.dispatch.torch_modes import is_ordinary, torch_is_watching
 from leantensor.dispatch.torch_operators import WithGradient, compute
 from leantensor.dispatch.torch_standard import STANDARD
 from leantensor.dispatch.torch_transforms import UNDER_TRANSFORMS, is_transformed
@@ -18,7 +19,7 @@ from leantensor.dispatch.torch_transforms import UNDER_TRANSFORMS, is_transforme
 Tensor = torch.Tensor
 
 # Our checks of shapes leave nothing in a trace, as is the case for torch's own.
-warnings.filterwarnings("ignore", category=torch.jit._trace.TracerWarning, module=r"leantensor\.")
+warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"leantensor\.")  # type: ignore[attr-defined]
 
 
 class TorchFrontEnd(FrontEnd):
@@ -33,11 +34,11 @@ class TorchFrontEnd(FrontEnd):
 
     def run(self, operation: Declaration, arguments: Sequence[Any]) -> Any:
         tensors = [x for x in arguments if isinstance(x, Tensor)]
-        if not torch_is_watching(torch) and all(is_ordinary(torch, x) for x in tensors):
+        if not torch_is_watching() and all(is_ordinary(x) for x in tensors):
             if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
                 return WithGradient.apply(*arguments, operation)  # type: ignore[no-untyped-call]
             return compute(operation, *arguments)
-        if operation.portable is not None and is_exporting(torch):
+        if operation.portable is not None and is_exporting():
             return operation.portable(STANDARD, *arguments)
         operator = getattr(torch.ops.leantensor, operation.name).default
         if not is_transformed(tensors):

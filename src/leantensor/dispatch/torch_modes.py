@@ -1,34 +1,40 @@
-"""Whether torch needs to see an operation, or a kernel may be called behind its back."""
+"""Whether torch needs to see an operation, or a kernel may be called behind its back.
+
+Importing this imports torch.
+"""
 
 from typing import Any
 
+import torch
+
+from leantensor.arrays.torch_internals import (
+    are_transforms_active,
+    count_modes,
+    is_pre_dispatch,
+    is_tracing,
+    may_be_in_forward_mode,
+)
 from leantensor.dispatch.devices import cpu_route
 
 
-def torch_is_watching(torch: Any) -> bool:
+def torch_is_watching() -> bool:
     """True under torch.compile, jit.trace, vmap, forward-mode autograd and dispatch modes."""
     return bool(
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-        or torch.autograd.forward_ad._current_level >= 0
+        or count_modes()
+        or is_pre_dispatch()
+        or are_transforms_active()
+        or is_tracing()
+        or may_be_in_forward_mode()
     )
 
 
-def may_bypass_torch(torch: Any) -> bool:
+def may_bypass_torch() -> bool:
     """Whether CPU tensors may go to a kernel as bare addresses."""
-    return not torch_is_watching(torch) and cpu_route() == "cpu"
+    return not torch_is_watching() and cpu_route() == "cpu"
 
 
-def is_exporting(torch: Any) -> bool:
-    """Whether what is recorded must later run without leantensor."""
-    # Inside `torch.compile`, torch 2.8 takes `is_exporting()` to be true.
-    return bool(torch.compiler._is_exporting_flag or torch.jit.is_tracing())
-
-
-def is_ordinary(torch: Any, tensor: Any) -> bool:
+def is_ordinary(tensor: Any) -> bool:
     """Whether torch's dispatcher would hand this tensor to a kernel just as it is."""
     return bool(
         (type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter)

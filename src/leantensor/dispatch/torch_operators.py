@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from leantensor.arrays.tensors import check_writable, readable
+from leantensor.arrays.torch_internals import unknown_size
 from leantensor.arrays.views import as_numpy, as_tensor
 from leantensor.dispatch.declaration import Declaration, Result, for_each_declaration
 from leantensor.dispatch.devices import on_host
@@ -100,9 +101,7 @@ def _unknown_size(even_if_discouraged: bool) -> Any:
     """Without `fullgraph`, torch breaks the graph at a size that depends on values, lest the
     user's code branch on it. No such code follows a gradient."""
     context = torch.library.get_ctx()
-    if not even_if_discouraged or context._shape_env is None:
-        return context.new_dynamic_size()
-    return torch._library.fake_impl.allocate_size(context._shape_env)
+    return unknown_size(context) if even_if_discouraged else context.new_dynamic_size()
 
 
 def _item_by_item(operation: Declaration, info: Any, axes: Sequence[Any], *arguments: Any) -> Any:

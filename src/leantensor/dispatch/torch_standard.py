@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from leantensor.arrays.torch_internals import is_tracing
 from leantensor.dispatch.standard import Standard, trailing
 from leantensor.dispatch.torch_modes import torch_is_watching
 
@@ -25,7 +26,7 @@ class TorchStandard(Standard):
         return torch.arange(count, device=model.device)
 
     def integers(self, values: Sequence[int], model: Any) -> Any:
-        if model.is_cpu or torch_is_watching(torch):
+        if model.is_cpu or torch_is_watching():
             return torch.tensor(values, device=model.device)
         return _on_device(tuple(values), model.device)
 
@@ -47,9 +48,8 @@ class TorchStandard(Standard):
         return x.clone() if lowest <= 0 and not x.dtype.is_signed else x.clamp(min=lowest)
 
     def size_from(self, x: Any) -> Any:
-        if (
-            not torch.compiler.is_compiling() and torch._C._get_tracing_state()
-        ):  # there a size is a tensor, and a number would be frozen
+        # In a trace a size is a tensor, and a number would be frozen.
+        if not torch.compiler.is_compiling() and is_tracing():
             return x.reshape(())
         size = x.item()
         torch._check(size >= 0)

@@ -6,26 +6,17 @@ from typing import Any
 import torch
 
 from leantensor.arrays.tensors import has_tangent
+from leantensor.arrays.torch_internals import is_deriving, unwrapped
 from leantensor.dispatch.declaration import Declaration, Pullback
 from leantensor.dispatch.sparsity_warning import warn_of_dense_gradient
 from leantensor.dispatch.torch_standard import STANDARD, TorchStandard
 
 Tensor = torch.Tensor
-_functorch = torch._C._functorch
-_DERIVING = (_functorch.TransformType.Grad, _functorch.TransformType.Jvp)
-
-
-def _is_deriving() -> bool:
-    return any(x.key() in _DERIVING for x in _functorch.get_interpreter_stack() or ())
-
-
-# As `torch.compiler.assume_constant_result`, which would spend seconds on importing the compiler.
-_is_deriving._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_transformed(tensors: Sequence[Tensor]) -> bool:
     """Whether `torch.func` or forward mode differentiates, neither of which can use a kernel."""
-    if torch._C._are_functorch_transforms_active() and _is_deriving():
+    if is_deriving(tensors):
         return any(x.is_floating_point() for x in tensors)
     return any(has_tangent(x) for x in tensors)
 
@@ -33,8 +24,8 @@ def is_transformed(tensors: Sequence[Tensor]) -> bool:
 def layers_of(tensor: Tensor) -> Iterator[Tensor]:
     """The tensor, and what each transform has wrapped. The last holds all items of a `vmap`."""
     yield tensor
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        yield (tensor := _functorch.get_unwrapped(tensor))
+    while (inner := unwrapped(tensor)) is not tensor:
+        yield (tensor := inner)
 
 
 class _UnderTransforms(TorchStandard):

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from leantensor.dispatch.sparsity_warning import warn_of_dense_gradient
+from leantensor.keras._internals import may_update, outermost_layer, planned_optimizer
 
 IS_JAX = keras.backend.backend() == "jax"
 
@@ -36,7 +37,7 @@ def is_sparse_now(layer: Any, table: Any) -> bool:
         return bool(layer.sparse)
     training = _model_running({"train_step"})
     # In `compute_loss`, and in a step of one's own, the outermost layer is not the model.
-    model = layer._get_call_context().entry_layer if training is None else training
+    model = outermost_layer(layer) if training is None else training
     optimizer = _optimizer_of(table, getattr(model, "optimizer", None))
     if layer.sparse is None:
         is_plain = _obstacle_in(model) is None
@@ -102,11 +103,7 @@ def _optimizer_of(table: Any, optimizer: Any) -> Any:
         return _optimizer_of(table, optimizer.inner_optimizer)
     if isinstance(optimizer, keras.optimizers.MultiOptimizer):
         if not optimizer.built:
-            return optimizer._optimizer_map(table)
-        return next((x for x in optimizer.optimizers if _updates(x, table)), None)
-    is_foreign = getattr(optimizer, "built", False) and not _updates(optimizer, table)
+            return planned_optimizer(optimizer, table)
+        return next((x for x in optimizer.optimizers if may_update(x, table)), None)
+    is_foreign = getattr(optimizer, "built", False) and not may_update(optimizer, table)
     return None if is_foreign else optimizer
-
-
-def _updates(optimizer: Any, table: Any) -> bool:
-    return optimizer._var_key(table) in optimizer._trainable_variables_indices

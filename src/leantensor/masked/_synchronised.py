@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._compile import _disable_dynamo
 
+from leantensor.arrays.torch_internals import never_compiled
 from leantensor.masked import _declarations as declared
 from leantensor.masked._either import divide
 
@@ -21,9 +21,7 @@ def has_other_ranks(group: Any) -> bool:
     return size > 1
 
 
-# A compiler may drop or move a collective on one rank alone. Unlike `torch.compiler.disable`,
-# this does not import the compiler along with this module.
-@_disable_dynamo
+@never_compiled  # a compiler may drop or move a collective on one rank alone
 def batch_norm_across_ranks(
     x: Tensor, mask: Tensor, weight: Tensor | None, bias: Tensor | None,
     axes: list[int], eps: float, *, group: Any,

@@ -7,6 +7,13 @@ import torch
 
 from leantensor.arrays.dtypes import INT64, Array, accumulator_of
 from leantensor.arrays.tensors import owns_its_elements, plain_address
+from leantensor.arrays.torch_internals import (
+    allocate,
+    call_backward_directly,
+    count_modes,
+    may_be_in_forward_mode,
+    saving_hooks,
+)
 from leantensor.arrays.views import address_of, as_tensor, dtype_name
 from leantensor.dispatch.guards import Guard, tensor_guard
 from leantensor.dispatch.torch_modes import is_ordinary, may_bypass_torch
@@ -23,8 +30,6 @@ from leantensor.segment.request import IDS, LOOKUP, Kind, Request, bag_offsets
 Tensor = torch.Tensor
 _EXTREMES = ("max", "min")
 _FOUND = SPARE + bags.FOUND
-_allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-_forward_ad, _count_modes = torch.autograd.forward_ad, torch._C._len_torch_dispatch_stack
 
 
 def _as_rows(grad: Tensor) -> Tensor:
@@ -84,7 +89,7 @@ class PlannedGradient:
     attach_sorted: Any = super(torch.autograd.Function, _Sorted).apply
     attach_saving: Any = super(torch.autograd.Function, _Saving).apply
     # Checkpointing has such hooks, and needs each path to save the same tensors.
-    saving_hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks
+    saving_hooks: Any = staticmethod(saving_hooks)
 
     def __init__(self, kind: Kind) -> None:
         is_plain = kind.factors is None and kind.mode == "sum"
@@ -104,14 +109,14 @@ class PlannedGradient:
         self, grad: Any, room: Array, rows: int, count: int, sparse: Any
     ) -> Tensor | None:
         """None unless `grad` is a plain tensor, and the gradient needs no history."""
-        if torch.is_grad_enabled() or _forward_ad._current_level >= 0 or _count_modes():
+        if torch.is_grad_enabled() or may_be_in_forward_mode() or count_modes():
             return None
         if not self._guard(grad) and (grad := self._plain(grad)) is None:
             return None
         width, dense = self._width, not sparse
         height = rows if dense else room.item(_FOUND)
-        out = _allocate((height, width), (width, 1), self._dtype)
-        used: Any = dense or _allocate((1, height), (height, 1), torch.int64)
+        out = allocate((height, width), (width, 1), self._dtype)
+        used: Any = dense or allocate((1, height), (height, 1), torch.int64)
         variant, launch = self._prepared[dense] or self._prepare(dense)
         self._run(
             self._pack(
@@ -136,7 +141,7 @@ class PlannedGradient:
 
     def sort_late(self, request: Request, rows: int, sparse: Any) -> Array | None:
         """A room for saved tensors, which are looked at afresh: a hook may have moved them."""
-        if not (self.transposing and may_bypass_torch(torch)):
+        if not (self.transposing and may_bypass_torch()):
             return None
         indices, bounds, weights = request[:3]
         if (count := indices.numel()) > bags.MOST_TRANSPOSED or (
@@ -160,7 +165,7 @@ class PlannedGradient:
 
     def _plain(self, grad: Tensor) -> Tensor | None:
         """As rows with adjacent columns. The guard then knows the next one like that."""
-        if not (may_bypass_torch(torch) and is_ordinary(torch, grad) and grad.is_cpu):
+        if not (may_bypass_torch() and is_ordinary(grad) and grad.is_cpu):
             return None
         if not owns_its_elements(grad) or grad.dtype != self._dtype:
             return None
@@ -178,5 +183,4 @@ class PlannedGradient:
         return prepared
 
 
-# This is what the engine calls, and it would look for the function to call each time.
-_Sorted._backward_cls.apply = _Sorted.backward  # type: ignore[attr-defined]
+call_backward_directly(_Sorted)

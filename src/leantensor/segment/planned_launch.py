@@ -11,6 +11,7 @@ import numpy as np
 
 from leantensor.arrays.dtypes import INT64, Array
 from leantensor.arrays.pages import prefer_huge_pages
+from leantensor.arrays.tensors import internals
 from leantensor.arrays.views import address_of, as_numpy
 from leantensor.kernels.cpu import direct
 from leantensor.kernels.cpu.addresses import NDARRAY_READER, tensor_reader
@@ -65,9 +66,7 @@ def make_plan(kind: Kind, example: Any, is_padded: bool, has_gradient: bool) -> 
     if isinstance(example, np.ndarray):
         reader, size, allocate = NDARRAY_READER, attrgetter("size"), _new_ndarray
     else:
-        torch = sys.modules["torch"]
-        # Unlike `torch.empty`, what compiled models allocate with is deaf to a default device.
-        allocate = torch._C._dynamo.guards._empty_strided_cpu
+        torch, allocate = sys.modules["torch"], internals().allocate
         reader, size = tensor_reader(), torch.Tensor.numel  # type: ignore[assignment]
     gradient: Any = None
     if has_gradient:

@@ -11,6 +11,7 @@ import torch
 
 from leantensor.arrays.dtypes import INT32, INT64, Array
 from leantensor.arrays.tensors import plain_address
+from leantensor.arrays.torch_internals import allocate, count_modes
 from leantensor.arrays.views import address_of
 from leantensor.dispatch.devices import cpu_route
 from leantensor.dispatch.guards import Guard, tensor_guard
@@ -24,7 +25,6 @@ from leantensor.segment.planned_launch import even_offsets
 Tensor = torch.Tensor
 _MOST_GUARDS = 8
 _IDS = {torch.int32: INT32, torch.int64: INT64}
-_allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 # By the ids' rank: each guard, with the launch's words for such tensors, and its event.
 _known: dict[int, list[tuple[Guard, tuple[int, ...], object]]] = {1: [], 3: []}
 
@@ -35,7 +35,7 @@ def stack_directly(
     """The rows and closed offsets for each of the `described` stacks, or None."""
     if (
         type(ids) is not Tensor
-        or torch._C._len_torch_dispatch_stack()
+        or count_modes()
         or cpu_route() != "cpu"
         or not (found := _recognised((ids,) if offsets is None else (ids, offsets)))
     ):
@@ -54,8 +54,8 @@ def stack_directly(
     (_, words, event), (work, pack) = found, direct.stack()
     room, stacked = np.empty(direct.SPARE, INT64), []
     for tables in stacks:
-        rows = _allocate((count,), (1,), torch.int64)
-        starts = _allocate((batch * tables.shape[1] + 1,), (1,), torch.int64)
+        rows = allocate((count,), (1,), torch.int64)
+        starts = allocate((batch * tables.shape[1] + 1,), (1,), torch.int64)
         arrays = (id(room), id(rows), id(starts), id(ids), id(offsets), id(tables))
         work(pack(0, *words, *arrays, batch))
         if room.item(direct.STATE) != direct.DONE:
@@ -71,7 +71,7 @@ def _recognised(tensors: tuple[Any, ...]) -> Any:
     for known in _known[rank]:
         if known[0](*tensors):
             return known
-    if not (may_bypass_torch(torch) and is_due(__name__)) or (reader := tensor_reader()) is None:
+    if not (may_bypass_torch() and is_due(__name__)) or (reader := tensor_reader()) is None:
         return None
     if not all(plain_address(x) and x.ndim == rank and x.dtype in _IDS for x in tensors):
         return None

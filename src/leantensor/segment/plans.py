@@ -12,11 +12,10 @@ import numpy as np
 
 from leantensor.arrays.checks import FLOATS
 from leantensor.arrays.dtypes import INT64, named_dtype
-from leantensor.arrays.tensors import is_tensor
+from leantensor.arrays.tensors import INTERNALS, is_tensor
 from leantensor.arrays.views import dtype_name
 from leantensor.dispatch.devices import cpu_route
 from leantensor.dispatch.guards import Guard, table_guard
-from leantensor.dispatch.torch_modes import may_bypass_torch
 from leantensor.kernels.cpu.addresses import tensor_reader
 from leantensor.kernels.cpu.base.patience import is_due
 from leantensor.kernels.segment_modes import NO_PADDING
@@ -43,8 +42,9 @@ def follow_plan(
     elif (  # the guards see traces and transforms
         (torch := sys.modules.get("torch")) is None
         or torch.compiler.is_dynamo_compiling()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack()
+        or (internals := sys.modules.get(INTERNALS)) is None
+        or internals.may_be_in_forward_mode()
+        or internals.count_modes()
         or cpu_route() != "cpu"
         or not isinstance(table, torch.Tensor)
     ):
@@ -98,8 +98,9 @@ def _kind_of(
     """None unless one launch can do it all: on the CPU, for plain rows of floats."""
     arrays = (table, weights, indices, bounds)
     if type(table) is not np.ndarray:
-        torch = sys.modules["torch"]
-        if not (may_bypass_torch(torch) and table.is_cpu):
+        from leantensor.dispatch.torch_modes import may_bypass_torch
+
+        if not (may_bypass_torch() and table.is_cpu):
             return None
     if not all(x is None or isinstance(x, np.ndarray) or is_tensor(x) for x in arrays):
         return None

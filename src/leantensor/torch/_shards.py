@@ -6,6 +6,7 @@ import torch
 
 from leantensor.arrays.pages import prefer_huge_pages
 from leantensor.arrays.tensors import is_sharded, plain_address
+from leantensor.arrays.torch_internals import local_part_of
 
 _BLOCK_ELEMENTS = 2**18
 
@@ -17,7 +18,7 @@ def shard_by_rows(weight: torch.Tensor, mesh: Any) -> torch.nn.Parameter:
 
     group, shape = mesh.get_group(), weight.shape
     sharded = empty(*shape, dtype=weight.dtype, device_mesh=mesh, placements=[Shard(0)])
-    own, local = own_rows(sharded), sharded._local_tensor
+    own, local = own_rows(sharded), local_part_of(sharded)
     if address := plain_address(local):
         prefer_huge_pages(address, local.nbytes)
     drawn = int(torch.randint(2**62, (), device="cpu")) if weight.is_meta else -1

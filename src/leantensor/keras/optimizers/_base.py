@@ -4,14 +4,19 @@ from typing import Any
 
 import keras
 from keras import ops
-from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from leantensor.dispatch.front_ends import front_end_of
+from leantensor.keras._internals import in_stateless_scope, require_optimiser_hooks
 from leantensor.keras._sparsity import check_gradient
 from leantensor.kernels.update_rules import Coefficients
 
 
 class ByRows(keras.optimizers.Optimizer):
+    def build(self, variables: Any) -> None:
+        """Make the state."""
+        require_optimiser_hooks(type(self).__name__)
+        super().build(variables)
+
     def _rule(self, rate: float) -> tuple[int, Coefficients]:
         """Keras's formula for this step, in the terms of our kernels."""
         raise NotImplementedError

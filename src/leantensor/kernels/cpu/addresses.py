@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from leantensor.arrays.dtypes import INT64, Array
-from leantensor.arrays.tensors import owns_its_elements
+from leantensor.arrays.tensors import internals, owns_its_elements
 from leantensor.arrays.views import address_of
 from leantensor.kernels.cpu.base.calls import ask
 from leantensor.kernels.cpu.base.launch import kernel
@@ -43,7 +43,7 @@ def tensor_reader() -> Array | None:
     trial = torch.empty(5, 7, dtype=torch.float32, device="cpu")[1:, 2::2]
     expected, item = trial.data_ptr(), np.array([trial.itemsize], INT64)
     for handle in (_HEAD, _HEAD + 8):  # before 2.10 a flag comes first
-        if ctypes.c_size_t.from_address(id(trial) + handle).value == trial._cdata:
+        if ctypes.c_size_t.from_address(id(trial) + handle).value == internals().handle_of(trial):
             reader = np.array([*getters, handle], INT64)
             found, too_wide = (_locate_natively([trial], x, reader) for x in (item, item + 1))
             is_right = found is not None and found[0] == expected and too_wide is None

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.package.importer import sys_importer
-from torch.utils import _pytree as pytree
 
+from leantensor.arrays.torch_internals import format_imports, pytree
 from leantensor.auditor.align.breaks import Break
 from leantensor.auditor.report.data import Culprit, ReportData
 from leantensor.auditor.report.evidence import Evidence
@@ -66,7 +66,7 @@ class Script(Evidence):
         )
         environment.filters["literal"] = ascii
         text = environment.get_template(self.template).render(
-            imports=torch.fx.graph_module._format_import_block(used, sys_importer),
+            imports=format_imports(used, sys_importer),
             code={name: x.src.strip() for name, x in codes.items()},
             tolerance=tolerance_for(self),
             **self.settings,

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
+from leantensor.arrays.torch_internals import identity_of, outside_modes, pytree
 from leantensor.arrays.views import as_numpy, as_tensor
 from leantensor.program.values import Value
 
@@ -70,7 +69,7 @@ def tensors_in(value: object, depth: int = 0) -> list[Tensor]:
 def sharing(outputs: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> dict[str, list[str]]:
     """For each output, the others and the earlier outputs that a change to it would reach."""
     by_storage, found = defaultdict[int, list[tuple[str, Tensor]]](list), {}
-    with _disable_current_modes():
+    with outside_modes():
         for name, x in (*others.items(), *outputs.items()):
             if is_plain(x) and x.numel():
                 known = by_storage[x.untyped_storage().data_ptr()]
@@ -137,11 +136,11 @@ class Copier:
     def __call__(self, tensor: Tensor) -> Tensor:
         if is_plain(tensor) and not tensor.is_conj():
             storage = tensor.untyped_storage()
-            if storage._cdata not in self._storages:
-                self._storages[storage._cdata] = storage, storage.clone()
+            if identity_of(storage) not in self._storages:
+                self._storages[identity_of(storage)] = storage, storage.clone()
             twin = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
             place = tensor.storage_offset(), tensor.shape, tensor.stride()
-            twin.set_(self._storages[storage._cdata][1], *place)
+            twin.set_(self._storages[identity_of(storage)][1], *place)
         else:
             twin = tensor.detach().clone()
         if isinstance(tensor, torch.nn.Parameter):

@@ -10,6 +10,7 @@ import torch
 from leantensor.arrays.checks import FLOATS
 from leantensor.arrays.pages import prefer_huge_pages
 from leantensor.arrays.tensors import check_not_freed, plain_address
+from leantensor.arrays.torch_internals import jagged_layout_of
 from leantensor.arrays.views import as_numpy, dtype_name
 from leantensor.dispatch.sparsity_warning import UNDER_FSDP, warn_of_dense_gradient
 from leantensor.dispatch.torch_errors import RUNTIME, also, raising_also
@@ -118,7 +119,7 @@ def _is_for_torch(ids: Any, weight: Tensor) -> bool:
         return False
     if not (plain_address(weight) and plain_address(ids)):
         return False
-    return not (ids.ndim and dtype_name(weight) in FLOATS) or torch_is_watching(torch)
+    return not (ids.ndim and dtype_name(weight) in FLOATS) or torch_is_watching()
 
 
 def unnested(ids: Any, offsets: Any, factors: Any, name: str) -> tuple[Tensor, Tensor, Any]:
@@ -149,8 +150,7 @@ def _embed(ids: Any, weight: Tensor, padding_idx: int | None, sparse: bool, chec
     elif ids.layout is torch.jagged:
         rows = torch.nested.nested_tensor_from_jagged(
             look_up(ids.values(), weight, padding_idx, sparse, check),
-            ids.offsets(), ids.lengths(), ids._ragged_idx, ids._maybe_min_seqlen,
-            ids._maybe_max_seqlen,
+            ids.offsets(), ids.lengths(), *jagged_layout_of(ids),
         )  # fmt: skip
     else:
         parts = [look_up(part, weight, padding_idx, sparse, check) for part in ids.unbind()]

@@ -8,6 +8,7 @@ import torch
 from leantensor import masked
 from leantensor.arrays.checks import INTEGERS
 from leantensor.arrays.tensors import check_not_freed
+from leantensor.arrays.torch_internals import AnyBatchNorm, assert_later
 from leantensor.arrays.views import as_tensor_like, dtype_name
 from leantensor.dispatch.torch_errors import RUNTIME, raising_also
 from leantensor.dispatch.torch_transforms import layers_of
@@ -24,7 +25,7 @@ _ATTRIBUTES = (
 )  # fmt: skip
 
 
-class _MaskedBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
+class _MaskedBatchNorm(AnyBatchNorm):
     # For modules that were converted or unpickled, which `__init__` never saw.
     sync: bool = False
     process_group: Any = None
@@ -204,7 +205,7 @@ def _from_lengths(lengths: Tensor, shape: tuple[int, ...], device: torch.device)
     lengths = lengths.long()
     if torch.compiler.is_compiling() or not lengths.is_cpu:
         bad = (lengths < 0) | (lengths > shape[1])
-        torch._assert_async(~bad.any(), "lengths must lie between 0 and the input's time steps")
+        assert_later(~bad.any(), "lengths must lie between 0 and the input's time steps")
     else:
         _check_lengths([*layers_of(lengths)][-1], shape[1])  # `vmap` lets no item be looked at
     kept = torch.arange(shape[1], device=device) < lengths.to(device)[:, None]

@@ -5,6 +5,7 @@ from typing import Any, cast
 import torch
 
 from leantensor import masked
+from leantensor.arrays.torch_internals import AnyInstanceNorm
 from leantensor.dispatch.torch_errors import raising_also
 from leantensor.masked._normalisation import normalise_groups, update_running
 from leantensor.torch.nn._masked import NORM_ERRORS, _with_channel_axis
@@ -33,7 +34,7 @@ def _group_norm(
     return cast(Tensor, _by_group(input, mask, groups, weight, bias, eps=eps))
 
 
-class _MaskedInstanceNorm(torch.nn.modules.instancenorm._InstanceNorm):
+class _MaskedInstanceNorm(AnyInstanceNorm):
     def forward(self, input: Tensor, mask: Tensor | None = None, *, lengths: Any = None) -> Tensor:
         """`mask` is `input`'s shape without the channels; `lengths` counts along axis 2."""
         if mask is None and lengths is None:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
+from leantensor.arrays.torch_internals import local_part_of, never_compiled
 from leantensor.dispatch.devices import on_host
 from leantensor.dispatch.torch_front_end import TORCH
 from leantensor.dispatch.torch_standard import STANDARD
@@ -28,8 +29,7 @@ Tensor = torch.Tensor
 _FAILED, _WEIGHTED, _WEIGHTS_LEARN, _RECORDS, _COUNTS = range(5)
 
 
-# Unlike `torch.compiler.disable`, this imports the compiler only when it is called.
-@torch._disable_dynamo  # type: ignore[attr-defined]
+@never_compiled
 def pool_across_ranks(
     stacks: Iterable[Any], arrangement: Arrangement, input: Any, offsets: Any, factors: Any
 ) -> list[Tensor]:
@@ -155,7 +155,7 @@ class _OwnRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Any) -> Any:
         ctx.first, ctx.shape = own_rows(weight).start, weight.shape
-        return weight._local_tensor.detach()
+        return local_part_of(weight).detach()
 
     @staticmethod
     @once_differentiable

@@ -5,8 +5,9 @@ from functools import wraps
 from typing import Any, ClassVar, overload
 
 import torch
-from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import ParamsT
 
+from leantensor.arrays.torch_internals import has_step_hooks, is_profiling, set_grad_enabled
 from leantensor.dispatch.devices import on_host
 from leantensor.dispatch.torch_errors import RUNTIME, also, raising_also
 from leantensor.optim._forms import StepOperands
@@ -18,11 +19,10 @@ from leantensor.torch.optim._tensors import TENSORS
 # These say how a step is computed, not what: saved state does not bring them along.
 _IMPLEMENTATIONS = ("foreach", "fused", "capturable")
 _take_step, _restore = raising_also(RUNTIME, take_step), raising_also(RUNTIME, restore)
-_GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 
 
 def _is_recorded() -> bool:
-    return torch.compiler.is_compiling() or torch._C._autograd._profiler_enabled()
+    return torch.compiler.is_compiling() or bool(is_profiling())
 
 
 def _refuse_unsupported(options: Mapping[str, Any]) -> None:
@@ -65,8 +65,7 @@ class Optimizer(torch.optim.Optimizer):
 
         @wraps(func)
         def step(self: Any, *arguments: Any, **options: Any) -> Any:
-            has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-            is_observed = has_hooks or any(_GLOBAL_HOOKS) or _is_recorded()
+            is_observed = has_step_hooks(self) or _is_recorded()
             return (observed if is_observed else func)(self, *arguments, **options)
 
         return step
@@ -116,7 +115,7 @@ class Optimizer(torch.optim.Optimizer):
         # `torch.no_grad` is Python, and an interrupt inside it would leave gradients off.
         was_enabled = torch.is_grad_enabled()
         try:
-            torch._C._set_grad_enabled(False)
+            set_grad_enabled(False)
             _take_step(
                 TENSORS, self._method, self.param_groups, gradients,
                 lambda number: self.state.get(parameters[number], {}),
@@ -124,7 +123,7 @@ class Optimizer(torch.optim.Optimizer):
                 self._before_update(parameters, gradients),
             )  # fmt: skip
         finally:
-            torch._C._set_grad_enabled(was_enabled)
+            set_grad_enabled(was_enabled)
 
     def state_dict(self) -> dict[str, Any]:
         """The options and the state, which torch's optimiser of the same name can load."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from leantensor.arrays.tensors import is_sharded
+from leantensor.arrays.torch_internals import local_part_of
 from leantensor.dispatch.torch_errors import RUNTIME, raising_also
 from leantensor.dispatch.torch_front_end import TORCH
 from leantensor.optim._methods import checked_number
@@ -68,7 +69,7 @@ def _entries(parameter: Any, gradient: Gradient, order: float) -> Any:
     if not is_sparse_shard(parameter, parameter.grad):
         return values.new_zeros(1) if norm_is_zero(gradient, order) else values
     check_own_rows(parameter, gradient.rows, "a gradient")
-    shape, mesh = parameter._local_tensor.shape, parameter.device_mesh
+    shape, mesh = local_part_of(parameter).shape, parameter.device_mesh
     if not shape[0]:  # a rank without rows must leave the norm as it is
         own = values.new_full((1,), math.inf if order < 0 else 0)
     elif norm_is_zero(gradient._replace(shape=shape), order):

@@ -14,6 +14,7 @@ from leantensor.arrays.tensors import (
     plain_address,
     readable,
 )
+from leantensor.arrays.torch_internals import local_part_of
 from leantensor.arrays.views import as_numpy, as_tensor, dtype_name
 from leantensor.dispatch import devices
 from leantensor.dispatch.devices import on_host, route_of
@@ -75,7 +76,7 @@ class Tensors(Library):
         return self._unpack_each(gradients, positions, name)
 
     def local(self, array: Any) -> Any:
-        return array._local_tensor if is_sharded(array) else array
+        return local_part_of(array) if is_sharded(array) else array
 
     def part_for(self, parameter: Any, values: Any, name: str) -> Any:
         if is_sharded(parameter):
@@ -134,7 +135,7 @@ class Tensors(Library):
 
     def _empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
         if is_sharded(like):
-            own = like._local_tensor
+            own = local_part_of(like)
             return _dtensors.sharded_like(like, self._empty(own, own.shape[: len(shape)], dtype))
         if like.is_cpu:
             return as_tensor(empty_in_order(shape, like.stride(), dtype))
@@ -147,7 +148,7 @@ class Tensors(Library):
         if not isinstance(value, Tensor):
             self.local(state).fill_(value)
         elif is_sharded(state):
-            state._local_tensor.copy_(_dtensors.local_part(state, value, "a saved state"))
+            local_part_of(state).copy_(_dtensors.local_part(state, value, "a saved state"))
         else:
             state.copy_(value)
         return state

@@ -3,19 +3,23 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo import convert_frame, eval_frame, pgo
-from torch._dynamo.backends import registry
-from torch._functorch import config as functorch_config
 from torch.fx import GraphModule
-from torch.utils import _pytree as pytree
 
+from leantensor.arrays.torch_internals import (
+    backend_wrapper,
+    default_backend,
+    forgotten_by_dynamo,
+    lowering_backward_at_once,
+    never_falling_back,
+    pytree,
+)
 from leantensor.torch.audits.compiled.safety import guarding_memory, try_in_a_child
 from leantensor.torch.audits.eager.invocation import Modes
 from leantensor.torch.audits.places import Locator
@@ -24,7 +28,6 @@ from leantensor.torch.audits.values import Copier, tensors_in
 DYNAMO = "Dynamo"
 _AOT = "AOTAutograd's decompositions or partitions"
 _BACKENDS_OPTIONS = ("backend", "mode", "options")
-_AT_ONCE = "force_non_lazy_backward_lowering"
 _MOST_KEPT_CALLS = 2  # of one graph, which may serve many layers or turns of a loop
 
 
@@ -51,7 +54,8 @@ class Compiler:
             )
         torch.compile(lambda: None, **copy.copy(options))  # bad options are no finding
         self.options, self._backward = options, backward
-        self.backend = options.get("backend") or registry.get_default_backend()
+        self.backend = options.get("backend") or default_backend()
+        self._wrap = backend_wrapper(self.backend)
         self.name = getattr(self.backend, "__name__", str(self.backend))
 
     def stages(self) -> dict[str, "Compiler"]:
@@ -104,13 +108,9 @@ class Compiler:
         """Call the backend as `torch.compile` does."""
         mode, options, dynamic = map(self.options.get, ("mode", "options", "dynamic"))
         mode = "default" if mode is None and options is None else mode
-        if self.backend == "inductor":
-            wrapper: Any = torch._TorchCompileInductorWrapper(mode, options, dynamic)
-        else:
-            wrapper = torch._TorchCompileWrapper(self.backend, mode, options, dynamic)
+        wrapper = self._wrap(mode, options, dynamic)
         # The child below has no threads to compile a backward pass with.
-        at_once = [_AT_ONCE] * (self._backward and hasattr(functorch_config, _AT_ONCE))
-        with functorch_config.patch(dict.fromkeys(at_once, True)):
+        with lowering_backward_at_once() if self._backward else nullcontext():
             compiled, is_new = wrapper(module, example_inputs), True
         if isinstance(self.backend, str) and "eager" in self.backend:
             return compiled
@@ -138,18 +138,5 @@ def copied(inputs: Sequence[Any]) -> list[Any]:
 @contextmanager
 def compiling_afresh() -> Iterator[None]:
     """Dynamo neither falls back to eager in silence, nor remembers these runs afterwards."""
-
-    def seen() -> list[Any]:
-        return [code for x in convert_frame.input_codes.seen if (code := x())]
-
-    in_use = {id(x) for x in seen() if eval_frame._debug_get_cache_entry_list(x)}
-    sizes_seen = pgo._CODE_STATE
-    pgo._CODE_STATE = None
-    limits = {"recompile_limit": 2**10, "accumulated_recompile_limit": 2**12}
-    try:
-        with torch._dynamo.config.patch({"suppress_errors": False, **limits}), guarding_memory():
-            yield
-    finally:
-        pgo._CODE_STATE = sizes_seen
-        for code in (x for x in seen() if id(x) not in in_use):
-            torch._C._dynamo.eval_frame.reset_code(code)
+    with forgotten_by_dynamo(), never_falling_back(), guarding_memory():
+        yield

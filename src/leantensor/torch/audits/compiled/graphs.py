@@ -5,11 +5,14 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from leantensor.arrays.torch_internals import (
+    HigherOrderOperator,
+    TorchDispatchMode,
+    below_autograd,
+    pytree,
+)
 from leantensor.program.nodes import Node, Place
 from leantensor.torch.audits.compiled.compiler import Captured, copied
 from leantensor.torch.audits.eager.invocation import Modes
@@ -131,9 +134,9 @@ def aten_types(graph: Captured, call: int, nodes: Sequence[fx.Node]) -> list[str
     found = {node: plain_type(node) for node in nodes}
 
     def name(node: fx.Node, _: Any, run: Any) -> Any:
-        if node not in found or isinstance(node.target, torch._ops.HigherOrderOperator):
+        if node not in found or isinstance(node.target, HigherOrderOperator):
             return run(node)
-        with torch._C._AutoDispatchBelowAutograd(), _Naming() as listing:
+        with below_autograd(), _Naming() as listing:
             result = run(node)
         found[node] = listing.called[-1] if listing.called else found[node]
         return result

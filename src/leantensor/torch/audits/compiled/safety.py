@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor.codecache import PyCodeCache
+
+from leantensor.arrays.torch_internals import inductor_allocating_with
 
 _MARGIN_BYTES, _MARK = 2**14, 0xA5
 _MOST_IDLE_SECONDS = 2  # a child may inherit a lock that nobody will release
-_ALLOCATOR = "empty_strided_cpu"
 
 
 class KernelCrashError(Exception):
@@ -27,12 +27,9 @@ class KernelCrashError(Exception):
 @contextmanager
 def guarding_memory() -> Iterator[None]:
     """Inductor's buffers get a margin. A kernel that runs over one harms nothing, and is seen."""
-    guards: Any = torch._C._dynamo.guards
-    usual, margins = getattr(guards, f"_{_ALLOCATOR}", None), list[torch.Tensor]()
+    margins: list[torch.Tensor] = []
 
     def allocate(size: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Any:
-        if getattr(guards, f"_{_ALLOCATOR}") is not allocate:  # someone has kept this function
-            return usual and usual(size, strides, dtype)
         last = sum((n - 1) * step for n, step in zip(size, strides, strict=True))
         count = (last + 1) * dtype.itemsize if all(size) else 0
         memory = torch.empty(count + _MARGIN_BYTES, dtype=torch.uint8, device="cpu")
@@ -40,16 +37,8 @@ def guarding_memory() -> Iterator[None]:
         tensor = torch.empty(0, dtype=dtype, device="cpu")
         return tensor.set_(memory.untyped_storage(), 0, size, strides)
 
-    def use(function: object) -> None:
-        setattr(guards, f"_{_ALLOCATOR}", function)
-        for module in (x for x in PyCodeCache.modules if hasattr(x, _ALLOCATOR)):
-            setattr(module, _ALLOCATOR, function)
-
-    use(usual and allocate)
-    try:
+    with inductor_allocating_with(allocate):
         yield
-    finally:
-        use(usual)
     for margin in (x for x in margins if (x != _MARK).any()):
         count = int((margin != _MARK).nonzero().max()) + 1
         raise KernelCrashError(f"a kernel writes {count} bytes past the end of its buffer")

@@ -8,8 +8,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from leantensor.arrays.torch_internals import (
+    below_autograd,
+    devices_with_autocast,
+    identity_of,
+    outside_modes,
+)
 from leantensor.program.nodes import Program
 from leantensor.program.values import TensorSpec, Value
 from leantensor.torch.audits.eager.subject import EagerSubject
@@ -26,7 +31,7 @@ class Modes(NamedTuple):
 
     @classmethod
     def now(cls) -> Self:
-        devices = filter(torch.is_autocast_enabled, torch._C._autocast_supported_devices())
+        devices = devices_with_autocast()
         types = {x: str(torch.get_autocast_dtype(x)).removeprefix("torch.") for x in devices}
         return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), types)
 
@@ -99,7 +104,7 @@ class Invocation:
                 tape.inputs |= {of_call(at, path): tape.name_of(x) for path, x in each.items()}
             if tape and function is None:
                 if not (self.modes.grad or self.with_state):  # then operators arrive whole
-                    recording.enter_context(torch._C._AutoDispatchBelowAutograd())
+                    recording.enter_context(below_autograd())
                 recording.enter_context(tape.recording())
             function = self.target if function is None else function
             for at, arguments in enumerate(calls):
@@ -149,7 +154,7 @@ class Invocation:
         return {
             f"parameter {name}": x
             for name, x in self.state.parameters().items()
-            if is_plain(x) and x.untyped_storage()._cdata in self.state.changed
+            if is_plain(x) and identity_of(x.untyped_storage()) in self.state.changed
         }
 
     def _gradients(self, outputs: dict[str, Any], wanted: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -159,7 +164,7 @@ class Invocation:
         roots = {n: outputs[n] for n in seeds if getattr(outputs[n], "requires_grad", False)}
         if not (roots and wanted):
             return {}
-        with _disable_current_modes():
+        with outside_modes():
             draws = (
                 np.random.default_rng(seeds[n]).standard_normal(x.shape) for n, x in roots.items()
             )
@@ -211,7 +216,7 @@ def _leaf(tensor: Tensor) -> Tensor:
 def _kept(name: str, value: Any, tape: Tape | None) -> Value:
     if isinstance(value, Tensor) and value.layout not in (torch.strided, torch.jagged):
         value = value.to_dense()
-    with _disable_current_modes():
+    with outside_modes():
         if not isinstance(value, Tensor):
             value = torch.as_tensor(np.array(value))
         if tape:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
 from leantensor.arrays.dtypes import FLOAT64, DType, named_dtype
+from leantensor.arrays.torch_internals import outside_autocast, pytree, schema_of
 from leantensor.auditor.numerics.deviation import is_half
 from leantensor.program.dtypes import dtype_of, widen
 from leantensor.program.error_models import Arithmetic, ErrorModel
@@ -158,7 +158,7 @@ class TorchOperator(Operator):
     def _call(self, inputs: Sequence[Any], wide: torch.dtype | None) -> list[Any]:
         try:
             # Autocast did its work when the run was recorded.
-            with torch.set_grad_enabled(self._grad_mode), torch._C._DisableAutocast():
+            with torch.set_grad_enabled(self._grad_mode), outside_autocast():
                 pairs = zip(inputs, self._operands, strict=True)
                 run = partial(self.function, [_operand(*pair, wide) for pair in pairs], wide)
                 results = _plainly(run) if sums_plainly() and self.error_model.sums else run()
@@ -194,7 +194,7 @@ def as_fx(node: Node, graph: fx.Graph, reads: list[fx.Node]) -> list[fx.Node]:
         reads[at] = graph.call_method("clone", (reads[at],))
     args, kwargs = call.filled(reads)
     made = [graph.call_function(call.stride_free, tuple(args), kwargs)]
-    count, returns = len(node.writes) - len(call.written), call.target._schema.returns
+    count, returns = len(node.writes) - len(call.written), schema_of(call.target).returns
     if len(returns) > 1 or any("List" in str(x.type) for x in returns):
         made = [graph.call_function(getitem, (made[0], at)) for at in range(count)]
     return made[:count] + [reads[at] for at in call.written]

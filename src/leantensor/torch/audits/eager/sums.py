@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from leantensor.arrays.torch_internals import TorchDispatchMode, decompositions, schema_of
 from leantensor.program import manner
 from leantensor.torch.audits.values import to_array, to_tensor
 
@@ -62,9 +61,9 @@ class _Decomposing(TorchDispatchMode):
         kwargs = kwargs or {}
         if func in _SUMS and args[0].is_floating_point() and args[0].ndim:
             return _SUMS[func](*args, **kwargs)
-        is_simple = func.is_view or torch.Tag.pointwise in func.tags or func._schema.is_mutable
-        if is_simple or func not in decomposition_table:
+        is_simple = func.is_view or torch.Tag.pointwise in func.tags or schema_of(func).is_mutable
+        if is_simple or func not in decompositions:
             return func(*args, **kwargs)
         with self:
-            result = decomposition_table[func](*args, **kwargs)
+            result = decompositions[func](*args, **kwargs)
         return func(*args, **kwargs) if result is NotImplemented else result

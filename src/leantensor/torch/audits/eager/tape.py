@@ -14,9 +14,19 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from leantensor.arrays.torch_internals import (
+    OpOverload,
+    TorchDispatchMode,
+    backward_node,
+    identity_of,
+    is_forward_grad_enabled,
+    next_sequence_number,
+    outside_modes,
+    pytree,
+    schema_of,
+    sequence_number_of,
+)
 from leantensor.auditor.time_limit import end_if_abandoned
 from leantensor.program import error_models
 from leantensor.program.error_models import ErrorModel
@@ -95,7 +105,7 @@ class Tape(TorchDispatchMode):
 
     def mark(self, label: str, tensor: Tensor) -> None:
         """Make its present value an output of this name."""
-        with _disable_current_modes():
+        with outside_modes():
             layout, name = Placement.of(tensor), self.name_of(tensor)
         operator = TorchOperator("output", error_models.MOVES, _same, [layout], [layout])
         payload = Recorded(operator, is_tracked=(tensor.requires_grad,))
@@ -118,7 +128,7 @@ class Tape(TorchDispatchMode):
         flat, structure = pytree.tree_flatten((args, kwargs))
         holes = tuple(at for at, x in enumerate(flat) if isinstance(x, Tensor))
         tensors = [flat[at] for at in holes]
-        is_aten = isinstance(func, torch._ops.OpOverload)
+        is_aten = isinstance(func, OpOverload)
         if func in _STRIDED or (is_aten and torch.Tag.inplace_view in func.tags):
             return func(*args, **kwargs)
         named = _by_name(func, args, kwargs) if is_aten else {}
@@ -152,7 +162,7 @@ class Tape(TorchDispatchMode):
         function: Function = call
         gives_floats = any(x.is_floating_point() or x.is_complex() for x in results)
         model: ErrorModel = error_models.ROUNDS
-        if isinstance(call.target, torch._ops.OpOverload):
+        if isinstance(call.target, OpOverload):
             model = self._error_model(call.target, gives_floats, reads)
         if is_random:
             draws = [x.detach().clone() for x in results]
@@ -167,7 +177,7 @@ class Tape(TorchDispatchMode):
         if drops or (_updates_statistics(named) and "backward" not in op_type):
             operator.attributes = {"training_mode": True}
         # Inside an autograd function, what flows back is up to its own `backward`.
-        is_inside = not torch._C._is_fwd_grad_enabled()
+        is_inside = not is_forward_grad_enabled()
         is_tracked = tuple(is_inside or x.requires_grad for x in tensors)
         payload = Recorded(operator, call, is_tracked, not (is_inside or torch.is_grad_enabled()))
         stem = call.target.__name__.partition(".")[0]
@@ -183,8 +193,8 @@ class Tape(TorchDispatchMode):
         self, stem: str, op_type: str, reads: Sequence[str], count: int, payload: Recorded
     ) -> Node:
         name, place = self._fresh(stem), self.locate()
-        if step := torch._C._current_autograd_node():
-            payload.forward = origin = self._forward.get(step._sequence_nr())
+        if step := backward_node():
+            payload.forward = origin = self._forward.get(sequence_number_of(step))
             if origin:  # An autograd function has lines of its own.
                 place = Place(origin.place.module, place.source or origin.place.source)
         writes = tuple(f"{name}:{at}" for at in range(count))
@@ -192,7 +202,7 @@ class Tape(TorchDispatchMode):
             node := Node(name, op_type, tuple(reads), writes, place=place, payload=payload)
         )
         if not step:
-            self._forward.setdefault(torch._C._autograd._get_sequence_nr() - 1, node)
+            self._forward.setdefault(next_sequence_number() - 1, node)
         return node
 
     def _bind(self, name: str, tensor: Tensor, is_written: bool) -> None:
@@ -218,7 +228,7 @@ class Tape(TorchDispatchMode):
         if storage.memory is None:
             self._undo.callback(restore, memory, memory.clone())
             flat = tensor.new_empty(0).set_(memory)
-            self._state.changed[memory._cdata] = flat
+            self._state.changed[identity_of(memory)] = flat
             storage.memory = Contents(Placement.of(flat), memory.nbytes())
             storage.contents = self._give(flat)
 
@@ -278,7 +288,7 @@ class WatchingExits(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if any(func is x for x in _LEAVING):
-            with _disable_current_modes():
+            with outside_modes():
                 self._tape.note_exit(args[0], func)
         return result
 
@@ -288,7 +298,7 @@ def _same(tensors: list[Tensor], _: object) -> list[Tensor]:
 
 
 def _by_name(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | kwargs
+    return dict(zip((x.name for x in schema_of(func).arguments), args, strict=False)) | kwargs
 
 
 def _updates_statistics(named: dict[str, Any]) -> bool:
@@ -297,7 +307,7 @@ def _updates_statistics(named: dict[str, Any]) -> bool:
 
 
 def _written(func: Any, named: dict[str, Any]) -> list[Tensor]:
-    names = [x.name for x in func._schema.arguments if x.alias_info and x.alias_info.is_write]
+    names = [x.name for x in schema_of(func).arguments if x.alias_info and x.alias_info.is_write]
     if _updates_statistics(named) and "backward" not in func.__name__:  # the schemas hide this
         names += ["running_mean", "running_var"]
     found = pytree.tree_leaves([named.get(name) for name in dict.fromkeys(names)])

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils._python_dispatch import _disable_current_modes
 
 from leantensor.arrays.dtypes import FLOAT32, Array
+from leantensor.arrays.torch_internals import outside_modes
 from leantensor.program import error_models, manner
 from leantensor.program.error_models import Call, ErrorModel
 
@@ -83,7 +83,7 @@ def _fake(quantise: Quantise, x: Tensor, scale: Any, zero_point: Any, *limits: i
 
 
 def _unpacked(packed: Any, unpack: Any = None) -> tuple[Any, ...]:
-    with _disable_current_modes():
+    with outside_modes():
         found = unpack(packed) if unpack else packed.unpack()
         return tuple(x.dequantize() if x is not None else x for x in found)
 

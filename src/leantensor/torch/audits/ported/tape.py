@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import _disable_current_modes
 
+from leantensor.arrays.torch_internals import outside_modes, outside_torch_function
 from leantensor.program import error_models
 from leantensor.program.error_models import ErrorModel
 from leantensor.program.nodes import Place
@@ -51,7 +51,7 @@ class PortTape(Tape):
         is_changed = before is not None and not torch.equal(before, _bytes_of(tensor))
         if is_changed or (is_new and self._exits):
             whole = tensor.new_empty(0).set_(tensor.untyped_storage())
-            with torch._C.DisableTorchFunction():  # or reading them would count as another exit
+            with outside_torch_function():  # or reading them would count as another exit
                 result, seen = whole.clone(), list(map(to_array, self._exits.values()))
             self._apply(_OUTSIDE, _OPAQUE, lambda *_: [result], self._exits, whole, seen)
             self.nodes[-1] = replace(self.nodes[-1], place=self._exit_place)
@@ -114,7 +114,7 @@ class PortTape(Tape):
 
     def _fake_quantise(self, x: Tensor, levels: quantised.Levels) -> Tensor:
         """Called from an emulation, with this mode on."""
-        with _disable_current_modes():
+        with outside_modes():
             model = (
                 levels.error_model if self._is_news("levels") else levels.error_model.but(blur=None)
             )
