@@ -19,7 +19,7 @@ MODES = ["sum", "mean", "sqrt_n", "max", "min"]
 def portably(function, *arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch_front_end, "torch_is_watching", lambda: True)
-        patch.setattr(torch_front_end, "is_exporting", lambda torch: True)
+        patch.setattr(torch_front_end, "is_exporting", lambda: True)
         return function(*arguments)
 
 

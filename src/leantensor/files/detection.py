@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from leantensor.files.archives import fills_file, open_archive
 
 Format: TypeAlias = Literal[
-    "npy", "npz", "safetensors", "sharded", "pytorch", "dcp", "onnx", "hdf5", "keras", "gguf"
+    "npy", "npz", "safetensors", "sharded", "pytorch", "pt2", "dcp", "onnx", "hdf5", "keras", "gguf"
 ]
 OnnxSyntax: TypeAlias = Literal["onnxtxt", "textproto", "json"]
 
@@ -20,6 +20,7 @@ _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _LEGACY_TORCH_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 # Protobuf has no signature. These tag the first field of a model, a tensor or a sequence.
 _PROTOBUF_STARTS = (b"\x08", b"\x0a", b"\x10")
+_EXPORTED = re.compile(r"([^/]*/)?archive_format|serialized_exported_program\.json")
 _SIGNATURES: dict[bytes, Format] = {
     b"\x93NUMPY": "npy",
     b"\x89HDF\r\n\x1a\n": "hdf5",
@@ -110,6 +111,8 @@ def _detect_archive(path: Path) -> Format:
                 "holds more than one archive; if it is a rank's file from "
                 "torch.distributed.checkpoint, name its folder"
             )
+    if any(map(_EXPORTED.fullmatch, names)):
+        return "pt2"
     if any(name.endswith("data.pkl") for name in names):
         return "pytorch"
     return "keras" if {"config.json", "metadata.json"} <= set(names) else "npz"

@@ -16,7 +16,7 @@ from leantensor.files.formats import Opened, RepeatedTensorError
 from leantensor.files.shards import NUMBERED, without_index
 from leantensor.files.trouble import naming
 
-_INDEX = re.compile(r"(?i).*\.index(\.\w+)?\.json")
+_INDEX = re.compile(r"(?i).*\.(index(\.\w+)?|weights)\.json")
 _DISTRIBUTED_INDEX = re.compile(r"(__\d+)?\.metadata")
 _TORCH_MODEL = re.compile(r"(\w*pytorch_model|adapter_model)(-\d+-of-\d+)?\.bin")
 # What a repository calls the same weights in another format, beside their safetensors.

@@ -40,7 +40,8 @@ class Opened:
                 if detect_format(shard.path) == "sharded":
                     raise ValueError("is JSON, not a file of tensors")
                 parts[shard.name] = self.list_file(shard.path)[1]
-                held = by_name(parts[shard.name].entries)
+                held = set(by_name(parts[shard.name].entries))
+                held |= {f"/{x.rpartition('/')[0]}" for x in held} if shard.by_group else set()
                 for name in shard.promised:
                     if name not in held:
                         raise ValueError(f"lacks tensor {name!r}, which the index places there")
@@ -61,6 +62,10 @@ class Opened:
                 from leantensor.files.pytorch.leaves import index_torch
 
                 return index_torch(lambda: path.open("rb"), path.stem)
+            case "pt2":
+                from leantensor.files.pytorch.exported import index_exported
+
+                return index_exported(path)
             case "dcp":
                 from leantensor.files.pytorch.distributed import index_distributed
 

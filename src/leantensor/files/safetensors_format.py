@@ -38,18 +38,24 @@ DTYPES = {
 _READABLE = DTYPES | {"F4": "float4_e2m1fn", "F6_E2M3": "float6_e2m3fn", "F6_E3M2": "float6_e3m2fn"}
 
 
-def index_safetensors(path: Path) -> Listing:
-    """The entries in the header's order, and its metadata."""
-    file_size = path.stat().st_size
-    with path.open("rb") as stream:
+def read_header(path: Path, offset: int = 0) -> tuple[dict[str, Any], int]:
+    """The header that begins at `offset`, and where the data after it begins."""
+    available = path.stat().st_size - offset
+    with open_at(path, offset) as stream:
         header_size = int.from_bytes(stream.read(LENGTH_BYTES), "little")
-        if header_size > min(file_size - LENGTH_BYTES, LARGEST_HEADER):
+        if header_size > min(available - LENGTH_BYTES, LARGEST_HEADER):
             raise ValueError(
                 f"is truncated or damaged: it claims a safetensors header of {header_size} bytes, "
-                f"and has {file_size} in all"
+                f"and has {available} in all"
             )
         header = parse_json(stream.read(header_size), "has a safetensors header")
-    metadata, start = header.pop("__metadata__", None), LENGTH_BYTES + header_size
+    return header, offset + LENGTH_BYTES + header_size
+
+
+def index_safetensors(path: Path) -> Listing:
+    """The entries in the header's order, and its metadata."""
+    (header, start), file_size = read_header(path), path.stat().st_size
+    metadata = header.pop("__metadata__", None)
     entries = [_index_tensor(path, name, x, start, file_size) for name, x in header.items()]
     covered = _count_covered({name: fields["data_offsets"] for name, fields in header.items()})
     rest = unread_bytes(file_size - start - covered)

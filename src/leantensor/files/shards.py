@@ -14,6 +14,7 @@ class Shard(NamedTuple):
     name: str
     path: Path
     promised: list[str]  # the tensors that the index places in it
+    by_group: bool = False  # Keras's index names HDF5 groups, each with the shards that hold some
 
 
 def without_index(files: list[Path]) -> list[Shard]:
@@ -33,11 +34,17 @@ def without_index(files: list[Path]) -> list[Shard]:
 def read_index(index: Path) -> list[Shard]:
     document = read_json(index)
     places = document.get("weight_map") if isinstance(document, dict) else None
-    if not (isinstance(places, dict) and all(isinstance(x, str) for x in places.values())):
+    if not (isinstance(places, dict) and all(map(_names_shards, places.values()))):
         raise ValueError('is JSON, but has no "weight_map" from tensor names to shard files')
     shards: dict[str, Shard] = {}
-    for tensor, name in places.items():
-        if name not in shards:
-            shards[name] = Shard(name, locate_beside(index, name, "shard"), [])
-        shards[name].promised.append(tensor)
+    for tensor, names in places.items():
+        by_group = isinstance(names, list)
+        for name in names if by_group else [names]:
+            if name not in shards:
+                shards[name] = Shard(name, locate_beside(index, name, "shard"), [], by_group)
+            shards[name].promised.append(tensor)
     return [shards[name] for name in sorted(shards)]
+
+
+def _names_shards(value: object) -> bool:
+    return all(isinstance(x, str) for x in (value if isinstance(value, list) else [value]))

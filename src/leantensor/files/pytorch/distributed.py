@@ -1,8 +1,12 @@
-"""A torch.distributed.checkpoint: an index of chunks, each a `torch.save` in some rank's file."""
+"""A torch.distributed.checkpoint: an index of chunks, each in some rank's file.
 
+A chunk is a `torch.save` of its own, or one tensor of the safetensors data that ends that file.
+"""
+
+import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,12 +15,14 @@ import numpy as np
 
 from leantensor.arrays.blocks import Block, blocks
 from leantensor.arrays.dtypes import Array, DType
-from leantensor.files.entries import Entry, Listing, TensorEntry, UnreadableEntry
+from leantensor.files.detection import starts_safetensors
+from leantensor.files.entries import Entry, Listing, TensorEntry, UnreadableEntry, open_at
 from leantensor.files.locations import locate_beside
-from leantensor.files.pytorch.containers import Saved, read_saved
+from leantensor.files.pytorch.containers import Record, Saved, read_saved
 from leantensor.files.pytorch.dense import Dense, UnreadValueError, as_dense, numpy_dtype
 from leantensor.files.pytorch.leaves import index_value
 from leantensor.files.pytorch.pickles import parse_pickle
+from leantensor.files.safetensors_format import DTYPES, read_header
 from leantensor.files.streams import Pieces, open_pieces, open_window
 from leantensor.files.trouble import naming
 
@@ -29,6 +35,16 @@ class _FileSpan:
     offset: int
     length: int
     transforms: Sequence[str]
+    headers: dict[tuple[Path, int], Any] = field(compare=False)  # shared by all of an index
+
+    def safetensors(self) -> tuple[dict[str, Any], int] | None:
+        """The header that begins here, if one does, and where its data begins."""
+        key = self.file, self.offset
+        if key not in self.headers:
+            with naming(f"shard {self.file.name!r}"), open_at(*key) as stream:
+                is_one = starts_safetensors(stream.read(16))
+                self.headers[key] = read_header(*key) if is_one else None
+        return self.headers[key]  # type: ignore[no-any-return]
 
     def read(self) -> Saved:
         with naming(f"shard {self.file.name!r}"):
@@ -40,14 +56,33 @@ class _Chunk:
     origin: tuple[int, ...]
     shape: tuple[int, ...]
     place: _FileSpan
+    name: str
 
     @cached_property
     def dense(self) -> Dense | None:
+        if stored := self.place.safetensors():
+            return _in_safetensors(self, *stored)
         saved = self.place.read()
         try:
             return as_dense(saved.content, saved)
         except UnreadValueError:
             return None
+
+
+def _in_safetensors(chunk: _Chunk, header: dict[str, Any], start: int) -> Dense | None:
+    """None if it is not there. Of two chunks of one tensor on one rank, torch keeps the last."""
+    try:
+        fields, file = header[chunk.name], chunk.place.file
+        kept = json.loads(header["__metadata__"]["DCP_SHARDING_INFO"])[chunk.name]["saved_offsets"]
+        name, shape, (begin, end) = DTYPES[fields["dtype"]], fields["shape"], fields["data_offsets"]
+        is_sound = 0 <= begin <= end and (tuple(kept), tuple(shape)) == (chunk.origin, chunk.shape)
+    except (LookupError, TypeError, ValueError):
+        return None
+    if not is_sound:
+        return None
+    record = Record(lambda: file.open("rb"), end - begin, start + begin)
+    strides = tuple(math.prod(chunk.shape[axis + 1 :]) for axis in range(len(shape)))
+    return Dense(record, name, numpy_dtype(name), 0, chunk.shape, strides).check_bounds()
 
 
 class _Item(NamedTuple):
@@ -89,12 +124,13 @@ def _read_items(index: Path) -> dict[str, _Item]:
     }
     for name, origin, place in _read_places(metadata["storage_data"], index):
         shape = shapes[name, origin] if items[name].fields else ()
-        items[name].chunks[origin] = _Chunk(origin, shape, place)
+        items[name].chunks[origin] = _Chunk(origin, shape, place, name)
     return items
 
 
 def _read_places(stored: Any, index: Path) -> Iterator[tuple[str, tuple[int, ...], _FileSpan]]:
     files: dict[str, tuple[Path, int]] = {}
+    headers: dict[tuple[Path, int], Any] = {}
     for key, info in stored.items():
         location, offset, length = (info.state[x] for x in ("relative_path", "offset", "length"))
         if location not in files:
@@ -106,7 +142,8 @@ def _read_places(stored: Any, index: Path) -> Iterator[tuple[str, tuple[int, ...
                 f"shard {location!r} is truncated: it has {size} bytes, and {offset + length} "
                 "are needed"
             )
-        place = _FileSpan(file, offset, length, info.state.get("transform_descriptors") or ())
+        transforms = info.state.get("transform_descriptors") or ()
+        place = _FileSpan(file, offset, length, transforms, headers)
         yield key.state["fqn"], key.state.get("offset") or (), place
 
 
