@@ -5,8 +5,9 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 # Idle BLAS threads spin, and would take the core of the other test process.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+import importlib.util
+
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 
 import leantensor as lt
@@ -17,7 +18,7 @@ from leantensor.kernels.cpu.base import patience
 patience.CALLS = 0
 
 # Triton reads this on import, and collecting any test may import it through PyTorch.
-if not torch.cuda.is_available():
+if importlib.util.find_spec("torch") and not importlib.import_module("torch").cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 # Seeded, and without deadlines: the first example of a test may compile a kernel.

@@ -20,7 +20,7 @@ def is_tensor(value: object) -> bool:
 
 
 def internals() -> Any:
-    """`torch_internals`, for code that must not import torch, once it has been given a tensor."""
+    """`torch_internals`, for code that must not import torch. `torch.compile` cannot trace this."""
     return sys.modules.get(INTERNALS) or importlib.import_module(INTERNALS)
 
 
@@ -146,7 +146,4 @@ def wants_gradient(value: Any) -> bool:
 
 
 def has_tangent(tensor: Any) -> bool:
-    forward_ad = sys.modules["torch"].autograd.forward_ad
-    return (
-        internals().may_be_in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
-    )
+    return sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None
