@@ -26,9 +26,10 @@ def lost_providers(before: Graph, after: Graph) -> Iterator[str]:
     """A sentence for each provider that could take all of `before`, by these rules, and no more."""
     for provider in _LACKING:
         if not _obstacles(before, provider) and (found := _obstacles(after, provider)):
+            nodes = list_names(name for each in found.values() for name in each)
             yield (
                 f"By its documentation, {provider} does not take {' or '.join(sorted(found))}, "
-                f"which the repair put in {list_names([x for each in found.values() for x in each])}."
+                f"which the repair put in {nodes}."
             )
 
 

@@ -11,8 +11,9 @@ import numpy as np
 import leantensor as lt
 from leantensor.arrays.dtypes import named_dtype
 from leantensor.cli.demo_model import build_encoder
-from leantensor.cli.terminal import count_of, say
+from leantensor.cli.terminal import say
 from leantensor.comparison.dense import MOST_UNCOMPILED
+from leantensor.files.plain_text import count_of
 from leantensor.kernels.cpu.base import cache, patience
 from leantensor.kernels.cpu.base.host import host
 from leantensor.kernels.cpu.base.launch import events
