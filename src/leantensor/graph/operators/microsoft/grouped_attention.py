@@ -11,7 +11,7 @@ from leantensor.graph.operators.microsoft.dot_product import attend
 from leantensor.graph.operators.microsoft.key_cache import (
     STORED_AS,
     CacheFormat,
-    Spans,
+    NewTokens,
     appended,
     held,
     moved,
@@ -27,15 +27,15 @@ _LAST_POSITIONS, _SCALES, _NEW_COUNTS = 5, (12, 13), 16
 _Scaling = Literal["NONE", "PER_TENSOR", "PER_CHANNEL"]
 
 
-def _spans(tokens: int, last_positions: Array, new_counts: Array | None) -> Spans:
+def _spans(tokens: int, last_positions: Array, new_counts: Array | None) -> NewTokens:
     ends = last_positions.reshape(-1).astype(np.int64) + 1
     starts = ends - (np.minimum(ends, tokens) if new_counts is None else new_counts)
     if (starts < 0).any() or (ends < np.maximum(starts, 1)).any() or (ends > starts + tokens).any():
         raise ValueError(f"sequences of {ends.tolist()} tokens do not fit {tokens} new ones")
-    return Spans(starts, ends)
+    return NewTokens(starts, ends)
 
 
-def _spans_of(call: Call) -> Spans:
+def _spans_of(call: Call) -> NewTokens:
     new_counts = call.inputs[_NEW_COUNTS] if len(call.inputs) > _NEW_COUNTS else None
     return _spans(call.inputs[0].shape[1], call.inputs[_LAST_POSITIONS], new_counts)
 
@@ -92,7 +92,9 @@ def _result_types(inputs: Sequence[Any], attributes: Attributes) -> list[DType]:
     return [inputs[0].dtype, stored, stored, inputs[0].dtype]
 
 
-def _positions(spans: Spans, tokens: int, given: Array | None, is_prompt: bool, most: int) -> Array:
+def _positions(
+    spans: NewTokens, tokens: int, given: Array | None, is_prompt: bool, most: int
+) -> Array:
     slots = spans.starts[:, None] + np.arange(tokens)
     is_real = slots < spans.ends[:, None]
     if given is None:  # Only padding can lie past the tables' end.
@@ -178,7 +180,7 @@ def group_query_attention(
             raise ValueError(f"a window of {local_window_size} does not fit {capacity} slots")
         dropped = spans.starts - held(spans.starts, capacity, local_window_size)
         kept, least = held(spans.ends, capacity, local_window_size), capacity + tokens
-    starts, ends = spans = Spans(spans.starts - dropped, spans.ends - dropped)
+    starts, ends = spans = NewTokens(spans.starts - dropped, spans.ends - dropped)
     length, presents, contents = ends.max(initial=0), [], []
     sides = (keys, past_keys, k_scale, k_quant_type), (values, past_values, v_scale, v_quant_type)
     for at, (new, past, step, scaling) in enumerate(sides, 1):

@@ -15,7 +15,7 @@ STORED_AS: dict[int, DType] = {4: np.dtype(np.uint8), 8: _INT8}
 _TIE_ROUNDINGS = 4  # of a head's largest element, which a rotation mixes with the others
 
 
-class Spans(NamedTuple):
+class NewTokens(NamedTuple):
     """Where each sequence's new tokens start and end. Any further tokens are padding."""
 
     starts: Array
@@ -28,7 +28,7 @@ def held(lengths: Array, capacity: int, window: int) -> Array:
     return np.asarray(lengths + np.minimum((capacity - lengths) // stride, 0) * stride)
 
 
-def appended(past: Array | None, new: Array, spans: Spans, least: int) -> Array:
+def appended(past: Array | None, new: Array, spans: NewTokens, least: int) -> Array:
     """A cache of at least `least` slots, with each sequence's new tokens from its start on."""
     slots, most = 0 if past is None else past.shape[2], spans.starts.max(initial=0)
     if most > slots:
