@@ -125,6 +125,7 @@ class Remark(NamedTuple):
 
     text: str
     allows: Literal["clean", "incomplete", "vacuous", "unexplained"] = "clean"
+    topic: str = ""  # Of several with one topic, only the first is worded.
 
 
 class Matched(NamedTuple):

@@ -91,12 +91,15 @@ def log_softmax(logits: Array) -> Array:
         return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
 
 
-def mean_divergence(got: Value, right: Array) -> float:
+def row_divergences(got: Value, right: Array) -> list[float]:
     if not (is_float(got) and are_alike(got, right)):
-        return math.inf
-    axis = _class_axis(right)
-    total = sum(float(divergences(*x).sum()) for x in _blocks(got, right, axis))
-    return total * int(right.shape[axis]) / right.size
+        return [math.inf]
+    blocks = _blocks(got, right, _class_axis(right))
+    return [x for each in blocks for x in divergences(*each).tolist()]
+
+
+def mean_divergence(got: Value, right: Array) -> float:
+    return float(np.mean(row_divergences(got, right)))
 
 
 def interval(agreeing: int, samples: int) -> list[float]:

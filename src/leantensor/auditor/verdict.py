@@ -96,7 +96,7 @@ def decide(
         culprits=[_explained(x.culprit, safe, originals if x.is_ours else {}) for x in faults],
         nodes=nodes,
         outputs=outputs,
-        notes=list(dict.fromkeys(x.text for x in remarks if x.text)),
+        notes=[x.text for x in _worst(remarks, lambda x: x.topic or x.text, lambda _: 0) if x.text],
         conversion=_conversion(all_of(Matched), all_of(Loss), originals, graph),
         metric=worst_metric([*{x.input_set: x.value for x in all_of(Metric)}.values()]),
         language=language_result(predicted, all_of(Consistent)) if predicted else None,
@@ -331,5 +331,6 @@ def _conversion(
         for x in worst
     ]
     worst.sort(key=lambda x: (x.impact is None, -(x.impact or 0), -x.error))
+    worst = _worst(worst, lambda x: x.nodes[0], lambda _: 0)  # One product may feed several pairs.
     count = sum(any(x.name in each.errors for each in matched) for x in graph)
     return ConversionResult(matched=count, total=len(graph), losses=worst)

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from leantensor.cli.terminal import progress_bar, say
-from leantensor.repairer.api import Job, run_repair
+from leantensor.repairer.api import run_repair
+from leantensor.repairer.job import Job
 from leantensor.repairer.report.screen import lines_of
 
 

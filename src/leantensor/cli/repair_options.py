@@ -48,12 +48,16 @@ def repair(
     """Write a mended model, changed as little as possible, and audit it afresh."""
     from leantensor.auditor.gate import Gate
     from leantensor.cli.repair_command import repair_and_show
-    from leantensor.repairer.api import Job
+    from leantensor.entry.given import Given
+    from leantensor.language.request import Request
+    from leantensor.repairer.job import Job
 
     limits = min_agreement, min_cosine, None, gate_on or None
     gate, shapes = (
-        Gate(max_error, False, time_limit, *limits, deep=deep),
+        Gate(max_error, False, time_limit, *limits, deep=deep, max_kl=max_kl),
         options.parse_shapes(shape),
     )
-    job = Job(model, inputs or None, output, backend, original, to, shapes, gate, prefer)
+    request = Request(prompts, text, images, audio, processor, steps)
+    given = Given(model, inputs or None, backend, original, shapes=shapes, request=request)
+    job = Job(given, output, to, gate, prefer)
     return options.NOTHING_FOUND if repair_and_show(job, json, html) else options.FOUND

@@ -54,6 +54,19 @@ class Given:
             )
         return _OnnxLanguageAudit(self)
 
+    def about(
+        self,
+        model: ModelSource,
+        inputs: Inputs | None,
+        backend: str | BackendFunction,
+        original: ModelSource | None,
+    ) -> "Given":
+        """The same for a model that was made from this one, with what has been loaded for it."""
+        other = Given(model, inputs, backend, original, request=self.request)
+        kept = ("homes", "is_generation", "material", "hub_model")
+        vars(other).update((name, x) for name, x in vars(self).items() if name in kept)
+        return other
+
     def check(self, gate: Gate) -> None:
         if self.request and (self.inputs is not None or self.shapes):
             raise ValueError(
@@ -126,8 +139,7 @@ class Given:
         """By their labels, for a model that is called once."""
         wiring, found = Wiring(self.graph), dict[str, Values]()
         for label, arrays in media.encoded(self.request, self.homes):
-            wiring.require(feeds := wiring.fed(arrays), "the model")
-            found[label] = feeds
+            found[label] = wiring.checked(wiring.fed(arrays), "the model")
         return found
 
     def original_decoder(self, runtimes: Runtimes) -> Decoder | None:

@@ -19,6 +19,7 @@ from leantensor.auditor.findings import (
 )
 from leantensor.auditor.numerics.deviation import output_error
 from leantensor.auditor.report.phrases import ORIGINAL, number
+from leantensor.auditor.tasks import mean_divergence
 from leantensor.language.consistency import SAME_LOGITS, Inconsistency, gap
 from leantensor.language.decoders import Decoder, Look, OpenDecoder
 from leantensor.language.passages import Material, Passage
@@ -34,7 +35,7 @@ from leantensor.language.ways import (
 )
 from leantensor.program.errors import BackendError
 from leantensor.program.nodes import Program
-from leantensor.program.values import TensorSpec
+from leantensor.program.values import TensorSpec, Values
 
 _USUAL_LENGTH = 96  # of the call whose nodes are held to the original's
 _FAR = 1e-3  # between the logits of two models in float32
@@ -152,6 +153,8 @@ class _Examiner:
             return
         for look in filter(None, (encoder, self.model.look(feed))):
             theirs = self.original.counterpart(look, source, feed) if self.original else None
+            if theirs and self._is_coarse and not look.is_encoder:
+                theirs.distance = _mean_kl
             for finding in self._nodes(look, theirs):
                 if isinstance(finding, Fault) and not self._is_coarse and not look.is_encoder:
                     finding = replace(finding, culprit=replace(finding.culprit, position=odd))
@@ -271,3 +274,7 @@ class _Examiner:
             )
             low, high, case = (low, middle, one) if one.is_the_models() else (middle, high, case)
         return case
+
+
+def _mean_kl(got: Values, right: Values) -> float:
+    return max(mean_divergence(got.get(name), x) for name, x in right.items())

@@ -37,6 +37,7 @@ class Decoder(abc.ABC):
     context: int | None = None  # the most tokens that it takes
     is_coarse = False  # whether it computes in half precision, or with levels
     takes_chunks = True  # whether several tokens may follow a cache
+    takes_batches = True
     padding: Literal["left", "right"] | None = None  # the side that it can be told to disregard
     has_buffers = False  # whether its cache may have room to spare
 

@@ -44,14 +44,12 @@ class Material:
         return shapes or {first.label: f"of {count_of(len(first.tokens), 'token')}"}
 
     def text_of(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        return self._decode(tokens, skip_special_tokens=True)
 
     def piece_of(self, tokens: Sequence[int], at: int) -> str:
         """What a token adds to the text. Alone, it might lose its space or be half a character."""
         start = max(at - 4, 0)
-        before, after = (
-            self._tokenizer.decode(tokens[start:x]).rstrip("\ufffd") for x in (at, at + 1)
-        )
+        before, after = (self._decode(tokens[start:x]).rstrip("\ufffd") for x in (at, at + 1))
         return str(after[len(before) :])
 
     def completed(self, passage: Passage, model: Decoder) -> Passage:
@@ -71,6 +69,9 @@ class Material:
         except BackendError:  # The audit finds out why.
             best = words["<|en|>"]
         return replace(passage, tokens=[*passage.tokens, best, *task])
+
+    def _decode(self, tokens: Sequence[int], **options: bool) -> str:
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False, **options))
 
     def _sources(self, request: Request) -> Iterator[Passage]:
         if (start := self._homes.setting("decoder_start_token_id", "bos_token_id")) is None:

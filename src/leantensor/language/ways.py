@@ -87,7 +87,7 @@ def ways_for(model: Decoder, length: int, prompt: int | None, has_source: bool) 
         yield Way("in chunks", tuple(sorted({third, third + 2, min(third + 5, length), length})))
     if model.has_buffers and length > 2:
         yield Way("in a shared buffer", (length - 2, length - 1, length), room=length + _LAST_STEPS)
-    short = min(length, _PADDED_LENGTH)
+    short = min(length, _PADDED_LENGTH) * model.takes_batches
     if has_source and short > 2:
         yield Way("in a padded batch", (short - 2, short - 1, short), "source")
     elif model.padding == "left" and short > _PADS + 2:

@@ -4,11 +4,12 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
-from onnx import ModelProto, checker
+from onnx import ModelProto
 
 from leantensor.arrays.dtypes import named_dtype
 from leantensor.auditor.driver import run_audit
@@ -18,20 +19,19 @@ from leantensor.auditor.numerics.deviation import furthest, is_half
 from leantensor.auditor.report.audit_report import AuditReport
 from leantensor.backends.registry import is_installed
 from leantensor.backends.runner import BackendFunction
+from leantensor.entry.given import Given
 from leantensor.feeds.sets import Inputs
-from leantensor.files.destinations import check_destinations
-from leantensor.files.input_paths import files_of_inputs
 from leantensor.files.onnx_models import files_of_model
 from leantensor.formats.onnx.audit import label_of
-from leantensor.formats.onnx.inputs import input_sets
 from leantensor.formats.onnx.runtimes import NO_RUNTIME
 from leantensor.graph.inferred_types import computed_types
-from leantensor.graph.loader import ModelSource, load_graph
+from leantensor.graph.loader import ModelSource
 from leantensor.graph.structure import Graph
-from leantensor.program.errors import one_line
+from leantensor.language.request import File, Request
 from leantensor.repairer import storage
 from leantensor.repairer.budget import USUAL_BOUND, Budget
 from leantensor.repairer.half.search import in_float32, mend_half, to_half
+from leantensor.repairer.job import HALF_TYPES, Job
 from leantensor.repairer.measures import measure
 from leantensor.repairer.proof import Proof
 from leantensor.repairer.quantised.search import mend_regions
@@ -41,7 +41,6 @@ from leantensor.repairer.report.repair_report import RepairReport
 from leantensor.repairer.runtime.search import work_round_faults
 from leantensor.repairer.trials import MANY_SETS, Clock, TimedRunner, Trials
 
-_HALF_TYPES = ("float16", "bfloat16")
 _DEEP_SETS = 2
 _FIRST_OPSET_WITH_BFLOAT16 = 13
 _QUANTISED_MARKS = ("Quantize", "QLinear", "Integer", "NBits", "Bnb4")
@@ -65,6 +64,13 @@ def repair(
     gate_on: str | Sequence[str] | None = None,
     deep: int | None = None,
     prefer: str = "size",
+    prompts: str | Sequence[str] | None = None,
+    text: File | None = None,
+    images: File | Sequence[File] | None = None,
+    audio: File | Sequence[File] | None = None,
+    processor: File | None = None,
+    steps: int | None = None,
+    max_kl: float | None = None,
 ) -> RepairReport:
     """Write a mended copy of an ONNX model, changed as little as possible, and audit it afresh.
 
@@ -84,90 +90,63 @@ def repair(
         min_agreement, min_cosine, metric, gate_on: Further limits to meet, as for `audit`.
         deep: As for `audit`. From 9 sets of inputs on, it is 2 by default.
         prefer: What to seek in a quantised model within the limits: "size" or "speed".
+        prompts, text, images, audio, processor, steps, max_kl: As for `audit`.
     """
-    gate = Gate(max_error, False, time_limit, min_agreement, min_cosine, metric, gate_on, deep=deep)
-    job = Job(model, inputs, Path(output), backend, original, to, shapes, gate, prefer)
+    gate = Gate(
+        max_error,
+        False,
+        time_limit,
+        min_agreement,
+        min_cosine,
+        metric,
+        gate_on,
+        deep=deep,
+        max_kl=max_kl,
+    )
+    request = Request(prompts, text, images, audio, processor, steps)
+    given = Given(model, inputs, backend, original, shapes=shapes, request=request)
+    job = Job(given, Path(output), to, gate, prefer)
     job.check_destinations({})
     return run_repair(job, lambda *_: None)
 
 
-@dataclass(frozen=True)
-class Job:
-    model: ModelSource
-    inputs: Inputs | None
-    output: Path
-    backend: str | BackendFunction | None
-    original: ModelSource | None
-    to: str | None
-    shapes: Mapping[str, Sequence[int]] | None
-    gate: Gate
-    prefer: str
-
-    def __post_init__(self) -> None:
-        if self.prefer not in ("size", "speed"):
-            raise ValueError(f"prefer is {self.prefer!r}; allowed are 'size' and 'speed'")
-        if self.to is not None and self.to not in _HALF_TYPES:
-            raise ValueError(f"to is {self.to!r}; allowed are 'float16' and 'bfloat16'")
-        if self.prefer == "speed" and (self.original is None or Budget(self.gate).bound is None):
-            raise ValueError(
-                "prefer is 'speed', which needs an original and a limit to stay within, such as "
-                "min_agreement or max_error"
-            )
-        if self.to and self.original is not None:
-            raise ValueError(
-                "to and original cannot be given together: to converts a float32 model, and "
-                "original mends a copy that is converted already"
-            )
-
-    def check_destinations(self, others: Mapping[str, Path | None]) -> None:
-        if self.output.exists() and not (self.output.is_file() or self.output.is_dir()):
-            raise ValueError(f"cannot write {str(self.output)!r}: the output must be a plain file")
-        sources = self.inputs if isinstance(self.inputs, list | tuple) else [self.inputs]
-        paths = [Path(x) for x in sources if isinstance(x, str | os.PathLike)]
-        data = None if self.output.is_dir() else storage.data_file_of(self.output.resolve())
-        check_destinations(
-            {"the output": self.output, "the output's external data": data, **others},
-            {
-                "the model": lambda: _files_of(self.model),
-                "the original": lambda: _files_of(self.original),
-                "the inputs": lambda: files_of_inputs(paths),
-            },
-        )
-
-
 def run_repair(job: Job, progress: Progress) -> RepairReport:
     clock, log = Clock(job.gate.time_limit), Log()
-    graph = load_graph(job.model)
-    job.gate.check_outputs(graph.output_names)
-    right = graph if job.original is None else load_graph(job.original)
-    sets = input_sets(graph, right, job.inputs, job.shapes, 0)
-    feeds = [load() for _, load in sets]
-    if job.inputs is None:
+    graph, given = job.graph, job.given
+    source = storage.open_model(given.files.main, graph)
+    halves = [] if job.to or _is_quantised(graph) else sorted(_half_types(graph))
+    rebuilt = None if halves else job.right(source)
+    right = storage.as_graph(rebuilt) if rebuilt else job.original_graph() or graph
+    sets = job.sets(right)
+    feeds = [x for _, x in sets]
+    if given.inputs is None and not given.request:
         log.notes.append("The inputs were generated. Real ones may reach other values: give some.")
     backend = _backend_for(job, graph, log)
     with TimedRunner(backend, clock) as runner, storage.staging(job.output) as staged:
-        model = storage.open_model(job.model, graph)
-        halves = [] if job.to or _is_quantised(graph) else sorted(_half_types(graph))
-        if halves and job.original is None:
-            right = in_float32(model, named_dtype(halves[0]))
+        if halves and given.original_files is None:
+            right = in_float32(source, named_dtype(halves[0]))
         seen = len(feeds) - max(len(feeds) // 5, len(feeds) > 1)
-        budget = Budget(job.gate, must_generalise=seen < len(feeds))
+        gate = replace(job.gate, gate_on=job.gate.gate_on or job.logits)
+        budget = Budget(gate, seen < len(feeds) or bool(job.logits), job.logits)
         trials = Trials(graph, right, feeds[:seen], runner, clock, progress, budget)
         held_out = replace(trials, sets=feeds[seen:], _expected={}) if feeds[seen:] else None
+        if rebuilt and _is_quantised(graph):
+            job.check_rebuilt(trials.expected(0), feeds[0])
         is_strict = bool(job.to or halves)
         mending = _Mending(job, backend, trials, staged, log, is_half=is_strict)
-        model, report = mending.run(model)
-        report = mending.audit_on_all() if held_out and not report.partial else report
+        model, report = mending.run(source)
+        report = (
+            mending.audit_on_all() if held_out and not (report.partial or job.logits) else report
+        )
         progress("measuring the cost", 0, 1)
-        problem = _checker_problem(staged)
+        problem = storage.checker_problem(staged)
         size = sum(x.stat().st_size for x in staged.parent.iterdir())
-        before = measure(graph, _size_of(job.model), trials, held_out, is_strict=is_strict)
+        before = measure(graph, _size_of(given.files.main), trials, held_out, is_strict=is_strict)
         mended = storage.as_graph(model)
         unconverted = before if job.to else None
-        if job.original is not None:
-            unconverted = Measures(
-                size=_size_of(job.original), error=0.0, seconds=trials.seconds(right)
-            )
+        if given.original is not None and (given.original_files or rebuilt):
+            theirs = given.original_files.main if given.original_files else rebuilt
+            unconverted = Measures(size=_size_of(theirs), error=0.0, seconds=trials.seconds(right))
         if not (job.to or log.changes) and (names := _changed_nodes(graph, mended)):
             log.record("converted afresh from float32", *names)
         after = measure(mended, size, trials, held_out, is_strict=is_strict)
@@ -179,13 +158,14 @@ def run_repair(job: Job, progress: Progress) -> RepairReport:
     kept_out = [label for label, _ in sets[seen:]]
     result = RepairReport(
         ok=not remaining,
-        model=label_of(job.model),
+        model=label_of(given.model),
         output=os.fspath(job.output),
-        original=None if job.original is None else label_of(job.original),
+        original=None if given.original is None else label_of(given.original),
         to=job.to,
         max_error=mending.gate.max_error,
         min_agreement=job.gate.min_agreement,
         min_cosine=job.gate.min_cosine,
+        max_kl=job.gate.max_kl,
         prefer=job.prefer,
         unconverted=unconverted,
         backend=report.backend,
@@ -221,9 +201,9 @@ class _Mending:
         self._trials, self._staged, self._log = trials, staged, log
         self.is_half = is_half
         self.gate, self.bound = job.gate, trials.budget.bound
-        if self.bound is None and self.is_half and (job.to or job.original is not None):
+        if self.bound is None and self.is_half and (job.to or job.given.original is not None):
             self.gate, self.bound = replace(job.gate, max_error=USUAL_BOUND), USUAL_BOUND
-        if self.gate.deep is None and len(trials.sets) >= MANY_SETS:
+        if self.gate.deep is None and len(trials.sets) >= MANY_SETS and not job.logits:
             self.gate = replace(self.gate, deep=_DEEP_SETS)
 
     def run(self, model: ir.Model) -> tuple[ir.Model, AuditReport]:
@@ -232,26 +212,26 @@ class _Mending:
         if job.to:
             _check_convertible(self._graph, job.to)
             model = to_half(model, named_dtype(job.to), bound, trials, log)
-        elif job.original is not None and not self.is_half:
+        elif job.given.original is not None and not self.is_half:
             model = mend_regions(model, self.bound, trials, log, prefer=job.prefer)
         elif self.is_half:
-            is_off = job.original is not None and trials.strictly(self._graph).loss > bound
+            is_off = job.given.original is not None and trials.strictly(self._graph).loss > bound
             report = None if is_off else self._audit(model)
             if report and not any(x.kind in ("model", "conversion") for x in report.culprits):
                 return work_round_faults(model, report, self._audit, self._backend, trials, log)
-            source = job.original
-            original = None if source is None else storage.open_model(source, trials.right)
+            files = job.given.original_files
+            original = storage.open_model(files.main, trials.right) if files else None
             model = mend_half(model, original, bound, trials, log, self._mend_wide)
         report = self._audit(model)
         blamed = [x.nodes[0] for x in report.culprits if x.kind == "conversion"]
-        if blamed and job.original is not None and not trials.clock.has_used(0.7):
+        if blamed and job.given.original is not None and not trials.clock.has_used(0.7):
             model, before = mend_regions(model, None, trials, log, blamed), model
             report = report if model is before else self._audit(model)
         return work_round_faults(model, report, self._audit, self._backend, trials, log)
 
     def _mend_wide(self, wide: ir.Model) -> ir.Model:
         """What the wider type alone does not cure was changed by the converter."""
-        if self._job.original is None or self.bound is None:
+        if self._job.given.original_files is None or self.bound is None:
             return wide
         is_near = self._trials.strictly(storage.as_graph(wide)).loss <= self.bound / 2
         return wide if is_near else mend_regions(wide, None, self._trials, self._log)
@@ -261,9 +241,15 @@ class _Mending:
         job, count = self._job, len(self._trials.sets)
         self._trials.progress("writing the model", 0, 1)
         storage.save(model, self._staged)
-        original = job.model if job.to else job.original
-        inputs = self._trials.sets[0] if job.inputs is None else job.inputs
-        self._proof = Proof(self._staged, inputs, self._backend, original, count=count)
+        given = job.given
+        inputs = (
+            self._trials.sets[0] if given.inputs is None and not given.request else given.inputs
+        )
+        written = given.about(
+            self._staged, inputs, self._backend, given.model if job.to else given.original
+        )
+        # The passages of a language model are not the search's sets, so its audit has them all.
+        self._proof = Proof(written.audit(self.gate), None if given.is_generation else count)
         return self._run_proof()
 
     def audit_on_all(self) -> AuditReport:
@@ -281,8 +267,8 @@ class _Mending:
 
 
 def _backend_for(job: Job, graph: Graph, log: Log) -> str | BackendFunction:
-    if job.backend is not None:
-        return job.backend
+    if job.given.backend is not None:
+        return job.given.backend
     if job.to == "bfloat16" or "bfloat16" in _half_types(graph):
         log.notes.append(
             "No runtime was tested: ONNX Runtime lacks most bfloat16 kernels on a CPU."
@@ -302,7 +288,7 @@ def _half_types(graph: Graph) -> set[str]:
     specs = (*graph.inputs, *computed_types(graph).values())
     found = {x.dtype.name for x in specs if x.dtype is not None}
     found.update(x.dtype.name for x in graph.weights.values() if is_half(x))
-    return found.intersection(_HALF_TYPES)
+    return found.intersection(HALF_TYPES)
 
 
 def _check_convertible(graph: Graph, to: str) -> None:
@@ -324,14 +310,6 @@ def _changed_nodes(old: Graph, new: Graph) -> list[str]:
         for x in old.nodes
         if (x.name, x.op_type, x.inputs) not in kept or not weights.isdisjoint(x.reads)
     ]
-
-
-def _checker_problem(path: Path) -> str | None:
-    try:
-        checker.check_model(path)
-    except (checker.ValidationError, ValueError) as error:
-        return one_line(error)
-    return None
 
 
 def _remaining(report: AuditReport, after: Measures, gate: Gate, problem: str | None) -> list[str]:
@@ -371,11 +349,9 @@ def _missed_in_own_types(after: Measures, gate: Gate) -> Iterator[str]:
         yield f"The metric is {after.metric}, which does not pass."
 
 
-def _files_of(model: ModelSource | None) -> set[Path]:
-    return files_of_model(Path(model)) if isinstance(model, str | os.PathLike) else set()
-
-
-def _size_of(model: ModelSource) -> int:
+def _size_of(model: Any) -> int:
+    if isinstance(model, ir.Model):
+        return storage.size_of(model)
     if isinstance(model, ModelProto):
         return int(model.ByteSize())
-    return sum(x.stat().st_size for x in _files_of(model))
+    return sum(x.stat().st_size for x in files_of_model(Path(model)))

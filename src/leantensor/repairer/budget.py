@@ -8,8 +8,16 @@ from dataclasses import dataclass, replace
 from leantensor.auditor.findings import Metric
 from leantensor.auditor.gate import Gate, having, worst_metric
 from leantensor.auditor.numerics.deviation import output_error
+from leantensor.auditor.predictions import mean_with_interval
 from leantensor.auditor.report.data import OutputResult
-from leantensor.auditor.tasks import Tally, is_cache, mean_divergence, pooled, tally
+from leantensor.auditor.tasks import (
+    Tally,
+    is_cache,
+    mean_divergence,
+    pooled,
+    row_divergences,
+    tally,
+)
 from leantensor.program.nodes import Program
 from leantensor.program.values import Values
 
@@ -25,6 +33,8 @@ class Reading:
     samples: int = 0  # behind the agreement
     cosine: float | None = None
     metric: float | bool | None = None
+    kl: float | None = None
+    highest_kl: float | None = None  # that other text of this kind is likely to have
     loss: float = math.inf  # within `Budget.bound` just if all limits are met
 
 
@@ -32,6 +42,7 @@ class Reading:
 class Budget:
     gate: Gate
     must_generalise: bool = False  # to inputs that the search does not see
+    logits: str | None = None  # of a language model
 
     @property
     def bound(self) -> float | None:
@@ -46,9 +57,12 @@ class Budget:
     def read(self, runs: Iterable[tuple[Values, Values]], program: Program) -> Reading:
         """Of each set's outputs, beside the right ones."""
         errors, metrics = list[float](), list[float | bool]()
+        kls: list[float] = []
         tallies = defaultdict[str, list[Tally]](list)
         for got, right in ((x, self.gate.counted(y)) for x, y in runs):
             errors.append(output_error(got, right))
+            if self.logits in right:
+                kls += row_divergences(got.get(self.logits), right[self.logits])
             for x in self.gate.figures(got, right, program, ""):
                 if isinstance(x, Metric):
                     metrics.append(x.value)
@@ -69,11 +83,16 @@ class Budget:
             cosine=min((x.cosine for x in embedded if x.cosine is not None), default=None),
             metric=worst_metric(metrics),
         )
+        if kls:
+            kl, _, highest = mean_with_interval(kls)
+            found = replace(found, kl=kl, highest_kl=highest)
         return replace(found, loss=found.error if self.is_plain else self._loss(found))
 
     def distance(self, got: Values, right: Values, program: Program) -> float:
         """A smooth stand-in for the loss, to rank layers by. These add up in their squares."""
         counted = self.gate.counted(right)
+        if self.logits in counted:
+            return math.sqrt(mean_divergence(got.get(self.logits), right[self.logits]))
         if self.is_plain:
             return output_error(got, counted)
         counted = {n: x for n, x in counted.items() if not is_cache(n)} or counted
@@ -94,6 +113,10 @@ class Budget:
             if missed and self.must_generalise:
                 missed += math.sqrt(missed * (1 - missed) / found.samples)
             shares.append(_share(missed, 1 - gate.min_agreement))
+        if gate.max_kl is not None:
+            shares.append(
+                _share(found.highest_kl if self.must_generalise else found.kl, gate.max_kl)
+            )
         if gate.min_cosine is not None:
             gap = None if found.cosine is None else 1 - found.cosine
             shares.append(_share(gap, 1 - gate.min_cosine))

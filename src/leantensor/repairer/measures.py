@@ -20,6 +20,8 @@ def measure(
         agreement=seen.agreement,
         cosine=seen.cosine,
         metric=seen.metric,
+        kl=seen.kl,
+        held_out_kl=unseen.kl if unseen else None,
         held_out_error=unseen.error if unseen else None,
         held_out_agreement=unseen.agreement if unseen else None,
         held_out_cosine=unseen.cosine if unseen else None,
@@ -34,5 +36,6 @@ def trade_of(label: str, size: int, seen: Reading, seconds: float | None) -> Tra
         error=seen.error,
         agreement=seen.agreement,
         cosine=seen.cosine,
+        kl=seen.kl,
         seconds=seconds,
     )

@@ -9,7 +9,7 @@ from types import MappingProxyType
 
 import numpy as np
 import onnx_ir as ir
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper, numpy_helper
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, checker, helper, numpy_helper
 from onnx.checker import MAXIMUM_PROTOBUF
 
 from leantensor.arrays.dtypes import Array
@@ -23,8 +23,10 @@ from leantensor.graph.order import name_nodes
 from leantensor.graph.protos import model_without_weights
 from leantensor.graph.structure import Graph, subgraphs
 from leantensor.graph.weights import WeightReader
+from leantensor.program.errors import one_line
 
 _LARGE_BYTES = 1024  # smaller weights may be shapes or axes, which inference has to read
+_RUNTIMES_OWN = ("SimplifiedLayerNormalization", "LayerNormalization")  # the second before 17
 _IS_EXTERNAL = "leantensor.is_external"
 
 
@@ -188,3 +190,30 @@ def publish(staged: Path, output: Path) -> None:
     if data_file_of(staged).exists():
         put_in_place(data_file_of(staged), data_file_of(output).resolve(), like=output)
     put_in_place(staged, output)
+
+
+def checker_problem(path: Path) -> str | None:
+    """ONNX Runtime has operators of its own in ONNX's domain, where the checker refuses them.
+
+    A model with one is checked as a copy, in which they are in ONNX Runtime's domain.
+    """
+    copy = path.with_name(f"{path.name}.checked")
+    try:
+        try:
+            checker.check_model(path)
+        except checker.ValidationError as error:
+            if not any(x in str(error) for x in _RUNTIMES_OWN):
+                raise
+            model = ir.load(path, "protobuf")
+            owners: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
+            for owner in owners:
+                owner.opset_imports.setdefault("com.microsoft", 1)
+                for node in (x for x in owner.all_nodes() if x.op_type in _RUNTIMES_OWN):
+                    node.domain = node.domain or "com.microsoft"
+            ir.save(model, copy, "protobuf")
+            checker.check_model(copy)
+    except (checker.ValidationError, ValueError) as error:
+        return one_line(error)
+    finally:
+        copy.unlink(missing_ok=True)
+    return None

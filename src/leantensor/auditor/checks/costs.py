@@ -1,7 +1,7 @@
 """What each difference from the original costs at the outputs, and where a loss comes from."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from leantensor.auditor.align.pairs import Pair
 from leantensor.auditor.align.regions import without_levels
 from leantensor.auditor.checks.impact import recovery
 from leantensor.auditor.findings import Progress
-from leantensor.auditor.numerics.deviation import furthest, output_error
+from leantensor.auditor.numerics.deviation import furthest
 from leantensor.auditor.numerics.headroom import Headroom
 from leantensor.auditor.subject import Step, Subject
 from leantensor.auditor.walk import outputs_of
@@ -24,14 +24,14 @@ _MOST_SUSPECTS = 10  # each costs one more run of the model
 
 
 def impacts(
-    found: Alignment, expected: Values, before: float, progress: Progress
+    found: Alignment, distance: Callable[[Values], float], before: float, progress: Progress
 ) -> Iterator[tuple[str, float]]:
     """Where several breaks each ruin the output, restoring one shows nothing: so try it alone."""
     copy, original = found.cursor.subject, found.cursor.original
 
     def error(restored: Iterable[Difference]) -> float:
         rule = _Restoring(copy, original, [x for each in restored for x in each.restorations])
-        return output_error(outputs_of(copy, rule), expected)
+        return distance(outputs_of(copy, rule))
 
     breaks = [x for x in found.breaks.values() if x.restorations]
     losses = [x for x in found.losses if x.nodes[0] not in found.breaks and math.isfinite(before)]

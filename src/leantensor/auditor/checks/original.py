@@ -1,7 +1,7 @@
 """Hold a copy to its original: find what broke, and rank what the rest costs."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from leantensor.auditor.align.alignment import Alignment, align
@@ -42,6 +42,7 @@ class Counterpart:
     outputs: Mapping[str, str] | None = None  # the same, once they are paired
     kind: str = "conversion"
     has_caches: bool = True  # or else the copy's are judged by what later calls make of them
+    distance: Callable[[Values, Values], float] = output_error  # that impacts are shares of
 
     def findings(self, found: Alignment) -> Iterator[Finding]:
         for doubt in found.doubts:
@@ -117,7 +118,7 @@ def check_original(
             chief = {
                 n: x for n, x in expected.items() if found.breaks or not is_cache(n)
             } or expected
-            yield from _costs(found, chief, output_error(own, chief), progress)
+            yield from _costs(found, own, chief, counterpart, progress)
 
 
 def _too_far(
@@ -142,9 +143,10 @@ def _too_far(
 
 
 def _costs(
-    found: Alignment, expected: Values, before: float, progress: Progress
+    found: Alignment, own: Values, expected: Values, counterpart: Counterpart, progress: Progress
 ) -> Iterator[Finding]:
-    shares = dict(impacts(found, expected, before, progress))
+    before = counterpart.distance(own, expected)
+    shares = dict(impacts(found, lambda got: counterpart.distance(got, expected), before, progress))
     yield from (Figure("impact", name, share) for name, share in shares.items())
     leading = [x for x in found.losses if x.nodes[0] in shares.keys() - found.breaks]
     for done, x in enumerate(leading):
@@ -155,7 +157,7 @@ def _costs(
         weights, activations = parts or (None, None)
         loss = Loss(nodes=x.nodes, error=x.pair.deviation.error, impact=shares[x.nodes[0]])
         yield replace(loss, weight_error=weights, activation_error=activations)
-    if before > LARGE_ERROR and not found.breaks:
+    if before > LARGE_ERROR and not found.breaks and counterpart.distance is output_error:
         worst = max(found.losses, key=lambda x: (shares.get(x.nodes[0], 0), x.pair.deviation.error))
         yield Remark(
             f"Rounding to the model's types alone moves its outputs by {before:.2g} "

@@ -24,6 +24,7 @@ from leantensor.auditor.numerics.limits import LARGE_ERROR, plain_limits
 from leantensor.auditor.numerics.noise import has_nan
 from leantensor.auditor.report.data import OutputResult
 from leantensor.auditor.subject import Rule, Subject
+from leantensor.auditor.tasks import is_cache
 from leantensor.auditor.walk import Walk, outputs_of
 from leantensor.program.errors import BackendError
 from leantensor.program.values import Value, Values
@@ -149,12 +150,13 @@ def describe_far_off(
     sensitive = [pair for pair in far.items() if pair[0] not in behind_faults]
     if not sensitive:
         return
-    name, outcome = max(sensitive, key=lambda pair: pair[1].deviation.error)
+    name, outcome = max(sensitive, key=lambda x: (not is_cache(x[0]), x[1].deviation.error))
     assert outcome.account
     yield Remark(
         f"The model is sensitive to rounding: output {name!r} is off by "
         f"{outcome.deviation.error:.2g}, and right kernels move it by {outcome.reach:.2g}. "
-        f"The error grows most at {where_error_grows(subject, outcome.account())!r}."
+        f"The error grows most at {where_error_grows(subject, outcome.account())!r}.",
+        topic="sensitive",
     )
 
 

@@ -172,7 +172,10 @@ def start(report: ReportData) -> str:
         return f"{x.nodes[0]} ({x.op_types[0]}){place}"
     losses = report.conversion.losses if report.conversion else []
     if losses and not report.culprits and (far_output(report) or report.failures):
-        impact = f", {share(losses[0].impact)} of the error" * bool(losses[0].impact)
+        impact = (
+            f", {share(losses[0].impact)} of the {'KL' if report.language else 'error'}"
+            * bool(losses[0].impact)
+        )
         layers = count_of(len(losses), "narrowed layer")
         return f"{losses[0].nodes[0]}, the costliest of {layers}{impact}"
     for node in report.unchecked[:1] if report.verdict == "incomplete" else ():

@@ -12,7 +12,6 @@ from leantensor.auditor.checks.original import Counterpart
 from leantensor.auditor.findings import Finding, Listed
 from leantensor.auditor.numerics.deviation import is_float, is_half
 from leantensor.auditor.tasks import is_cache
-from leantensor.feeds.checks import check_inputs
 from leantensor.formats.onnx.branches import taken_branch
 from leantensor.formats.onnx.folders import ModelFiles
 from leantensor.formats.onnx.places import with_places
@@ -162,6 +161,12 @@ class OnnxDecoder(OpenDecoder):
         )
         kinds = {x.op_type for x in graph.nodes}
         self.has_exact_cache = all(is_float(file.empty_cache(x, 1, 0)) for x in file.caches)
+        self.takes_batches = not any(
+            isinstance(x.shape[0], int) and len(x.shape) == 2
+            for each in parts
+            for x in each.inputs
+            if x.shape
+        )
         self.has_buffers = "GroupQueryAttention" in kinds
         # GroupQueryAttention reads the mask as a length. Without positions, padding moves them.
         is_left = file.name_of("position_ids") and not self.has_buffers
@@ -220,13 +225,11 @@ class OnnxDecoder(OpenDecoder):
         for name in file.caches:
             known = memory.tensors.get(cache_key(name))
             feeds[name] = known[1] if known else file.empty_cache(name, rows, memory.room)
-        file.require(feeds, "the decoder")
-        return check_inputs(file.graph, feeds)
+        return file.checked(feeds, "the decoder")
 
     def _source_feeds(self, source: Values) -> Values:
         assert self._encoder
-        self._encoder.file.require(feeds := self._encoder.file.fed(source), "the encoder")
-        return check_inputs(self._encoder.graph, feeds)
+        return self._encoder.file.checked(self._encoder.file.fed(source), "the encoder")
 
 
 def _are_equal(a: Values, b: Values) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from leantensor.arrays.dtypes import Array
 from leantensor.auditor.tasks import is_cache
+from leantensor.feeds.checks import check_values
 from leantensor.graph.free_axes import derived_axes, derived_sizes
 from leantensor.graph.structure import Graph
 from leantensor.program.errors import list_names
@@ -54,12 +55,14 @@ class Wiring:
             named = dict(zip([only.name], fitting, strict=False))
         return {name: self._typed(name, x) for name, x in named.items()}
 
-    def require(self, feeds: Values, model: str) -> None:
+    def checked(self, feeds: Values, model: str) -> Values:
+        """Each on its own, since an empty cache shares the names of its axes with full ones."""
         if missing := [x for x in self.specs if x not in feeds]:
             raise ValueError(
                 f"{model} takes {list_names(missing)}, which prompts, text, images and audio do "
                 "not give; audit it with --inputs"
             )
+        return {name: check_values(self.specs, {name: x})[name] for name, x in feeds.items()}
 
     def empty_cache(self, name: str, rows: int, room: int) -> Array:
         spec = self.specs[name]

@@ -1,6 +1,6 @@
 """Pair block-quantised weights with the original's by their values, which needs no run."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -10,10 +10,13 @@ import onnx_ir as ir
 
 from leantensor.arrays.dtypes import FLOAT32, Array
 from leantensor.auditor.numerics.deviation import furthest, is_float
+from leantensor.backends.runner import Runner
 from leantensor.graph.executor import bind_node
+from leantensor.graph.pieces import cut
 from leantensor.graph.structure import Graph
+from leantensor.program.errors import BackendError
 from leantensor.program.nodes import Node
-from leantensor.repairer.editor import Editor, InapplicableError
+from leantensor.repairer.editor import Editor, InapplicableError, operand
 from leantensor.repairer.quantised.remedies import FULL_SPAN, Spot, reblock
 from leantensor.repairer.storage import as_graph
 from leantensor.repairer.trials import Trials
@@ -81,8 +84,40 @@ def rounded_afresh(model: ir.Model, trials: Trials) -> Rounded | None:
         trials.progress("rounding the weights afresh", done, count)
         if trials.clock.has_used(0.6):
             break
+        if len(graph.readers[node.inputs[1]]) > 1:  # New levels would be stored beside the old.
+            continue
         with suppress(InapplicableError, KeyError):  # A node of a function has another name.
             spot = Spot([node.name], node.outputs[0], None, weight, False, None)
             reblock(None, None)(spot, editor, FULL_SPAN)
             names.append(node.name)
     return Rounded(editor.finish(), names) if names else None
+
+
+def with_weights_of(model: ir.Model, weights: Sequence[Array]) -> ir.Model:
+    """In float, wherever a block-quantised weight is among these."""
+    graph, editor = as_graph(model), Editor(model)
+    for node, weight in originals_of(graph, weights):
+        old, dtype = editor.nodes[node.name], graph.weights[node.inputs[2]].dtype
+        build = editor.before(old)
+        matrix = editor.weight(f"{node.name}/weight", np.ascontiguousarray(weight, dtype))
+        result = build("MatMul", old.inputs[0], matrix)
+        bias = operand(old, 5)
+        build.replace(old.outputs[0], result if bias is None else build("Add", result, bias))
+    for node in (x for x in graph.nodes if x.op_type == "GatherBlockQuantized"):
+        for table in _tables_like(graph, node, weights):
+            old, build = editor.nodes[node.name], editor.before(editor.nodes[node.name])
+            rows = build("Gather", editor.weight(f"{node.name}/table", table), old.inputs[1])
+            build.replace(old.outputs[0], rows)
+    return editor.finish()
+
+
+def _tables_like(graph: Graph, node: Node, weights: Sequence[Array]) -> list[Array]:
+    """The one whose first rows are nearest to those that it looks up, if that is near."""
+    picks = {node.inputs[1]: np.arange(2)}
+    piece = cut(graph, graph.upstream(node.writes, picks), picks, node.writes)
+    with suppress(BackendError, ValueError):
+        rows = Runner("numpy").run(piece, picks)[node.outputs[0]]
+        errors = [furthest(rows, x[:2]).error for x in weights]
+        if min(errors, default=1) < _MOST_ERROR:
+            return [weights[int(np.argmin(errors))].astype(rows.dtype, copy=False)]
+    return []

@@ -5,6 +5,7 @@ import numpy as np
 from leantensor.arrays.dtypes import FLOAT32, Array, DType
 
 _TINY = np.finfo(np.float32).tiny
+_SHRINKS = (1.03, 0.98, 0.93)
 
 
 def by_channel(weight: Array, axis: int, dtype: DType, span: int) -> tuple[Array, Array, int]:
@@ -25,11 +26,22 @@ def by_block(weight: Array, bits: int, block: int) -> tuple[Array, Array, Array]
         width, -1, block
     )
     low, high = np.minimum(blocks.min(-1), 0), np.maximum(blocks.max(-1), 0)
-    top = 2**bits - 1
-    scales = np.maximum((high - low) / top, _TINY)
-    zeros = np.rint(-low / scales).clip(0, top)
-    levels = (np.rint(blocks / scales[..., None]) + zeros[..., None]).clip(0, top)
-    return _packed(levels, bits), scales, _packed(zeros, bits)
+    top, least = 2**bits - 1, np.full(low.shape, np.inf, FLOAT32)
+    zeros = np.rint(-low / np.maximum((high - low) / top, _TINY)).clip(0, top)
+    best = scales = np.maximum((high - low) / top, _TINY)
+
+    def steps(sizes: Array) -> Array:
+        rounded = np.rint(blocks / sizes[..., None])
+        return np.asarray(rounded.clip(-zeros[..., None], top - zeros[..., None], out=rounded))
+
+    # With few levels, a finer scale that clips a block's ends is often nearer to it.
+    for tried in (scales * np.float32(x) for x in (_SHRINKS if bits < 8 else ())):
+        levels = steps(tried)
+        along, squares = (np.einsum("ijk,ijk->ij", levels, x) for x in (blocks, levels))
+        fitted = np.maximum(along / np.maximum(squares, 1), _TINY)
+        is_better = (error := -along * fitted) < least
+        least, best = np.minimum(error, least), np.where(is_better, fitted, best)
+    return _packed(steps(best) + zeros[..., None], bits), best, _packed(zeros, bits)
 
 
 def _packed(levels: Array, bits: int) -> Array:

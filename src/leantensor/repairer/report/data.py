@@ -24,6 +24,7 @@ class Measures:
         seconds: One run on the backend; None if that cannot run it.
         agreement, cosine: Those of the worst output that has one, on the search's inputs.
         held_out_agreement, held_out_cosine: The same on the other sets.
+        kl, held_out_kl: For a language model, the mean KL(original ‖ model) in nats.
         metric: What the function given as `metric` returned on the search's worst set.
     """
 
@@ -36,6 +37,8 @@ class Measures:
     held_out_agreement: float | None = None
     held_out_cosine: float | None = None
     metric: float | bool | None = None
+    kl: float | None = None
+    held_out_kl: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +52,7 @@ class Trade:
     seconds: float | None = None
     agreement: float | None = None
     cosine: float | None = None
+    kl: float | None = None
 
 
 @dataclass
@@ -112,4 +116,5 @@ class RepairData:
     unconverted: Measures | None = field(default=None, repr=False)
     min_agreement: float | None = field(default=None, repr=False)
     min_cosine: float | None = field(default=None, repr=False)
+    max_kl: float | None = field(default=None, repr=False)
     prefer: str = field(default="size", repr=False)

@@ -39,14 +39,15 @@ def costs(report: RepairData) -> Iterator[tuple[str, str, str, str]]:
     first = None if report.to else first
     for name, word, limit in (
         ("error", number, report.max_error),
+        ("kl", number, report.max_kl),
         ("agreement", percent, report.min_agreement),
         ("cosine", near_one, report.min_cosine),
     ):
-        aside = "" if limit is None else f"at {'most' if name == 'error' else 'least'} {limit:g}"
-        for label, field in ((name, name), ("held out", f"held_out_{name}")):
+        aside = "" if limit is None else f"at {'most' if word is number else 'least'} {limit:g}"
+        for label, field in ((name.replace("kl", "KL"), name), ("held out", f"held_out_{name}")):
             old, new = getattr(before, field), getattr(after, field)
             if new is not None:
-                yield label, "–" if old is None else word(old), word(new), aside * (label == name)
+                yield label, "–" if old is None else word(old), word(new), aside * (field == name)
     new = f"{size(after.size)} ({after.size / before.size:.0%})"
     yield "size", size(before.size), new, f"the original: {size(first.size)}" if first else ""
     if before.seconds or after.seconds:
@@ -57,6 +58,7 @@ def costs(report: RepairData) -> Iterator[tuple[str, str, str, str]]:
 def figures(trade: Trade) -> dict[str, str]:
     """Those that it has, beside its size."""
     found = {"error": number(trade.error)}
+    found |= {} if trade.kl is None else {"KL": number(trade.kl)}
     found |= {} if trade.agreement is None else {"agreement": percent(trade.agreement)}
     return found | ({} if trade.cosine is None else {"cosine": near_one(trade.cosine)})
 

@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -148,6 +149,9 @@ def _recorded(
         name: run.tape.inputs[role] for role, name in roles.items() if role in run.tape.inputs
     }
     subject = run.subject(list(dict.fromkeys(pairs.values())), is_pruned=True)
+    # The converted model's names tell its layers apart, and so should the original's.
+    named = (replace(x, name=f"{x.place.module or ''}/{x.name}") for x in subject.nodes)
+    subject.program = replace(subject.program, nodes=tuple(named))
     return Counterpart(subject, inputs, pairs, has_caches=False)
 
 
