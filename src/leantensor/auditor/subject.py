@@ -51,6 +51,13 @@ class Step:
         return self.results or []
 
     @property
+    def open_places(self) -> dict[int, Array]:
+        """For each result that has some, the elements that may be anything."""
+        later = self.model.unused(self.call) if self.model.unused and self.results else ()
+        masks = enumerate([self.undefined, *later])
+        return {at: mask for at, mask in masks if mask is not None and mask.any()}
+
+    @property
     def is_random(self) -> bool:
         return bool(self.operator and self.operator.is_random(self.operands))
 

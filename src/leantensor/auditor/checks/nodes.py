@@ -81,7 +81,7 @@ class Survey:
         if rounds or any(map(is_float, step.outputs)):
             self.shapes[step.node.name] = step.shapes
         self.has_infinite_halves |= not all(np.isfinite(x).all() for x in halves)
-        self.has_open_values |= step.undefined is not None
+        self.has_open_values |= bool(step.open_places)
         if not self.has_open_values:
             self.has_open_values = any(has_nan(x) for x in _varying(step))
         if step.doubt:

@@ -86,16 +86,21 @@ def judge_outputs(
         for name in outputs.keys() & unsettled():
             spreads[name].add_centre(outputs[name], make)
 
-    computed_in = FORMATS.get(leeway.computed_in or "")
-    for run in range(THOROUGH if most_runs else 0):
-        if not any(x.may_still_grow(run, most_runs) for x in unsettled().values()):
-            break
-        make = partial(Noise, subject, run, computed_in, leeway.stored)
-        outputs = outputs_of(subject, noise := make())
-        for name in outputs.keys() & unsettled():
-            spreads[name].add_noisy_run(outputs[name], make, noise)
-        if run == 0 and leeway.has_halves:
-            try_centre(partial(Headroom, subject, always=True))
+    def add_noisy_runs(first: int) -> int:
+        """Returns the first run that was not made."""
+        computed_in = FORMATS.get(leeway.computed_in or "")
+        for run in range(first, THOROUGH if most_runs else 0):
+            if not any(x.may_still_grow(run, most_runs) for x in unsettled().values()):
+                return run
+            make = partial(Noise, subject, run, computed_in, leeway.stored)
+            outputs = outputs_of(subject, noise := make())
+            for name in outputs.keys() & unsettled():
+                spreads[name].add_noisy_run(outputs[name], make, noise)
+            if run == 0 and leeway.has_halves:
+                try_centre(partial(Headroom, subject, always=True))
+        return THOROUGH
+
+    made = add_noisy_runs(0)
     for of_nan in (False, True) if leeway.has_open_values else ():
         for probe in PROBES:
             rule = Probe(subject, probe, of_nan=of_nan)
@@ -104,6 +109,7 @@ def judge_outputs(
                 break
             for name in outputs.keys() & unsettled():
                 spreads[name].excuse_reached(outputs[name], of_nan)
+    add_noisy_runs(made)  # what is now excused may have made them give up
     names = set(leeway.loose)
     if most_runs == THOROUGH and len(subject.nodes) <= _FEW_NODES and not leeway.stored:
         moving = Arithmetic.MOVES
@@ -139,7 +145,7 @@ class _Spread:
 
     def add_centre(self, value: Value, make: Callable[[], Rule]) -> None:
         for tensor, centre in self._beside(value):
-            tensor.centres.append(centre)
+            tensor.add_centre(centre)
         self._reconsider(value, make)
 
     def excuse_reached(self, value: Value, of_nan: bool) -> None:

@@ -142,8 +142,8 @@ class Probe:
         if self._of_nan and any(map(has_nan, step.operands)):
             step.operands, self.has_probed = without_nan(step.operands, self._probe), True
         self._subject.compute(step, inside=self)
-        if step.results and step.undefined is not None and not self._of_nan:
-            step.results[0] = probed(step.results[0], step.undefined, self._probe)
+        for at, places in () if self._of_nan else step.open_places.items():
+            step.outputs[at] = probed(step.outputs[at], places, self._probe)
             self.has_probed = True
 
 
@@ -166,7 +166,8 @@ class Noise:
 
     def __call__(self, step: Step) -> None:
         model, operator, exact = step.model, step.operator, step.operands
-        self.has_choices |= step.has_bodies or _chooses(step)
+        self.has_choices |= step.has_bodies or model.chooses or _chooses(step)
+        self.takes_steps |= model.keeps_levels
         if step.has_bodies or step.is_random:
             return self._subject.compute(step, inside=self)
         operands = [self._operand(step, at) for at in range(len(exact))]

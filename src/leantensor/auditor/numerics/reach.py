@@ -44,6 +44,7 @@ class Reach:
     def __init__(self, got: Value, expected: Value, computed_in: str | None, stored: bool) -> None:
         self.got, self.expected, self.centres = got, expected, [expected]
         self._each: Array | None = None  # what the runs so far allow each element
+        self._excused: Array | None = None
         self._norm = self._bias = self._lean = 0.0
         self._is_stored = stored
         self.may_tip = not is_float(expected) or expected.size <= _FEW_ELEMENTS
@@ -59,10 +60,16 @@ class Reach:
     def excuse(self, places: Array) -> None:
         if are_alike(self.got, self.expected) and self.got.dtype == self.expected.dtype:
             self.got = np.where(places, self.expected, self.got)
-            self.centres = [
-                np.where(places, self.expected, x) if are_alike(x, self.got) else x
-                for x in self.centres
-            ]
+            self._excused = places if self._excused is None else places | self._excused
+            self.centres = list(map(self._masked, self.centres))
+
+    def add_centre(self, centre: Value) -> None:
+        self.centres.append(self._masked(centre))
+
+    def _masked(self, centre: Value) -> Value:
+        if self._excused is None or not are_alike(centre, self.got):
+            return centre
+        return np.where(self._excused, self.expected, centre)
 
     def widen(self, moved: Value, takes_steps: bool) -> None:
         if not are_alike(moved, self.expected):

@@ -13,7 +13,7 @@ from leantensor.auditor.report.phrases import ORIGINAL, REFERENCE
 from leantensor.auditor.subject import Subject
 from leantensor.backends.runner import BackendFunction
 from leantensor.feeds.sets import Inputs
-from leantensor.formats.onnx.inputs import feeds_for, input_sets, paired_inputs
+from leantensor.formats.onnx.inputs import feeds_for, input_sets, paired_inputs, unless_guessed
 from leantensor.formats.onnx.places import with_places
 from leantensor.formats.onnx.runtimes import Runtimes
 from leantensor.graph.loader import ModelSource, load_graph
@@ -56,7 +56,9 @@ class OnnxAudit(Audit):
         # Copied, since the report keeps some of them as evidence.
         feeds = {name: copy_value(x) for name, x in self._sets[at][1]().items()}
         subject = self._runtimes.subject(self._graph, feeds_for(self._graph, feeds))
-        return self._checks.of(subject, self._counterpart(subject, feeds), progress)
+        findings = self._checks.of(subject, self._counterpart(subject, feeds), progress)
+        is_generated = self.inputs is None
+        return unless_guessed(findings, self._graph, self.shapes) if is_generated else findings
 
     def _counterpart(self, ours: Subject, feeds: Values) -> Counterpart | None:
         if not (source := self._source):
