@@ -6,6 +6,7 @@ It knows no operator. Each step's error model says what may differ, and by how m
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -112,7 +113,8 @@ def _as_if_in_blocks(step: Step, at: int, rng: np.random.Generator) -> Array | N
     blocks = x.reshape(-1, _BLOCK).astype(FLOAT64)
     noise = np.abs(blocks).max(1, keepdims=True) / 254 * rng.uniform(-1, 1, blocks.shape)
     noisy = np.asarray((blocks + noise).reshape(x.shape), x.dtype)
-    moved, exact = rerun(step, changed(step, lambda _: noisy, [at])), rerun(step)
+    moved = rerun(replace(step, operands=changed(step, lambda _: noisy, [at])))
+    exact = rerun(step)
     return noisy if moved and exact and furthest(moved[0], exact[0]).error <= _LITTLE else None
 
 
@@ -175,10 +177,11 @@ class Noise:
         if is_changed:
             step.operands = round_results(operands, [getattr(x, "dtype", None) for x in exact])
         with suppress(*_REFUSALS), computing(self._manner(step)):
-            if operator and is_changed:
+            # Beside activations of 8 bits, the digits of float64 would only cost time.
+            if operator and is_changed and not model.quantises:
                 step.settle(round_results(*operator.run_wide(operands, like=step.operands)))
             elif operator:
-                step.settle(operator.run(exact))
+                step.settle(operator.run(step.operands))
         if step.results is None:
             self._subject.compute(step)
         if model.arithmetic is Arithmetic.ROUNDS and step.results:
