@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leantensor.auditor.align.original import is_telling
 from leantensor.auditor.checks.nodes import Survey, is_all_nan
 from leantensor.auditor.findings import Fault, Finding, Remark
 from leantensor.auditor.minimise import minimise
@@ -166,10 +165,10 @@ def where_error_grows(subject: Subject, rule: Rule) -> str:
     steepest, name = 0.0, subject.nodes[-1].name
     for exact, other in zip(Walk(subject), Walk(subject, rule), strict=True):
         before = max((errors.get(x, 0.0) for x in exact.node.reads), default=0.0)
-        # A mask only has to be very negative, and a choice is right or wrong as a whole.
-        telling = {name: _unmasked(x) for name, x in exact.written.items() if is_telling(x)}
+        # A mask only has to be very negative.
+        telling = {name: _unmasked(x) for name, x in exact.written.items()}
         ours = {name: _unmasked(other.written.get(name)) for name in telling}
-        after = 0.0 if exact.doubt else min(output_error(ours, telling), 1e3) if telling else before
+        after = 0.0 if exact.doubt else min(output_error(ours, telling), 1e3)
         errors.update(dict.fromkeys(exact.node.writes, 0.0 if math.isnan(after) else after))
         # Among errors that are still tiny, growth means little.
         if (growth := after / (before + 1e-5)) > steepest:

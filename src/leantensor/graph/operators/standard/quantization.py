@@ -14,7 +14,7 @@ from leantensor.graph.operators.standard.matrices import multiply_by_blocks
 from leantensor.graph.structure import numpy_dtype
 from leantensor.program.dtypes import is_float, round_to, widen
 from leantensor.program.error_models import ARITHMETIC, DISCRETE, QUANTIZES, Attributes
-from leantensor.program.manner import leaning, to_steps
+from leantensor.program.manner import current, leaning, to_steps
 
 
 def _aligned(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array:
@@ -120,7 +120,7 @@ def _matmul_sums(a: Array, b: Array, a_zero: Array | None, b_zero: Array | None)
 
 
 def _wrapped_to_int32(sums: Array) -> Array:
-    return sums.astype(np.int64).astype(np.int32)
+    return sums if current().unrounded else sums.astype(np.int64).astype(np.int32)
 
 
 @operator("MatMulInteger", _INTEGER_PRODUCT)
