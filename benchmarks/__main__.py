@@ -15,6 +15,8 @@ SUITES = (
     "audit",
     "ports",
     "repair",
+    "shipping",
+    "language",
     "cold_start",
     "comparison",
     "diff",

@@ -84,8 +84,6 @@ def rounded_afresh(model: ir.Model, trials: Trials) -> Rounded | None:
         trials.progress("rounding the weights afresh", done, count)
         if trials.clock.has_used(0.6):
             break
-        if len(graph.readers[node.inputs[1]]) > 1:  # New levels would be stored beside the old.
-            continue
         with suppress(InapplicableError, KeyError):  # A node of a function has another name.
             spot = Spot([node.name], node.outputs[0], None, weight, False, None)
             reblock(None, None)(spot, editor, FULL_SPAN)

@@ -4,6 +4,7 @@ Each is a function that edits the region, or raises InapplicableError. The searc
 gains before it is used.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -240,12 +241,35 @@ def reblock(bits: int | None, most_block: int | None) -> Callable[[Spot, Editor,
         if key not in site.made:
             levels, scales, zeros = by_block(site.matrix, *new)
             site.made[key] = levels, scales.astype(given(constant_of(node.inputs[2])).dtype), zeros
+        lookups = _tied_lookups(node)
         for slot, array in enumerate(site.made[key], start=1):
             _swap(editor, node, slot, array, f"{new[0]}_bits")
-        for name, value in zip(("bits", "block_size"), new, strict=True):
-            node.attributes[name] = ir.AttrInt64(name, value)
+        for lookup in lookups:
+            b, width = editor.before(lookup), setting(node, "N")
+            lookup.resize_inputs(4)
+            lookup.replace_input_with(0, b("Reshape", node.inputs[1], b.constant([width, -1])))
+            for slot in (2, 3):
+                lookup.replace_input_with(slot, node.inputs[slot])
+        for each, (name, value) in itertools.product(
+            (node, *lookups), zip(("bits", "block_size"), new, strict=True)
+        ):
+            each.attributes[name] = ir.AttrInt64(name, value)
 
     return edit
+
+
+def _tied_lookups(node: ir.Node) -> list[ir.Node]:
+    """An embedding that reads the same levels has to follow them, or both would be stored."""
+    shaped = (x.outputs[0] for x in given(node.inputs[1]).consumers() if x.op_type == "Reshape")
+    found = (
+        x for table in shaped for x in table.consumers() if x.op_type == "GatherBlockQuantized"
+    )
+    is_whole = setting(node, "K") % setting(node, "block_size") == 0
+    return [
+        x
+        for x in found
+        if is_whole and x.inputs[2] is node.inputs[2] and not setting(x, "gather_axis", 0)
+    ]
 
 
 def align_biases(editor: Editor) -> None:
