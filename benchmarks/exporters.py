@@ -19,7 +19,10 @@ SMOLLM2, T5, WHISPER = (
     "openai/whisper-tiny",
 )
 # Optimum needs an older transformers than the rest of the project, so it has a folder of its own.
-_OPTIMUM = "optimum==2.1.0 optimum-onnx==0.1.0 transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2"
+_OPTIMUM = (
+    "optimum==2.1.0 optimum-onnx==0.1.0 "
+    "transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2"
+)
 _GENAI = "onnxruntime-genai==0.18.0"
 
 

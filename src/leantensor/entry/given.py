@@ -27,7 +27,7 @@ from leantensor.graph.structure import Graph
 from leantensor.language import media
 from leantensor.language.audit import LanguageAudit
 from leantensor.language.decoders import Decoder
-from leantensor.language.hub import Homes, names_hub_model, require
+from leantensor.language.hub import Homes, loading, names_hub_model, require
 from leantensor.language.passages import Material
 from leantensor.language.request import Request
 from leantensor.program.values import Values
@@ -124,7 +124,8 @@ class Given:
 
     @cached_property
     def hub_model(self) -> Any:
-        require("torch")
+        with loading("the original", self.original):
+            require("torch")
         from leantensor.torch.audits.hub import load
 
         outputs = ["logits"] if self.is_generation else self.graph.output_names

@@ -14,6 +14,7 @@ from leantensor.program.errors import one_line
 
 _ID = re.compile(r"([\w][\w.-]*/)?[\w][\w.-]*")
 _MODEL_FILE = re.compile(r"\.(onnx|ort|pb|bin|pt2?|pth|safetensors|gguf|json|py)$", re.IGNORECASE)
+_EXTRA = 'the extra: in the folder of leantensor, pip install ".[transformers]"'
 _NO_LIMIT = 10**8
 
 
@@ -30,14 +31,14 @@ def names_hub_model(source: object) -> bool:
 
 def require(*packages: str) -> None:
     for name in (x for x in packages if importlib.util.find_spec(x) is None):
-        raise ImportError(
-            f'this needs {name}: in leantensor\'s folder, pip install ".[transformers]"'
-        )
+        raise ImportError(f"{name} is missing; it comes with {_EXTRA}")
 
 
 @contextmanager
 def loading(what: str, source: object) -> Iterator[Any]:
     """Gives transformers, kept quiet, and makes one line of whatever goes wrong in it."""
+    if importlib.util.find_spec("transformers") is None and not os.path.exists(str(source)):
+        raise FileNotFoundError(f"{source}: no such file; a Hugging Face id needs {_EXTRA}")
     require("transformers")
     import transformers
 
@@ -52,7 +53,9 @@ def loading(what: str, source: object) -> Iterator[Any]:
         if "trust_remote_code" in str(error):
             why = "it needs code of its own, which is never run; build it with FILE.py:FUNCTION"
         elif isinstance(error, OSError) and not os.path.exists(str(source)):
-            why = f"it is no file or folder here, and the Hugging Face hub says: {why}"
+            raise FileNotFoundError(
+                f"{source}: no such file, and the Hugging Face hub says: {why}"
+            ) from error
         raise ValueError(f"cannot load {what} from {str(source)!r}: {why}") from error
     finally:
         log.set_verbosity(level)

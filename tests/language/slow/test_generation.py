@@ -15,7 +15,8 @@ import leantensor as lt
 from tests.language import tiny
 from tests.repairer.models import by_onnxruntime
 
-TEXT = "The keeper climbed the stairs each evening,\nand wound the clockwork that turned the great lens."
+TEXT = "The keeper climbed the stairs each evening,\nand wound the clockwork that turned the "
+TEXT += "great lens."
 OTHER_TEXT = "Bread needs only flour, water, salt and time; a slow rise gives it more flavour."
 LATE = "[late] late = Greater(before, {})  [positions] positions = Where(late, {}, position_ids)"
 POSITIONS = "[positions] positions = Identity(position_ids)"
@@ -58,7 +59,8 @@ FAULTS = {
     "a mask that lets padding in": (("And(causal, keys)", "Identity(causal)"), {"softmax0"}, 0),
     "a window that applies only with a cache": (
         ("[allowed] allowed = And(causal, keys)",
-         "[oldest] oldest = Sub(before, twenty)  [recent] recent = GreaterOrEqual(columns, oldest)  "
+         "[oldest] oldest = Sub(before, twenty)  "
+         "[recent] recent = GreaterOrEqual(columns, oldest)  "
          "[window] window = And(causal, recent)  [allowed] allowed = And(window, keys)"),
         {"recent"},
         21,
