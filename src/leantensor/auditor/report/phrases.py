@@ -177,6 +177,8 @@ def start(report: ReportData) -> str:
             * bool(losses[0].impact)
         )
         layers = count_of(len(losses), "narrowed layer")
+        measured = sum(x.impact is not None for x in losses)
+        layers += f" as far as {measured} were tried" * (0 < measured < len(losses))
         return f"{losses[0].nodes[0]}, the costliest of {layers}{impact}"
     for node in report.unchecked[:1] if report.verdict == "incomplete" else ():
         return f"{node.name} ({node.op_type}), the first unchecked node: {node.reason}"
