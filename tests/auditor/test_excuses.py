@@ -448,3 +448,21 @@ def test_a_scale_that_stands_in_for_a_relu_may_clip_outliers_but_not_be_shifted(
         scales = {"s": np.float32(4 / 255), "z": np.int8(-128), "back": np.int8(back)}
         copy = models.parse(text.format(pair), **scales)
         assert lt.audit(copy, {"x": x}, original=original, backend="numpy").verdict == verdict
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_huge_activation_may_meet_any_level_of_four_bits(seed):
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    from tests.repairer import models
+
+    text = "m (float[n, 256] x) => (float[n, 256] y) { [product] y = MatMul(x, w) }"
+    w, x = models.normal(256, 256, seed=seed), models.normal(24, 256, seed=9)
+    w[:32, ::8] *= 60
+    x[0, 5] = 1e4
+    quantiser = MatMulNBitsQuantizer(models.parse(text, 21, w=w), block_size=32, is_symmetric=True)
+    quantiser.process()
+    options = {"backend": "numpy", "inputs": {"x": x}}
+    assert lt.audit(quantiser.model.model, original=models.parse(text, 21, w=w), **options).ok
+    w[5] = -w[5]
+    assert not lt.audit(quantiser.model.model, original=models.parse(text, 21, w=w), **options).ok

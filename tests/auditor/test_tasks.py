@@ -101,6 +101,21 @@ def test_a_metric_passes_or_stands_in_for_the_error():
     assert not audit(metric=lambda *x: gap(*x) < worst * 0.99, gate_on="logits").ok
     assert audit(metric=lambda *x: gap(*x) < worst * 1.01, gate_on="logits").ok
     assert not audit(metric=lambda *_: math.nan, max_error=1e9).ok
+    assert not audit(metric=lambda *_: 0.0).ok
+
+
+def test_no_output_is_let_off_because_another_has_the_figure():
+    text = (
+        "m (float[n, 16] x) => (float[n, 16] logits, float[n, 16] out, int64[n, 1] label) {{ {} }}"
+    )
+    rest = "logits = Neg(x)  out = Neg({0})  label = ArgMax<axis=1>({0})"
+    pair = "q = QuantizeLinear(x, step, zero) d = DequantizeLinear(q, step, zero) "
+    copy = parse(text.format(pair + rest.format("d")), step=2 * STEP, zero=ZERO)
+    options = {"original": parse(text.format(rest.format("x"))), "backend": "numpy"}
+    failures = lt.audit(copy, SETS[0], min_agreement=0.99, **options).failures
+    assert [x.split()[1] for x in failures] == ["'out'", "'label'"]
+    (failure,) = lt.audit(copy, SETS[0], min_cosine=0, gate_on=["out", "label"], **options).failures
+    assert "'label' has no cosine" in failure
 
 
 @pytest.mark.parametrize(

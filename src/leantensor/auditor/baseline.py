@@ -5,6 +5,7 @@ or else a node's rank among those with its operator and with the same operators 
 """
 
 import json
+import math
 import os
 import re
 from collections import Counter
@@ -19,6 +20,7 @@ from leantensor.program.errors import list_names
 
 Fields = Mapping[str, Any]
 Report = TypeVar("Report", bound=ReportData)
+_MOST_GROWTH = 30  # of its error; other inputs may well give a few times as much
 _COME_AND_GO = ("Identity", "Cast", "Constant")
 
 
@@ -57,6 +59,10 @@ class Baseline:
         failures = [*report.failures, *self._news(report, places, remarks)]
         notes = [f"{len(left)} of the accepted culprits did not show."] * bool(left)
         notes = report.notes + notes * (not report.partial)
+        if any(x.is_accepted and x.cause == "inconsistent" for x in culprits):
+            notes.append(
+                "An accepted fault of the cache can hide later ones that show in the same way."
+            )
         return replace(
             report, culprits=culprits, failures=failures, notes=notes, accepted=self._path
         )
@@ -82,7 +88,8 @@ class _Mark:
 
     def __init__(self, culprit: Fields, places: Mapping[str, object]) -> None:
         self.kind, self.cause = culprit["kind"], culprit.get("cause")
-        self.operator = culprit["op_types"][0]
+        self.operator, error = culprit["op_types"][0], culprit["error"]
+        self.error = float(error) if isinstance(error, int | float) else math.inf
         self.nodes = {places.get(x, x) for x in culprit["nodes"]}
         # Lines move whenever the file is edited, and folders differ between machines.
         file = re.split(r"[/\\]", culprit.get("source") or "")[-1].rpartition(":")[0]
@@ -91,6 +98,8 @@ class _Mark:
 
     def covers(self, other: "_Mark") -> bool:
         if self.kind != other.kind or self.cause not in (None, other.cause):
+            return False
+        if other.error > _MOST_GROWTH * self.error:
             return False
         if self.place and other.place:
             return (self.place, self.operator) == (other.place, other.operator)

@@ -179,6 +179,11 @@ class _Course:
 
     def check_all(self) -> Iterator[Finding]:
         chosen = list(range(len(self._labels)))
+        if self._source == REFERENCE and self._gate.limits.keys() & {"min_agreement", "min_cosine"}:
+            yield Remark(
+                "Without --original, agreement and cosine are against this same model, so they "
+                "show what the runtime costs, and not what a conversion did."
+            )
         if self._gate.deep and self._gate.deep < len(chosen):
             chosen = yield from self._worst_sets(self._gate.deep)
         for at in chosen:

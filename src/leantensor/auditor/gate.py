@@ -101,7 +101,7 @@ class Gate:
         has_own_error = self.metric and not isinstance(report.metric, bool)
         for output in report._counted if self.max_error is not None and not has_own_error else ():
             yield from self._too_far(report, output, any(x.name == output.name for x in compared))
-        yield from self._too_low(report._counted)
+        yield from self._too_low(report)
         yield from self._by_kl(report, self.max_kl) if self.max_kl is not None else ()
         yield from self._by_metric(report.metric) if self.metric else ()
         has_limit = bool(self.limits or self.metric)
@@ -141,9 +141,17 @@ class Gate:
         given = ("agreement", self.min_agreement), ("cosine", self.min_cosine)
         return [(figure, x) for figure, x in given if x is not None]
 
-    def _too_low(self, outputs: Sequence[OutputResult]) -> Iterator[str]:
-        for figure, limit in self._floors():
-            if not (found := having(figure, outputs)):
+    def _too_low(self, report: ReportData) -> Iterator[str]:
+        outputs, floors = report._counted, self._floors()
+        is_otherwise_limited = self.max_error is not None or self.max_kl is not None or self.metric
+        for x in outputs if floors and self.gate_on and not is_otherwise_limited else ():
+            if all(getattr(x, figure) is None for figure, _ in floors):
+                wanted = " or ".join(figure for figure, _ in floors)
+                yield f"output {x.name!r} has no {wanted} to be held to"
+        for figure, limit in floors:
+            if not (found := having(figure, outputs)) and report.language and not report.original:
+                yield f"the {figure} is not known without --original"
+            elif not found:
                 kind = "class scores" if figure == "agreement" else "embeddings"
                 yield f"the {figure} is not known: no {kind} were compared; --gate-on names them"
             for x in (x for x in found if getattr(x, figure) < limit):
@@ -162,7 +170,11 @@ class Gate:
             yield "the metric is not known, as no outputs could be compared"
         elif value is False:
             yield "the metric returned False"
-        elif value is not True and self.max_error is not None and not value <= self.max_error:
+        elif value is True:
+            return
+        elif self.max_error is None:
+            yield f"the metric is {number(value)}, and a number passes only within a max_error"
+        elif not value <= self.max_error:
             shown = _apart(value, self.max_error)
             yield f"the metric is {shown}, and the limit is {self.max_error:g}"
 
@@ -184,10 +196,7 @@ class Gate:
 
 
 def having(figure: str, outputs: Sequence[OutputResult]) -> list[OutputResult]:
-    """The outputs that a limit on it holds. Those that are surely its kind displace the others."""
-    found = [x for x in outputs if getattr(x, figure) is not None]
-    role = "scores" if figure == "agreement" else "embeddings"
-    return [x for x in found if x.role == role] or found
+    return [x for x in outputs if getattr(x, figure) is not None]
 
 
 def worst_metric(values: Sequence[float | bool]) -> float | bool | None:

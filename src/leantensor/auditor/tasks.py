@@ -16,6 +16,7 @@ from leantensor.program.values import Value
 _CACHE = re.compile(r"(^|[\W_])(past|presents?|cache|kv)($|[\W_\d])", re.IGNORECASE)
 _SCORES = re.compile(r"logit|(?<![a-z])(score|prob|class|cls_(?!token|emb)|softmax)", re.IGNORECASE)
 _EMBEDDINGS = re.compile(r"embed|hidden|pool|feat|encod|vector|latent", re.IGNORECASE)
+_LABELS = re.compile(r"label|class|pred", re.IGNORECASE)
 _NEITHER = re.compile(r"box|attention|gradient|wave|audio|loss|^self\.", re.IGNORECASE)
 _PASSES_ON = re.compile(r"identity|cast|quant|reshape|flatten|squeeze|view|copy|add|^$")
 _PRODUCTS = re.compile(r"gemm|matmul|linear\b|mm\b|conv")
@@ -44,6 +45,11 @@ def tally(
     """An output whose name and last node leave its role open gets both figures."""
     if is_cache(name) and not asked:
         return Tally(name, "cache")
+    is_whole = isinstance(right, np.ndarray) and right.dtype.kind in "iubO" and right.size > 0
+    if is_whole and (asked == "scores" or _LABELS.search(name)):  # the choice itself
+        return Tally(
+            name, "scores", right.size, int((got == right).sum()) if are_alike(got, right) else 0
+        )
     if not (is_float(right) and right.ndim and right.size):
         return Tally(name, None)
     last = _last_operation(name, program)

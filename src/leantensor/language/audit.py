@@ -13,6 +13,7 @@ from leantensor.auditor.findings import (
     Fault,
     Figure,
     Finding,
+    Listed,
     Progress,
     Ran,
     Remark,
@@ -37,7 +38,8 @@ from leantensor.program.errors import BackendError
 from leantensor.program.nodes import Program
 from leantensor.program.values import TensorSpec, Values
 
-_USUAL_LENGTH = 96  # of the call whose nodes are held to the original's
+# Of the call that is held to the original's. In float32, the logits show if it must be longer.
+_USUAL_LENGTH, _COARSE_LENGTH = 96, 256
 _FAR = 1e-3  # between the logits of two models in float32
 _NOTICEABLE_KL = 0.05
 
@@ -54,10 +56,13 @@ class LanguageAudit(Audit):
         self._examiner = self._examiner or _Examiner(
             self.model, self.original, self.material, progress
         )
-        return self._examiner.findings(self.material.passages[at], is_first=not at)
+        *earlier, passage = self.material.passages[: at + 1]
+        is_first = all(x.is_prompt != passage.is_prompt for x in earlier)  # of its kind
+        return self._examiner.findings(passage, is_first=is_first)
 
     def program(self) -> Program:
-        return Program(outputs=(TensorSpec(self.model.logits),))
+        names = (name for x in self.known() if isinstance(x, Listed) for name in x.outputs)
+        return Program(outputs=tuple(map(TensorSpec, dict.fromkeys(names))))
 
     def known(self) -> Iterable[Finding]:
         return self.model.known()
@@ -89,7 +94,6 @@ class _Examiner:
     progress: Progress
     _checks: Checks = field(default_factory=Checks)
     _blamed: set[str] = field(default_factory=set)
-    _has_inconsistency: bool = False
 
     def findings(self, passage: Passage, *, is_first: bool) -> Iterator[Finding]:
         self.progress("predicting", 0, 1)
@@ -135,7 +139,7 @@ class _Examiner:
         if not self._is_coarse:
             return min((at for at, x in gaps.items() if x > _FAR), default=None)
         early, late = (
-            [x for at, x in gaps.items() if (at >= _USUAL_LENGTH) == is_late]
+            [x for at, x in gaps.items() if (at >= _COARSE_LENGTH) == is_late]
             for is_late in (False, True)
         )
         has_grown = early and late and np.percentile(late, 90) > 2 * np.percentile(early, 90)
@@ -143,7 +147,18 @@ class _Examiner:
 
     def _first_call(self, seen: Prediction, odd: int | None) -> Iterator[Finding]:
         """It takes the prompt and what follows, for faults that show only past some length."""
-        source, length = self._passage.source, max(_USUAL_LENGTH, (odd or 0) + 4)
+        usual = _COARSE_LENGTH if self._is_coarse and self.original else _USUAL_LENGTH
+        source, length = self._passage.source, max(usual, (odd or 0) + 4)
+        if self.original and self._is_coarse and length < len(seen.tokens):
+            yield Remark(
+                f"The nodes were held to the original's on {length} tokens. Further on, a small "
+                "fault would show only in the KL."
+            )
+        if self.original and not self.model.has_exact_cache:
+            yield Remark(
+                "Its cache holds levels, so only its logits were held to the original's.",
+                "incomplete",
+            )
         way = at_once(len(seen.tokens) if seen.failure else min(length, len(seen.tokens)))
         encoder = self.model.encoder(source)
         try:
@@ -152,7 +167,11 @@ class _Examiner:
             yield from self._nodes(encoder, None) if encoder else ()
             return
         for look in filter(None, (encoder, self.model.look(feed))):
-            theirs = self.original.counterpart(look, source, feed) if self.original else None
+            theirs = (
+                self.original.counterpart(look, source, feed)
+                if self.original and self.model.has_exact_cache
+                else None
+            )
             if theirs and self._is_coarse and not look.is_encoder:
                 theirs.distance = _mean_kl
             for finding in self._nodes(look, theirs):
@@ -209,8 +228,6 @@ class _Examiner:
             text = f"Fed {x.way.label}, it does not run: {x.failure and x.failure[1]}"
             yield Remark(text, "unexplained" if is_usual else "incomplete")
         for x in sorted((x for x in differences if x.first), key=lambda x: x.first or ()):
-            if self._has_inconsistency:
-                return
             self.progress(f"explaining the logits {x.way.label}", 0, 1)
             yield from self._blame(x, is_seen=(x.way, x.way.call_of(*x.worst[::-1])) in steps)
 
@@ -219,12 +236,11 @@ class _Examiner:
         way, (position, row) = found.way, found.worst
         how = f"fed {way.label}, its logits are up to a KL of {number(found.kl)} from those at once"
         if self.model.has_exact_cache and (case := self._earliest(found)):
-            self._has_inconsistency = True
             fault = case.fault(f"{how}, from position {case.position} on", found.gaps[found.worst])
             if fault and fault.culprit.nodes[0] not in self._blamed:
                 self._blamed.update(fault.culprit.nodes)
                 yield fault
-            elif not fault:
+            elif not (fault or self._blamed):
                 yield Remark(
                     f"No node accounts for this: {how}, from position {case.position} on.",
                     "unexplained",
@@ -237,7 +253,10 @@ class _Examiner:
             )
             if self._blamed:
                 return
-            if self.model.is_coarse:
+            whole = Inconsistency(
+                self.model, self._passage.source, self._tokens, way, row, position, is_whole=True
+            )
+            if self.model.is_coarse and not (self.model.has_exact_cache and whole.is_the_models()):
                 yield Remark(f"The model is sensitive to rounding: {how}.")
             else:
                 yield Remark(f"No node accounts for this: {how}.", "unexplained")
@@ -249,11 +268,18 @@ class _Examiner:
             one = Inconsistency(self.model, self._passage.source, self._tokens, way, row, position)
             return one if one.is_the_models() else None
 
-        places = sorted(
-            key for key, x in found.gaps.items() if x > SAME_LOGITS and key <= found.worst
-        )
-        if not (latest := case(*found.worst)):
+        places = sorted(key for key, x in found.gaps.items() if x > SAME_LOGITS)
+        # A call that damages the cache is far off, though later ones may be further.
+        sizes = np.array([found.gaps[x] for x in places])
+        jumps = sizes / np.maximum.accumulate([SAME_LOGITS, *sizes[:-1]])
+        suspects = [found.worst]
+        if found.kl > _NOTICEABLE_KL or not self.model.is_coarse:
+            suspects += [places[0], *(places[1:][at] for at in jumps[1:].argsort()[-1:])]
+        cases = ((x, case(*x)) for x in dict.fromkeys(suspects))
+        place, latest = next((x for x in cases if x[1]), (places[0], None))
+        if not latest:
             return None
+        places = [x for x in places if x <= place]
         low, high = -1, len(places) - 1
         while high - low > 1:
             middle = 0 if low < 0 else (low + high) // 2

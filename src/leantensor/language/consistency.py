@@ -62,11 +62,14 @@ class Inconsistency:
     way: Way
     row: int
     position: int
+    is_whole: bool = False  # whether every call before it is made too
 
     def __post_init__(self) -> None:
         # The call before is kept, since its cache may be what is wrong. Earlier ones become one.
         call = self.way.call_of(self.row, self.position)
-        self.way = replace(self.way, ends=self.way.ends[max(call - 2, 0) : call + 1])
+        self.way = replace(
+            self.way, ends=self.way.ends[0 if self.is_whole else max(call - 2, 0) : call + 1]
+        )
         self._whole = at_once(min(self.way.ends[-1] + _AHEAD, len(self.tokens)))
         self._has_halves = False
 
@@ -83,7 +86,7 @@ class Inconsistency:
     def fault(self, how: str, error: float) -> Fault | None:
         for look, whole, wrong, call in self._suspects():
             search = _Search(look, whole, *self._cuts(call))
-            if node := search.first_to_part(wrong):
+            if node := search.first_to_part(wrong, bool(self.way.shift(self.row))):
                 caches = search.caches_behind(node)
                 text = f"{how}: this is the first node whose result depends on the way of feeding"
                 text += f"; it reads the cache {list_names(caches)}" * bool(caches)
@@ -160,16 +163,19 @@ class _Search:
         self._telling, self._vague, self._cut_short = set[str](), set[str](), set[str]()
         given = look.subject.given.keys() - look.subject.constants
         self._past = {x for x in given if is_cache(x)}  # and all that follows from those alone
+        self._data, self._counters = set(given), set[str]()  # Counters follow from shapes alone.
         self._sketches = defaultdict[object, list[tuple[str, Array, float]]](list)
         self._note(ours)
         self._matched = self._match(whole, theirs)
 
-    def first_to_part(self, wrong: Sequence[str]) -> Node | None:
+    def first_to_part(self, wrong: Sequence[str], is_shifted: bool) -> Node | None:
+        """Behind padding, integers that count columns are rightly larger."""
         program, matched = self._program, self._matched
         sizes = {x for node in program.nodes if self._reads_shape(node) for x in node.writes}
         vouched = set(program.upstream(matched & self._telling, sizes))
         compared = {name for each in self._sketches.values() for name, *_ in each}
         suspects = (compared - matched - self._vague - self._past) | self._cut_short
+        suspects -= self._counters if is_shifted else set()
         lost = program.upstream([x for x in wrong if x not in matched], matched | sizes)
         return next(
             (x for x in lost if x not in vouched and not suspects.isdisjoint(x.writes)), None
@@ -186,9 +192,12 @@ class _Search:
             data = [x for n, x in step.values.items() if is_float(x) and n not in step.constants]
             past = [x for n, x in step.values.items() if n in self._past]
             is_past = bool(past) and len(past) >= len(data) and not step.model.reads_shape
+            if not (step.model.reads_shape or self._data.isdisjoint(step.node.reads)):
+                self._data.update(step.node.writes)
             for name, value in step.written.items():
                 if not _is_comparable(value) or step.model.reads_shape:
                     continue
+                self._counters.update([name] * (name not in self._data and value.dtype.kind == "i"))
                 self._telling.update([name] * is_telling(value))
                 self._vague.update([name] * (value.ndim == 1 and value.size <= _SHORT))
                 self._past.update([name] * (is_past and is_float(value)))

@@ -34,7 +34,7 @@ class Look:
 class Decoder(abc.ABC):
     """A `source` is what its encoder reads, by the names that transformers has. It may be empty."""
 
-    context: int | None = None  # the most tokens that it takes
+    vocabulary: int | None = None  # its size, if that is known
     is_coarse = False  # whether it computes in half precision, or with levels
     takes_chunks = True  # whether several tokens may follow a cache
     takes_batches = True

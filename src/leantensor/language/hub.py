@@ -15,6 +15,7 @@ from leantensor.program.errors import one_line
 _ID = re.compile(r"([\w][\w.-]*/)?[\w][\w.-]*")
 _MODEL_FILE = re.compile(r"\.(onnx|ort|pb|bin|pt2?|pth|safetensors|gguf|json|py)$", re.IGNORECASE)
 _EXTRA = 'the extra: in the folder of leantensor, pip install ".[transformers]"'
+_SKIP_TWO_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer")
 _NO_LIMIT = 10**8
 
 
@@ -96,7 +97,9 @@ class Homes:
     @cached_property
     def context(self) -> int | None:
         names = "max_target_positions", "max_position_embeddings", "n_positions", "context_length"
-        sizes = (self.setting(*names), self.setting("model_max_length"))
+        sizes = [self.setting(*names), self.setting("model_max_length")]
+        if isinstance(sizes[0], int) and self.setting("model_type") in _SKIP_TWO_POSITIONS:
+            sizes[0] -= 2
         return min(
             (int(x) for x in sizes if isinstance(x, int) and 0 < x < _NO_LIMIT), default=None
         )

@@ -14,6 +14,8 @@ from leantensor.language.passages import Material, Passage
 from leantensor.language.ways import Logits, Way, at_once, continued, logits_of, ways_for
 from leantensor.program.errors import BackendError
 
+_FEWEST = 8  # tokens, for the checks
+
 
 @dataclass
 class Prediction:
@@ -35,6 +37,14 @@ def read(
     """Both are fed the original's continuation, so that a near-tie does not end the comparison."""
     passage = material.completed(passage, original or model)
     given, source = passage.tokens, passage.source
+    if not given:
+        raise ValueError(f"{passage.label} gives no tokens; --processor chooses the tokenizer")
+    largest = max([*given, *(int(x.max()) for name, x in source.items() if name == "input_ids")])
+    if model.vocabulary and largest >= model.vocabulary:
+        raise ValueError(
+            f"the tokenizer gives the token {largest:,}, and the model has only "
+            f"{model.vocabulary:,}; --processor chooses another"
+        )
     seen = Prediction(passage, list(given), len(given) if passage.is_prompt else None)
     result, later = PassageResult(label=passage.label, prompt=passage.prompt), list[int]()
     steps = min(material.steps, (material.context or math.inf) - len(given) + 1)
@@ -44,11 +54,15 @@ def read(
         result = replace(result, original_text=material.text_of(later))
     if original:
         seen.right = _whole(original, seen)
+    scored = len(seen.tokens)
     try:
         if passage.is_prompt:
             own, seen.stepwise = continued(model, source, given, int(steps), material.stops)
             result = replace(result, text=material.text_of(own), **_parting(own, later, seen))
             seen.tokens, later = (seen.tokens, later) if original else (seen.tokens + own[:-1], own)
+        scored = len(seen.tokens)
+        if scored < _FEWEST:  # or no call would have a cache
+            seen.tokens, seen.stepwise = (seen.tokens * _FEWEST)[:_FEWEST], {}
         seen.way = next(ways_for(model, len(seen.tokens), seen.prompt, bool(source)))
         if not seen.stepwise or result.parts_at is not None:
             seen.stepwise = {}
@@ -60,7 +74,12 @@ def read(
     except BackendError as error:
         seen.failure = f"it does not run: {error}"
     found = seen.whole | seen.stepwise
-    seen.got = {at: found[at] for at in sorted(found) if at >= (seen.prompt or 1) - 1}
+    seen.got = {at: found[at] for at in sorted(found) if (seen.prompt or 1) - 1 <= at < scored}
+    for ours, theirs in zip(seen.got.values(), seen.right.values(), strict=False):
+        if len(ours) != len(theirs):
+            raise ValueError(
+                f"the model has {len(ours):,} tokens, and the original has {len(theirs):,}"
+            )
     if seen.got and (later or not passage.is_prompt):
         seen.predicted = _scored(seen, [*given, *later], result, material)
     return seen

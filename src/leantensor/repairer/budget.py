@@ -105,6 +105,8 @@ class Budget:
         gate, shares = self.gate, [0.0]
         if isinstance(found.metric, bool):  # A search can then only tell better by the error.
             shares.append(0.0 if found.metric else 1 + min(found.error, 1e9))
+        elif found.metric is not None and gate.max_error is None:
+            raise ValueError("metric returns a number, so it needs max_error as its limit")
         if gate.max_error is not None:
             is_own = gate.metric and not isinstance(found.metric, bool)
             shares.append(_share(found.metric if is_own else found.error, gate.max_error))

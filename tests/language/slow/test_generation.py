@@ -65,6 +65,13 @@ FAULTS = {
         {"recent"},
         21,
     ),
+    "a cache that is wiped at one length": (
+        ("[join_values1] present_1_value = Concat<axis=2>(past_1_value,",
+         "[full] full = Equal(before, twenty)  [wipe] kept = Where(full, nothing, past_1_value)  "
+         "[join_values1] present_1_value = Concat<axis=2>(kept,"),
+        {"wipe", "join_values1"},
+        20,
+    ),
     "no causal mask": (("And(causal, keys)", "Identity(keys)"), {"softmax0"}, 0),
 }  # fmt: skip
 
@@ -290,3 +297,32 @@ def test_repair_passes_a_model_with_the_runtimes_own_norm(tmp_path):
     assert "SimplifiedLayerNormalization" in {x.op_type for x in onnx.load(path).graph.node}
     assert lt.repair(path, output=tmp_path / "m.onnx").ok
     assert [x.name for x in tmp_path.iterdir() if "checked" in x.name] == []
+
+
+def test_a_prompt_beside_a_text_or_a_short_one_hides_nothing(original):
+    late = tiny.decoder(*FAULTS["positions that stop at twenty"][0])
+    assert audit(late, original, prompts="Hi", steps=2, text=TEXT).culprits[0].nodes == [
+        "positions"
+    ]
+    swapped = tiny.decoder(*FAULTS["keys joined in the wrong order"][0])
+    assert audit(swapped, original, text="a b", alone=True).culprits[0].nodes == ["join_keys1"]
+
+
+def test_four_bits_hide_neither_a_wiped_cache_nor_a_late_position(original):
+    wiped = tiny.four_bit(tiny.decoder(*FAULTS["a cache that is wiped at one length"][0]))
+    assert [x.position for x in audit(wiped, original, alone=True).culprits] == [20]
+    capped = "cap = Constant<value_int=100>()  [positions] positions = Min(position_ids, cap)"
+    report = audit(
+        tiny.four_bit(tiny.decoder(POSITIONS, capped)), original, text=TEXT + OTHER_TEXT[:60]
+    )
+    assert [x.nodes[0] for x in report.culprits] == ["positions"]
+
+
+def test_faults_that_show_in_different_ways_are_both_named(original):
+    edits = (
+        x
+        for name in ("a mask that lets padding in", "keys joined in the wrong order")
+        for x in FAULTS[name][0]
+    )
+    report = audit(tiny.decoder(*edits), original, alone=True)
+    assert {x.nodes[0] for x in report.culprits} == {"softmax0", "join_keys1"}

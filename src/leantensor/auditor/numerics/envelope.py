@@ -20,7 +20,7 @@ from leantensor.auditor.numerics.deviation import (
 )
 from leantensor.auditor.numerics.headroom import Headroom
 from leantensor.auditor.numerics.judgement import judge
-from leantensor.auditor.numerics.noise import PROBES, Noise, Probe
+from leantensor.auditor.numerics.noise import LEVEL_RUNS, PROBES, Noise, Probe
 from leantensor.auditor.numerics.precision import FORMATS
 from leantensor.auditor.numerics.reach import Excess, Reach
 from leantensor.auditor.subject import Rule, Step, Subject
@@ -124,6 +124,7 @@ class _Spread:
 
     def __init__(self, got: Value, expected: Value, leeway: Leeway) -> None:
         self._expected, self._reshapes = expected, False
+        self._steps_levels = False
         self._has_choices, settings = False, (leeway.computed_in, bool(leeway.stored))
         self._tensors = [Reach(*pair, *settings) for pair in tensor_pairs(got, expected)]
         is_close = self._measure()
@@ -134,11 +135,14 @@ class _Spread:
         share, _, overall = self._excess
         if overall <= 1 and (share < _BY_LUCK or run < QUICK):
             return True
+        if self._steps_levels and run < LEVEL_RUNS and (overall < 4 or most_runs == THOROUGH):
+            return True
         may_tip = any(x.may_tip for x in self._tensors) and (self._has_choices or share < _BY_LUCK)
         return run < most_runs and (run < 3 or share < 4 or may_tip)
 
     def add_noisy_run(self, value: Value, make: Callable[[], Rule], noise: Noise) -> None:
         self._has_choices |= noise.has_choices
+        self._steps_levels |= noise.steps_levels
         for tensor, moved in self._beside(value):
             tensor.widen(moved, noise.takes_steps)
         self._reconsider(value, make)

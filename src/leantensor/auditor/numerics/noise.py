@@ -39,7 +39,8 @@ _NARROW_NOISE = 1.5  # roundings; less would mostly be rounded away again
 # Runtimes requantise a bias or a scale, which moves a result by up to this share of a step.
 _LEAN = 0.02
 # Rounding to a level is off by 0.29 steps on average, which one step in every eighth value covers.
-_SHARE_OF_LEVELS = 1 / 8
+LEVEL_RUNS = 8
+"""How many noisy runs it takes for each stored level to have moved once."""
 # The largest of ordinary activations, in medians. An outlier past it excuses nothing.
 _ORDINARY_RANGE = 24
 _MANY_TERMS = 2**13
@@ -164,6 +165,7 @@ class Noise:
         self._rng = np.random.default_rng(run)
         self._dequantised: set[str] = set()
         self.takes_steps = False  # so that one step of a result is no sign of a fault
+        self.steps_levels = False  # of weights
         self.has_choices = False  # so that a rare run may differ far more than the others
 
     def __call__(self, step: Step) -> None:
@@ -210,7 +212,8 @@ class Noise:
     def _operand(self, step: Step, at: int) -> Value:
         x, model = step.operands[at], step.model
         if self._stored and _holds_levels(step, at):
-            return _stepped(x, model.level_bits, self._rng)
+            self.steps_levels |= step.node.operands[at] in step.constants
+            return _stepped(x, model.level_bits, self._run)
         if not is_float(x) or at in model.settings:
             return x
         # If one factor of a product is quantised, a runtime may quantise the other too.
@@ -319,14 +322,25 @@ def _holds_levels(step: Step, at: int) -> bool:
     )
 
 
-def _stepped(x: Array, bits: int | None, rng: np.random.Generator) -> Array:
-    """Some of the levels, one step up or down. A byte may hold several of `bits` each."""
+def _stepped(x: Array, bits: int | None, run: int) -> Array:
+    """Some of the levels, one step up or down. A byte may hold several of `bits` each.
+
+    The runs take them in turn, since one huge activation can make a single level count.
+    """
     if is_float(x):
-        return _as_operand(jitter(x, 2 * roundoff(x.dtype), rng), x, False)
+        return _as_operand(jitter(x, 2 * roundoff(x.dtype), np.random.default_rng(run)), x, False)
+    rng, period = np.random.default_rng(x.size), 2 * LEVEL_RUNS
+
+    def moved(levels: Array, least: float, most: float) -> Array:
+        draws = rng.integers(period, size=x.shape, dtype=np.int8) - np.int8(2 * run % period)
+        steps = (draws == 0).astype(np.int8) - (draws == 1)
+        wide = levels.astype(np.int32 if x.itemsize <= 2 else np.int64)
+        is_inside = np.where(steps > 0, wide < most, wide > least)
+        return np.asarray(wide + np.where(is_inside, steps, -steps)).astype(x.dtype)
+
     if bits and bits < 8 and x.dtype == np.uint8:
-        fields = ((x >> shift) & (2**bits - 1) for shift in range(0, 8, bits))
-        moved = (np.minimum(_stepped(field, None, rng), 2**bits - 1) for field in fields)
-        return np.asarray(sum(field << n * bits for n, field in enumerate(moved)), np.uint8)
-    draws = rng.integers(round(2 / _SHARE_OF_LEVELS), size=x.shape, dtype=np.int8)
-    stepped = x.astype(np.int32 if x.itemsize <= 2 else np.int64) + (draws == 0) - (draws == 1)
-    return np.asarray(np.clip(stepped, *value_range(x.dtype))).astype(x.dtype)
+        fields = (
+            moved((x >> at) & (2**bits - 1), 0, 2**bits - 1) << at for at in range(0, 8, bits)
+        )
+        return np.asarray(sum(fields), np.uint8)
+    return moved(x, *value_range(x.dtype))

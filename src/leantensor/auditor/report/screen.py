@@ -91,8 +91,7 @@ def _outputs(report: ReportData) -> Iterator[Line]:
         yield row("", f"and {count_of(len(rest), f'more {noun}')}" + ", none worse" * are_alike)
     if report.metric is not None:
         value = report.metric if isinstance(report.metric, bool) else phrases.number(report.metric)
-        is_idle = not isinstance(report.metric, bool) and report.max_error is None
-        yield row("metric", f"{value}" + "; it gates nothing without max_error" * is_idle)
+        yield row("metric", f"{value}")
 
 
 def _describe_output(output: OutputResult) -> str:

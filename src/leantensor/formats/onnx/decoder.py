@@ -161,6 +161,9 @@ class OnnxDecoder(OpenDecoder):
         )
         kinds = {x.op_type for x in graph.nodes}
         self.has_exact_cache = all(is_float(file.empty_cache(x, 1, 0)) for x in file.caches)
+        self.is_coarse |= not self.has_exact_cache
+        size = next((x.shape[-1] for x in graph.outputs if x.name == file.logits and x.shape), None)
+        self.vocabulary = size if isinstance(size, int) else None
         self.takes_batches = not any(
             isinstance(x.shape[0], int) and len(x.shape) == 2
             for each in parts
@@ -173,6 +176,8 @@ class OnnxDecoder(OpenDecoder):
         self.padding = (
             None if not file.name_of("attention_mask") else "left" if is_left else "right"
         )
+        if any(attribute_of(x, "sliding_window_cache") for x in graph.nodes):
+            self.padding = None  # ONNX Runtime refuses padding with a cache of the window's size.
         shapes = [
             x.shape
             for x in (*graph.outputs, *graph.inputs)
@@ -181,12 +186,8 @@ class OnnxDecoder(OpenDecoder):
         is_single = self._later is not self._first and any(
             x and str(x[1:2]) in ("(1,)", "('1',)") for x in shapes
         )
-        is_causal = any(
-            attribute_of(x, "unidirectional")
-            for x in graph.nodes
-            if x.op_type == "MultiHeadAttention"
-        )
-        self.takes_chunks = not (is_single or is_causal)
+        # onnxruntime-genai builds the mask of MultiHeadAttention for a prompt, or for one token.
+        self.takes_chunks = not (is_single or "MultiHeadAttention" in kinds)
         written = {cache_key(x) for each in parts for x in each.output_names if is_cache(x)}
         if lost := [x for x in file.caches if cache_key(x) not in written]:
             raise ValueError(

@@ -105,7 +105,11 @@ class HubDecoder(Decoder):
             raise ValueError(
                 f"the original does not take these tokens: {one_line(error)}"
             ) from error
-        cache = next(x for name, x in found.items() if name in _CACHE_NAMES)
+        cache = next((x for name, x in found.items() if name in _CACHE_NAMES), None)
+        if cache is None or getattr(found.get("logits"), "ndim", 0) != 3:
+            raise ValueError(
+                f"the original is a {type(self._model).__name__}, which does not generate"
+            )
         return to_array(found.logits), feed.cache | {self._cache_name: cache}
 
     def counterpart(self, ours: Look, source: Values, feed: Feed) -> Counterpart:

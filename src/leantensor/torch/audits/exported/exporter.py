@@ -1,13 +1,20 @@
 """Call `torch.onnx.export` without leaving a mark on the module."""
 
 import inspect
-import io
 import logging
 import os
 import re
+import sys
 import warnings
-from collections.abc import Mapping
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from collections.abc import Iterator, Mapping
+from contextlib import (
+    ExitStack,
+    contextmanager,
+    nullcontext,
+    redirect_stderr,
+    redirect_stdout,
+    suppress,
+)
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -89,18 +96,27 @@ def _attempt(
     args, kwargs = arguments
     if args and isinstance(args[-1], dict) and not options.get("dynamo", True):
         args = (*args, {})  # or TorchScript would take the last for keyword arguments
-    level, printed = logging.root.manager.disable, io.StringIO()
-    logging.disable(level if options.get("verbose") else logging.CRITICAL)
-    quiet = [] if options.get("verbose") else [redirect_stdout(printed), redirect_stderr(printed)]
+    quiet = nullcontext() if options.get("verbose") else _silenced()
     try:
-        with state.preserved(), warnings.catch_warnings(action="ignore"), ExitStack() as stack:
-            for each in quiet:  # A failed export prints its whole graph.
-                stack.enter_context(each)
+        with state.preserved(), warnings.catch_warnings(action="ignore"), quiet:
             torch.onnx.export(module, args, path, kwargs=kwargs, **{"verbose": False, **options})
     except ImportError:  # the default exporter needs onnxscript
         raise
     except Exception as error:
         return error
-    finally:
-        logging.disable(level)
     return None
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """A failed export prints its whole graph: by logging, from Python, and from C++."""
+    with ExitStack() as stack, open(os.devnull, "w", encoding="utf-8") as nowhere:
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)
+        with suppress(OSError, ValueError, AttributeError):  # It may have no terminal.
+            sys.stdout.flush()
+            stack.callback(os.close, kept := os.dup(1))
+            stack.callback(os.dup2, kept, 1)
+            os.dup2(nowhere.fileno(), 1)
+        with redirect_stdout(nowhere), redirect_stderr(nowhere):
+            yield
