@@ -40,9 +40,10 @@ def _run(packages: str, module: str, *arguments: object) -> None:
     )
 
 
-def _source(repository: str) -> str:
+def source_of(repository: str) -> str:
     wanted = ["*.json", "*.txt", "*.model", "*.jinja", "model.safetensors"]
-    return snapshot_download(repository, allow_patterns=wanted, ignore_patterns="*/*")
+    others = ["onnx/*", "openvino/*", "runs/*"]
+    return snapshot_download(repository, allow_patterns=wanted, ignore_patterns=others)
 
 
 def _folder(name: str, write: Callable[[Path], object]) -> File:
@@ -55,7 +56,7 @@ def _folder(name: str, write: Callable[[Path], object]) -> File:
 
 def _by_optimum(name: str, repository: str, task: str) -> File:
     def write(folder: Path) -> None:
-        given = "--model", _source(repository), "--task", f"{task}-with-past", folder
+        given = "--model", source_of(repository), "--task", f"{task}-with-past", folder
         _run(_OPTIMUM, "optimum.commands.optimum_cli", "export", "onnx", *given)
 
     return _folder(name, write)
@@ -63,7 +64,7 @@ def _by_optimum(name: str, repository: str, task: str) -> File:
 
 def _by_genai(precision: str) -> File:
     def write(folder: Path) -> None:
-        given = "-i", _source(SMOLLM2), "-o", folder, "-c", folder / "cache", "-p", precision
+        given = "-i", source_of(SMOLLM2), "-o", folder, "-c", folder / "cache", "-p", precision
         options = "-e", "cpu", "--extra_options", "hf_token=false"
         _run(_GENAI, "onnxruntime_genai.models.builder", *given, *options)
 

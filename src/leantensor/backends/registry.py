@@ -36,6 +36,10 @@ def target_of(name: str) -> str:
         return f"{__package__}.runtimes.{_OURS[name][0]}"
     for entry in entry_points(group=_GROUP, name=name):
         return f"{entry.module}:{entry.attr}"
+    if name == "llama.cpp":
+        raise ValueError(
+            "the backend llama.cpp runs only GGUF files, and only in an audit or a repair"
+        )
     known = registered_names()
     raise ValueError(
         f"unknown backend {name!r}{did_you_mean(name, known)}; choose from {list_names(known)}"

@@ -20,7 +20,7 @@ def audit(
     model: Annotated[
         Path | None,
         typer.Argument(
-            metavar="MODEL", help="An ONNX file or an exporter's folder. A port has none."
+            metavar="MODEL", help="An ONNX or GGUF file, or an exporter's folder. A port has none."
         ),
     ] = None,
     original: Annotated[str | None, option("MODEL", _ORIGINAL)] = None,
@@ -69,7 +69,11 @@ def audit(
     """Name the nodes that a backend, a conversion, an export or a port gets wrong."""
     from leantensor.backends.worker.pool import starting_early
 
-    with starting_early(backend or "onnxruntime") if model else nullcontext():
+    with (
+        starting_early(backend or "onnxruntime")
+        if model and model.suffix != ".gguf"
+        else nullcontext()
+    ):
         from leantensor.auditor.gate import Gate
         from leantensor.cli.audit_command import AuditJob, write_and_show
         from leantensor.language.request import Request

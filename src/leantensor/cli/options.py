@@ -8,7 +8,7 @@ import typer
 
 NOTHING_FOUND, FOUND, TROUBLE, INTERRUPTED, TERMINATED = 0, 1, 2, 130, 143
 INPUTS, RUNTIME, LIMITS, FILES = "Inputs", "Runtime", "Limits", "Files to write"
-SPEC = "onnxruntime, openvino, numpy or exact, with options as in openvino:precision=f32."
+SPEC = "onnxruntime, openvino, llama.cpp or numpy, with options as in openvino:precision=f32."
 _INPUT_FILES = (
     "An .npz, .npy, safetensors, torch.save, ONNX .pb or Polygraphy JSON file, or a folder of "
     "them. Repeatable. [default: generated]"

@@ -10,7 +10,7 @@ from leantensor.cli.options import FILES, LIMITS, option
 
 
 def repair(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX file to mend.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX or GGUF file to mend.")],
     output: Annotated[Path, option("F", "The new model.", None, "-o", "--output")],
     original: Annotated[
         str | None, option("MODEL", "The model that this one was made from.")

@@ -40,13 +40,13 @@ def audit(
     steps: int | None = None,
     max_kl: float | None = None,
 ) -> AuditReport:
-    """Name the nodes of an ONNX model that a backend or a conversion gets wrong.
+    """Name the nodes of a model that a backend or a conversion gets wrong.
 
     Every node is run on the reference's inputs and held to what rounding can explain, so a fault
     is blamed on its own node, and on none after it.
 
     Args:
-        model: An ONNX file or `onnx.ModelProto`, or the folder that an exporter wrote.
+        model: An ONNX or GGUF file, an `onnx.ModelProto`, or the folder that an exporter wrote.
         inputs: Arrays by name, or an `.npz` or safetensors file; or a list or a folder of those,
             for each node's worst case. By default they are generated.
         backend: `name[:key=value,...]`, or a function from a model's path and its inputs by name

@@ -14,12 +14,12 @@ from leantensor.auditor.gate import Gate
 from leantensor.auditor.report.phrases import ORIGINAL
 from leantensor.auditor.subject import Subject
 from leantensor.backends.runner import BackendFunction
+from leantensor.entry.repair_call import repair_call
 from leantensor.feeds.sets import Inputs
 from leantensor.formats.onnx.audit import OnnxAudit, label_of
 from leantensor.formats.onnx.decoder import OnnxDecoder, generates
 from leantensor.formats.onnx.folders import ModelFiles, files_of
 from leantensor.formats.onnx.inputs import feeds_for
-from leantensor.formats.onnx.repair_call import repair_call
 from leantensor.formats.onnx.runtimes import Runtimes
 from leantensor.formats.onnx.wiring import SWITCH, Wiring
 from leantensor.graph.loader import ModelSource, load_graph
@@ -45,6 +45,10 @@ class Given:
     request: Request = field(default_factory=Request)
 
     def audit(self, gate: Gate, expected: Inputs | None = None) -> Audit:
+        if self.is_gguf:
+            from leantensor.entry.gguf import gguf_audit
+
+            return gguf_audit(self, gate, expected is not None)
         self.check(gate)
         if not self.is_generation:
             return _ArraysAudit.of(self)
@@ -83,6 +87,12 @@ class Given:
             )
         if gate.max_kl is not None and (self.original is None or not self.is_generation):
             raise ValueError("max_kl needs a language model with its original, and prompts or text")
+
+    @property
+    def is_gguf(self) -> bool:
+        return isinstance(self.model, str | os.PathLike) and os.fspath(self.model).lower().endswith(
+            ".gguf"
+        )
 
     @cached_property
     def files(self) -> ModelFiles:

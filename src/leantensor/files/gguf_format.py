@@ -7,7 +7,7 @@ import math
 import struct
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -34,8 +34,9 @@ _PLAIN_TYPES = {"BF16": "bfloat16"} | {
 
 
 class _Header:
-    def __init__(self, stream: IO[bytes], size: int) -> None:
-        self._stream, self._size = stream, size
+    def __init__(self, stream: IO[bytes], size: int, errors: str) -> None:
+        self._stream, self._size, self._errors = stream, size, errors
+        self.item_kind: int | None = None  # of the last array
 
     def take(self, count: int) -> bytes:
         return read_exactly(self._stream, min(count, self._size + 1), "its GGUF header")
@@ -47,7 +48,7 @@ class _Header:
         return list(np.frombuffer(self.take(count * struct.calcsize(code)), f"<{code}").tolist())
 
     def text(self) -> str:
-        return self.take(self.number("Q")).decode(errors="backslashreplace")
+        return self.take(self.number("Q")).decode(errors=self._errors)
 
     def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
         """Its name, shape, type and offset. GGUF lists a shape from its fastest axis."""
@@ -62,31 +63,45 @@ class _Header:
         if kind != _ARRAY:
             raise ValueError(f"has a GGUF header with the unknown value type {kind}")
         kind, count = self.number("I"), self.number("Q")
+        self.item_kind = kind
         if kind in _NUMBERS:
             return self.numbers(_NUMBERS[kind], count)
         return [self.value(kind) for _ in range(count)]
 
 
-def index_gguf(path: Path) -> Listing:
-    gguf = import_extra("gguf", "gguf", "a GGUF file")
-    size = path.stat().st_size
+class GgufContents(NamedTuple):
+    metadata: dict[str, Any]
+    kinds: dict[str, tuple[int, int | None]]  # of each value, and of an array's items
+    tensors: list[tuple[str, tuple[int, ...], int, int]]  # name, shape, type and place in the file
+
+
+def read_contents(path: Path, errors: str = "backslashreplace") -> GgufContents:
+    """`errors` says what becomes of text that is not UTF-8."""
+    metadata, kinds = {}, {}
     with open_at(path, len(b"GGUF")) as stream:
-        header = _Header(stream, size)
+        header = _Header(stream, path.stat().st_size, errors)
         if (version := header.number("I")) not in (2, 3):
             raise ValueError(f"is GGUF of version {version}; only little-endian 2 and 3 are read")
         tensors, fields = header.numbers("Q", 2)
-        metadata = {header.text(): brief(header.value(header.number("I"))) for _ in range(fields)}
+        for _ in range(fields):
+            key, kind = header.text(), header.number("I")
+            metadata[key], kinds[key] = (
+                header.value(kind),
+                (kind, header.item_kind if kind == _ARRAY else None),
+            )
         described = [header.tensor() for _ in range(tensors)]
         start = stream.tell()
     alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
     if not (isinstance(alignment, int) and alignment > 0):
         raise ValueError(f"has the invalid alignment {alignment!r}")
     start += -start % alignment
-    entries = [
-        _index_tensor(gguf, path, name, shape, code, start + offset)
-        for name, shape, code, offset in described
-    ]
-    return Listing(entries, metadata)
+    return GgufContents(metadata, kinds, [(a, b, c, start + at) for a, b, c, at in described])
+
+
+def index_gguf(path: Path) -> Listing:
+    gguf, found = import_extra("gguf", "gguf", "a GGUF file"), read_contents(path)
+    entries = [_index_tensor(gguf, path, *x) for x in found.tensors]
+    return Listing(entries, {key: brief(x) for key, x in found.metadata.items()})
 
 
 def _index_tensor(

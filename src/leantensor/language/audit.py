@@ -18,8 +18,7 @@ from leantensor.auditor.findings import (
     Ran,
     Remark,
 )
-from leantensor.auditor.numerics.deviation import output_error
-from leantensor.auditor.report.phrases import ORIGINAL, number
+from leantensor.auditor.report.phrases import number
 from leantensor.auditor.tasks import mean_divergence
 from leantensor.language.consistency import SAME_LOGITS, Inconsistency, gap
 from leantensor.language.decoders import Decoder, Look, OpenDecoder
@@ -99,7 +98,7 @@ class _Examiner:
         self.progress("predicting", 0, 1)
         seen = read(self.model, self.original, self.material, passage)
         self._passage, self._tokens, self._whole = seen.passage, seen.tokens, seen.whole
-        yield from self._figures(seen)
+        yield from seen.figures(self.model.logits)
         ways = [*ways_for(self.model, len(seen.tokens), seen.prompt, bool(passage.source))]
         if not (seen.prompt or is_first):  # Further windows of a text would show the same.
             ways = []
@@ -122,16 +121,6 @@ class _Examiner:
     @property
     def _is_coarse(self) -> bool:
         return self.model.is_coarse or bool(self.original and self.original.is_coarse)
-
-    def _figures(self, seen: Prediction) -> Iterator[Finding]:
-        yield from filter(None, [seen.predicted])
-        if places := [x for x in seen.got if x in seen.right]:
-            name = self.model.logits
-            got, right = (
-                {name: np.stack([x[at] for at in places])} for x in (seen.got, seen.right)
-            )
-            yield Beside(got, right, ORIGINAL)
-            yield Figure("error_to_original", name, output_error(got, right))
 
     def _first_odd_position(self, seen: Prediction) -> int | None:
         """Where the logits are further from the original's than the model's types make usual."""

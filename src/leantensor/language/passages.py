@@ -9,9 +9,9 @@ import numpy as np
 from leantensor.files.plain_text import count_of
 from leantensor.language import media
 from leantensor.language.decoders import Decoder, Feed
-from leantensor.language.hub import Homes, loading
+from leantensor.language.hub import Homes
 from leantensor.language.request import Request
-from leantensor.program.errors import BackendError
+from leantensor.program.errors import BackendError, one_line
 from leantensor.program.values import Values, describe_value
 
 _STEPS = 32
@@ -105,7 +105,11 @@ class Material:
         tokenizer: Any = self._tokenizer
         if not tokenizer.chat_template:
             return list(tokenizer(prompt, verbose=False)["input_ids"])
-        with loading("the chat template", tokenizer.name_or_path):
+        try:
             turns = [{"role": "user", "content": prompt}]
             text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # A template can fail in any way.
+            raise ValueError(
+                f"the chat template of {tokenizer.name_or_path} fails: {one_line(error)}"
+            ) from error
         return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])

@@ -1,13 +1,17 @@
 """Run a model and its original on one passage, with the same tokens, and score the predictions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from leantensor.arrays.dtypes import FLOAT64, Array
-from leantensor.auditor.findings import Predicted
+from leantensor.auditor.findings import Beside, Figure, Finding, Predicted
+from leantensor.auditor.numerics.deviation import output_error
 from leantensor.auditor.report.data import PassageResult
+from leantensor.auditor.report.phrases import ORIGINAL
 from leantensor.auditor.tasks import agree, divergences, log_softmax
 from leantensor.language.decoders import Decoder
 from leantensor.language.passages import Material, Passage
@@ -29,6 +33,15 @@ class Prediction:
     right: Logits = field(default_factory=dict)
     predicted: Predicted | None = None
     failure: str | None = None
+
+    def figures(self, output: str) -> Iterator[Finding]:
+        yield from filter(None, [self.predicted])
+        if places := [x for x in self.got if x in self.right]:
+            got, right = (
+                {output: np.stack([x[at] for at in places])} for x in (self.got, self.right)
+            )
+            yield Beside(got, right, ORIGINAL)
+            yield Figure("error_to_original", output, output_error(got, right))
 
 
 def read(

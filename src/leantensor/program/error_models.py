@@ -67,6 +67,8 @@ class ErrorModel:
         tabulates: On dequantised input a runtime may read it from a table of 8-bit steps.
         chooses: Rounding can make its result jump, as when a token goes to another expert.
         keeps_levels: It rounds to the steps of a scale on the way, and gives those levels too.
+        spread: The standard deviation that a kernel adds to each element by narrowing values
+            where nobody sees it, or None.
         blur: The standard deviation that its own rounding to a few levels adds to its result.
     """
 
@@ -93,6 +95,7 @@ class ErrorModel:
     tabulates: bool = False
     chooses: bool = False
     keeps_levels: bool = False
+    spread: Callable[[Call], Array | None] | None = None
     blur: Callable[[Call], Array | float] | None = None
 
     def but(self, **changes: Any) -> "ErrorModel":

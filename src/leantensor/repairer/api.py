@@ -1,9 +1,8 @@
 """`repair`: from a model and its inputs to a mended file, and a fresh audit of it."""
 
-import math
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,6 @@ from leantensor.backends.runner import BackendFunction
 from leantensor.entry.given import Given
 from leantensor.feeds.sets import Inputs
 from leantensor.files.onnx_models import files_of_model
-from leantensor.formats.onnx.audit import label_of
 from leantensor.formats.onnx.runtimes import NO_RUNTIME
 from leantensor.graph.inferred_types import computed_types
 from leantensor.graph.loader import ModelSource
@@ -33,10 +31,10 @@ from leantensor.repairer.budget import USUAL_BOUND, Budget
 from leantensor.repairer.half.search import in_float32, mend_half, to_half
 from leantensor.repairer.job import HALF_TYPES, Job
 from leantensor.repairer.measures import measure
+from leantensor.repairer.outcome import outcome
 from leantensor.repairer.proof import Proof
 from leantensor.repairer.quantised.search import mend_regions
 from leantensor.repairer.report.data import Log, Measures
-from leantensor.repairer.report.phrases import slowness
 from leantensor.repairer.report.repair_report import RepairReport
 from leantensor.repairer.runtime.search import work_round_faults
 from leantensor.repairer.trials import MANY_SETS, Clock, TimedRunner, Trials
@@ -44,7 +42,6 @@ from leantensor.repairer.trials import MANY_SETS, Clock, TimedRunner, Trials
 _DEEP_SETS = 2
 _FIRST_OPSET_WITH_BFLOAT16 = 13
 _QUANTISED_MARKS = ("Quantize", "QLinear", "Integer", "NBits", "Bnb4")
-_MOST_LISTED = 5
 
 
 def repair(
@@ -72,12 +69,12 @@ def repair(
     steps: int | None = None,
     max_kl: float | None = None,
 ) -> RepairReport:
-    """Write a mended copy of an ONNX model, changed as little as possible, and audit it afresh.
+    """Write a mended copy of a model, changed as little as possible, and audit it afresh.
 
     The best model that was found is written even if it does not pass; `ok` tells which.
 
     Args:
-        model: An ONNX file or `onnx.ModelProto`. It is never changed.
+        model: An ONNX or GGUF file, or an `onnx.ModelProto`. It is never changed.
         inputs: As for `audit`. Of several sets, the last fifth is kept out of the search.
         output: The file to write. External data goes beside it, with ".data" added to its name.
         backend: The runtime on which the result must be right, as for `audit`.
@@ -111,6 +108,10 @@ def repair(
 
 
 def run_repair(job: Job, progress: Progress) -> RepairReport:
+    if job.given.is_gguf:
+        from leantensor.repairer.gguf.repair import repair_gguf
+
+        return repair_gguf(job, progress)
     clock, log = Clock(job.gate.time_limit), Log()
     graph, given = job.graph, job.given
     source = storage.open_model(given.files.main, graph)
@@ -151,37 +152,9 @@ def run_repair(job: Job, progress: Progress) -> RepairReport:
             log.record("converted afresh from float32", *names)
         after = measure(mended, size, trials, held_out, is_strict=is_strict)
         storage.publish(staged, job.output)
-    remaining = _remaining(report, after, mending.gate, problem)
-    if clock.cut_short:
-        how = "; more may have changed than needed" if log.changes else " before any change"
-        log.notes.append(f"The time limit cut the search short{how}.")
     kept_out = [label for label, _ in sets[seen:]]
-    result = RepairReport(
-        ok=not remaining,
-        model=label_of(given.model),
-        output=os.fspath(job.output),
-        original=None if given.original is None else label_of(given.original),
-        to=job.to,
-        max_error=mending.gate.max_error,
-        min_agreement=job.gate.min_agreement,
-        min_cosine=job.gate.min_cosine,
-        max_kl=job.gate.max_kl,
-        prefer=job.prefer,
-        unconverted=unconverted,
-        backend=report.backend,
-        changes=log.changes,
-        block_list=log.block_list,
-        before=before,
-        after=after,
-        trade=sorted(log.trade, key=lambda x: (x.size, -x.error)),
-        remaining=remaining and [*log.remaining, *remaining],
-        advice=log.advice,
-        notes=log.notes,
-        assumptions=log.assumptions,
-        held_out=" to ".join(dict.fromkeys(kept_out[:1] + kept_out[-1:])) or None,
-        audit=replace(report, model=os.fspath(job.output)),
-    )
-    return replace(result, notes=[*result.notes, *slowness(result)])
+    ends = " to ".join(dict.fromkeys(kept_out[:1] + kept_out[-1:])) or None
+    return outcome(job, mending.gate, clock, log, report, before, after, unconverted, ends, problem)
 
 
 class _Mending:
@@ -310,43 +283,6 @@ def _changed_nodes(old: Graph, new: Graph) -> list[str]:
         for x in old.nodes
         if (x.name, x.op_type, x.inputs) not in kept or not weights.isdisjoint(x.reads)
     ]
-
-
-def _remaining(report: AuditReport, after: Measures, gate: Gate, problem: str | None) -> list[str]:
-    """Empty if the model passes."""
-    found = [
-        f"{x.nodes[0]} ({x.op_types[0]}), {x.kind}: {x.message}"
-        for x in report.culprits[:_MOST_LISTED]
-    ]
-    if more := len(report.culprits[_MOST_LISTED:]):
-        found.append(f"The audit names {more} more culprits.")
-    errors = {"": after.error, " on the inputs kept out of the search": after.held_out_error}
-    bound = None if gate.metric and not isinstance(after.metric, bool) else gate.max_error
-    for where, error in errors.items():
-        if bound is not None and error is not None and not error <= bound:
-            found.append(f"The error{where} is {error:.3g}, above the bound of {bound:g}.")
-    found += _missed_in_own_types(after, gate) if report.ok else ()
-    if report.partial:
-        found.append("The time ran out before the audit could prove the result.")
-    elif not (report.ok or found):
-        reasons = [f"output {x.name!r}: {x.reason}" for x in report.outputs if x.reason]
-        reasons += [f"node {x.name!r}: {x.reason}" for x in report.unchecked[:1]]
-        found += report.failures or [f"The audit is {report.verdict}.", *reasons[:_MOST_LISTED]]
-    return found + ([f"onnx.checker refuses the model: {problem}"] if problem else [])
-
-
-def _missed_in_own_types(after: Measures, gate: Gate) -> Iterator[str]:
-    """The audit has the backend's figures, and a CPU computes half precision in float32."""
-    floors = (
-        (after.agreement, gate.min_agreement, "agreement"),
-        (after.cosine, gate.min_cosine, "cosine"),
-    )
-    for value, least, name in floors:
-        if value is not None and least is not None and value < least:
-            yield f"The {name} is {value:.4g}, below the least allowed, {least:g}."
-    is_over = isinstance(after.metric, float) and after.metric > (gate.max_error or math.inf)
-    if is_over or after.metric is False:
-        yield f"The metric is {after.metric}, which does not pass."
 
 
 def _size_of(model: Any) -> int:

@@ -14,6 +14,12 @@ def measure(
     """`is_strict` takes the errors in the declared types, and otherwise they are the backend's."""
     read: Callable[[Trials, Graph], Reading] = Trials.strictly if is_strict else Trials.on_backend
     seen, unseen = read(trials, graph), read(held_out, graph) if held_out else None
+    return measures_of(size, seen, unseen, trials.seconds(graph))
+
+
+def measures_of(
+    size: int, seen: Reading, unseen: Reading | None, seconds: float | None
+) -> Measures:
     return Measures(
         size=size,
         error=seen.error,
@@ -25,7 +31,7 @@ def measure(
         held_out_error=unseen.error if unseen else None,
         held_out_agreement=unseen.agreement if unseen else None,
         held_out_cosine=unseen.cosine if unseen else None,
-        seconds=trials.seconds(graph),
+        seconds=seconds,
     )
 
 

@@ -114,6 +114,11 @@ class _Hearing:
         floats = [at for at, x in enumerate(self._expected) if is_float(x) and self._rounds(x)]
         if self._last.deviation.mismatch or not floats:
             return
+        if model.spread and (spread := model.spread(step.call)) is not None:
+            # With the median added to each, this allows about 1.5 times the spread in all.
+            room = 0.75 + 3 / np.sqrt(max(spread.size, 1))
+            self._moves[0] = spread * np.float32(room / node_limits(step, spread.dtype).typical)
+            yield "freedom"
         self._has_floor = True
         if model.pointwise or model.near_one:
             yield "floor"

@@ -52,6 +52,10 @@ _BY_CAUSE: dict[Cause, str] = {
     "weight_misplaced": "Check the table that maps the original's names to these weights.",
     "weight_initial": "Check that the weight is loaded at all: load_state_dict(strict=False) "
     "passes over a name that does not match.",
+    "weight_missing": "Convert again with a converter that knows this weight.",
+    "setting": "Convert again from the original's config, or set that key.",
+    "tokenizer": "Convert again with the original's tokenizer files, and with a converter that "
+    "knows them.",
     "gradient_cut": "Remove the detach(), no_grad() or requires_grad_(False) there, or wrap code "
     "that autograd cannot follow in a torch.autograd.Function.",
     "shared_memory": "Return a clone of that result from outside the compiled code, and report it "

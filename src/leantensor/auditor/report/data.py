@@ -15,6 +15,7 @@ Cause = Literal[
     "training_mode", "baked_value", "swapped_inputs",
     "weight", "weight_transposed", "weight_permuted", "weight_misplaced", "weight_initial",
     "gradient_cut", "failure", "shared_memory", "stale_value", "inconsistent",
+    "weight_missing", "setting", "tokenizer",
 ]  # fmt: skip
 
 
@@ -146,6 +147,7 @@ class Loss:
         original_nodes: The original model's nodes that it stands for, the main one first.
         weight_error: For a leading quantised region, its error when no activation is rounded.
         activation_error: How far rounding and clipping its activations then moves its result.
+        kl: For a tensor of a GGUF file, an estimate of the KL that its type costs.
     """
 
     nodes: list[str]
@@ -154,6 +156,7 @@ class Loss:
     original_nodes: list[str] = field(default_factory=list)
     weight_error: float | None = None
     activation_error: float | None = None
+    kl: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -150,6 +150,7 @@ def _conversion(conversion: ConversionResult, most_losses: int) -> Iterator[Line
             "layer", ", ".join(filter(None, (_first_of(loss.nodes[:1]), _in_the_original(loss))))
         )
         text = _figures("conversion loss", loss)
+        text += f", a KL of about {phrases.number(loss.kl)}" * (loss.kl is not None)
         if (share := phrases.weight_share(loss)) is not None:
             text += f"; {phrases.share(share)} of the loss from weights"
             text += f", {phrases.share(1 - share)} from activations"

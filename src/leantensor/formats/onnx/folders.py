@@ -1,5 +1,6 @@
 """The files of a model, from one of them or from the folder that an exporter wrote."""
 
+import glob
 import json
 import os
 import re
@@ -92,6 +93,12 @@ def all_files_of(model: ModelSource | None) -> set[Path]:
     """What a report must not be written over: also weights, the other parts and the settings."""
     if not isinstance(model, str | os.PathLike) or not os.path.exists(model):
         return set()
+    if Path(model).suffix.lower() == ".gguf":
+        return set(
+            Path(model).parent.glob(
+                re.sub(r"-\d{5}-of-", "-?????-of-", glob.escape(Path(model).name))
+            )
+        )
     if not os.path.isdir(model):
         return {
             x for path in files_of(model, with_siblings=True).paths for x in files_of_model(path)

@@ -2,8 +2,10 @@
 
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -136,9 +138,6 @@ class HubDecoder(Decoder):
             model, {**arguments, **encoded, "use_cache": False}, roles, [ours.output], "logits"
         )
 
-    def matrices(self) -> list[Array]:
-        return [to_array(x) for x in self._model.parameters() if x.ndim == 2]
-
 
 def _recorded(
     model: Any,
@@ -170,3 +169,43 @@ def _paired(ours: Sequence[str], theirs: Sequence[str]) -> dict[str, str]:
 
 def _tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(array.astype(np.float32 if is_float(array) else np.int64))
+
+
+class HubWeights:
+    """As the original of a file that holds only weights and settings."""
+
+    def __init__(self, model: Any, key: str) -> None:
+        """`key` is that of the output to compare."""
+        self._model, self._key = model, key
+        self.weights = {name: to_array(x) for name, x in model.named_parameters()}
+        self.config = model.config.get_text_config().to_dict()
+        rates = [x for name, x in model.named_buffers() if name.endswith(".inv_freq")]
+        self.rotary_rates = to_array(rates[0]) if rates else None
+
+    def outputs(self, tokens: Sequence[int]) -> Array:
+        with torch.no_grad():
+            return np.asarray(to_array(self._model(**self._arguments(tokens))[self._key][0]))
+
+    def counterpart(self, tokens: Sequence[int], output: str) -> Counterpart:
+        return _recorded(self._model, self._arguments(tokens), {}, [output], self._key)
+
+    def sensitivities(self, tokens: Sequence[int], visit: Callable[[str, Array], None]) -> None:
+        """Half of Fisher's information: the squared gradient, at tokens drawn from the model."""
+
+        def take(name: str, weight: torch.Tensor) -> None:
+            gradient, weight.grad = weight.grad, None
+            if gradient is not None:
+                visit(name, to_array(gradient.square_().div_(2 * len(tokens))))
+
+        with ExitStack() as hooks, torch.enable_grad():
+            for name, weight in self._model.named_parameters():
+                hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(take, name)))
+            logits = self._model(**self._arguments(tokens)).logits[0]
+            drawn = torch.multinomial(
+                logits.detach().softmax(-1), 1, generator=torch.Generator().manual_seed(0)
+            )
+            torch.nn.functional.cross_entropy(logits, drawn[:, 0], reduction="sum").backward()
+
+    def _arguments(self, tokens: Sequence[int]) -> dict[str, Any]:
+        more = {"use_cache": False} if self._key == "logits" else {}
+        return {"input_ids": torch.tensor([list(tokens)]), **more}

@@ -28,8 +28,9 @@ def _is_empty(value: object) -> bool:
 
 
 def _free_name(model: Path) -> str:
-    stem = model.name.removesuffix(".onnx") or model.resolve().name
-    names = (f"{stem}_mended{at if at > 1 else ''}.onnx" for at in itertools.count(1))
+    suffix = ".gguf" if model.suffix.lower() == ".gguf" else ".onnx"
+    stem = model.name.removesuffix(suffix) or model.resolve().name
+    names = (f"{stem}_mended{at if at > 1 else ''}{suffix}" for at in itertools.count(1))
     return os.fspath(next(x for x in map(model.parent.joinpath, names) if not x.exists()))
 
 

@@ -1,0 +1,1 @@
+"""GGUF files, and the graphs that llama.cpp runs for them."""

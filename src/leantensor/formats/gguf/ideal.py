@@ -1,0 +1,150 @@
+"""llama.cpp's graph for a file, with the original's own weights and nothing stored narrowly.
+
+It has to give the original's results to the last bits of float32, whatever the file's types are.
+So the one matcher can find a fault in it that quantising would hide.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from leantensor.arrays.dtypes import Array, DType
+from leantensor.auditor.report.evidence import Evidence
+from leantensor.auditor.subject import Rule, Step, Subject, explaining_failure
+from leantensor.auditor.walk import outputs_of
+from leantensor.formats.gguf.file import Storage
+from leantensor.formats.gguf.operators import GgmlOperator, places_of_rows
+from leantensor.formats.gguf.session import GgmlNode
+from leantensor.formats.gguf.taps import Described, Namer, setup_of, sources_of, writes_in_part
+from leantensor.program.nodes import Node, Program
+from leantensor.program.operator import Operator
+from leantensor.program.values import TensorSpec, Value, Values
+
+
+class _OnWholeTensors(Operator):
+    """ggml's nodes read and write views. This one takes and gives the tensors that hold them."""
+
+    source = GgmlOperator.source
+
+    def __init__(self, node: GgmlNode) -> None:
+        self._node = node
+        self._inner = GgmlOperator(
+            node.operation, setup_of(node)._replace(storage=Storage.of("F32"))
+        )
+        super().__init__(node.operation, self._inner.error_model.but(spread=None, closest=None))
+
+    def _run(self, inputs: Sequence[Any]) -> list[Any]:
+        return self._placed(inputs, self._inner.run(self._views(inputs))[0])
+
+    def _run_wide(
+        self, inputs: Sequence[Any], like: Sequence[Any]
+    ) -> tuple[list[Any], list[DType | None]]:
+        (result,), types = self._inner.run_wide(self._views(inputs))
+        return self._placed(inputs, result), types
+
+    def _views(self, inputs: Sequence[Any]) -> list[Any]:
+        return [
+            x and _view(root, x) for root, x in zip(inputs, sources_of(self._node), strict=False)
+        ]
+
+    def _placed(self, inputs: Sequence[Any], result: Array) -> list[Any]:
+        target = self._node.result
+        if not writes_in_part(self._node):
+            return [np.ascontiguousarray(result).reshape(_short(target["root_shape"]))]
+        whole = inputs[-1].astype(result.dtype, order="C")
+        is_rows = self._node.operation == "SET_ROWS"
+        _view(whole, target)[places_of_rows(*self._views(inputs)) if is_rows else ...] = result
+        return [whole]
+
+
+@dataclass(eq=False)
+class IdealSubject(Subject):
+    program: Program
+    given: Values
+    constants: frozenset[str]
+    is_exact = False
+
+    def start(self, node: Node, operands: list[Value], constants: frozenset[str]) -> Step:
+        return Step(node, node.payload, operands, constants)
+
+    def compute(self, step: Step, inside: Rule | None = None) -> None:
+        step.doubt = None if step.operator else f"the reference lacks {step.node.op_type}"
+        with explaining_failure(step):
+            if step.operator:
+                step.settle(step.operator.run(step.operands))
+
+    def piece(
+        self,
+        nodes: Sequence[Node],
+        values: Values,
+        constants: Collection[str],
+        outputs: Sequence[str] | None = None,
+    ) -> Self:
+        written = [name for node in nodes for name in node.writes]
+        reads = {name for node in nodes for name in node.reads}.difference(written)
+        program = Program(tuple(nodes), (), tuple(map(TensorSpec, outputs or written)))
+        given = {name: values[name] for name in reads}
+        return replace(
+            self, program=program, given=given, constants=frozenset(reads).intersection(constants)
+        )
+
+    def run(self, watched: Collection[str] = (), seconds: float = 0.0) -> list[dict[str, Value]]:
+        return [outputs_of(self)]
+
+    def evidence(self, expected: Values, got: Values | None, *, strictly: bool = False) -> Evidence:
+        return Evidence(expected, got)
+
+    def with_weights(self, weights: Mapping[str, Array]) -> Self:
+        known = {name: x for name, x in weights.items() if name in self.constants}
+        return replace(self, given={**self.given, **known})
+
+
+def ideal_subject(call: Iterable[GgmlNode]) -> IdealSubject:
+    """Of a call that was watched without values. It lacks only its weights."""
+    nodes, given, weights = list[Node](), dict[str, Array](), set[str]()
+    for node, recorded in Namer().nodes(call):
+        tensors = [*sources_of(recorded), recorded.result]
+        for name, x in zip(node.operands, tensors, strict=False):
+            weights.update([name] * bool(x and "weight" in x))
+            if x and "root_data" in x:
+                given[name] = Storage.of(x["code"]).values(x["root_data"], _short(x["root_shape"]))
+        for x in (
+            x
+            for x in recorded.sources
+            if x and "root_data" in x and x["root"] == recorded.result["root"]
+        ):
+            given[node.operands[-1]] = Storage.of(x["code"]).values(
+                x["root_data"], _short(x["root_shape"])
+            )
+        try:
+            operator = _OnWholeTensors(recorded)
+        except NotImplementedError:
+            operator = None
+        nodes.append(replace(node, payload=operator))
+    whole = Program(tuple(nodes))
+    program = Program(tuple(whole.upstream(nodes[-1].outputs)), (), (TensorSpec(nodes[-1].name),))
+    return IdealSubject(program, given, frozenset(weights))
+
+
+def _short(shape: Sequence[int]) -> tuple[int, ...]:
+    """With the axes that PyTorch's tensor would have."""
+    return tuple(shape[shape[0] == 1 :]) if math.prod(shape[:2]) == 1 else tuple(shape)
+
+
+def _view(root: Array, tensor: Described) -> Array:
+    storage = Storage.of(tensor["code"])
+    offset, *strides = (
+        x * storage.block // storage.block_bytes for x in (tensor["offset"], *tensor["strides"])
+    )
+    strides[-1] //= storage.block
+    flat = np.ascontiguousarray(root).reshape(-1)
+    if (
+        offset + sum((n - 1) * x for n, x in zip(tensor["shape"], strides, strict=True))
+        >= flat.size
+    ):
+        raise ValueError("a view reaches past its tensor")
+    return as_strided(flat[offset:], tensor["shape"], [x * flat.itemsize for x in strides])

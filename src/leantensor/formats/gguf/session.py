@@ -1,0 +1,117 @@
+"""llama.cpp in its worker, as the audit talks to it."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from leantensor.arrays.dtypes import Array
+from leantensor.auditor.time_limit import end_if_abandoned
+from leantensor.backends.hosted import Choice
+from leantensor.backends.model import Model
+from leantensor.backends.remote import RemoteEngine
+from leantensor.backends.runtimes.llama_cpp import LlamaCpp
+from leantensor.backends.specs import name_in, parse_options
+from leantensor.language.decoders import Decoder, Feed
+from leantensor.program.errors import BackendError
+from leantensor.program.values import Values
+
+NAME = "llama.cpp"
+_numbers = itertools.count(-1, -1)  # apart from those of ONNX graphs
+
+
+class GgmlNode(NamedTuple):
+    """Each tensor is as `_Watch` describes it."""
+
+    operation: str
+    settings: list[int]
+    sources: list[dict[str, Any] | None]
+    result: dict[str, Any]
+
+
+class Llama:
+    """One worker. It has one file loaded at a time, and one context."""
+
+    def __init__(self, spec: object) -> None:
+        spec = NAME if spec is None else spec
+        if not isinstance(spec, str) or name_in(spec) != NAME:
+            raise ValueError(f"backend is {spec!r}, but a GGUF file runs only on {NAME}")
+        self.options = parse_options(spec, {**LlamaCpp.option_values, "python": str})
+        if not ((layers := self.options.get("gpu_layers", "0")).isdecimal() or layers == "all"):
+            raise ValueError(
+                f"backend option 'gpu_layers' must be a count or 'all', not {layers!r}"
+            )
+        self.engine = RemoteEngine(
+            Choice(NAME, LlamaCpp, self.options, f"{LlamaCpp.__module__}:LlamaCpp")
+        )
+
+    def __enter__(self) -> Self:
+        self.engine.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.engine.discard_worker()  # It has the file mapped.
+
+    def open(self, path: Path, weights: Sequence[str], *, is_encoder: bool = False) -> "LlamaModel":
+        return LlamaModel(self.engine, path, weights, is_encoder)
+
+
+class LlamaModel(Decoder):
+    """Its cache is only a count, so each call must follow the last."""
+
+    def __init__(
+        self, engine: RemoteEngine, path: Path, weights: Sequence[str], is_encoder: bool
+    ) -> None:
+        self._engine, self._number, self.is_encoder = engine, next(_numbers), is_encoder
+        self._model = vars(
+            Model(list(weights), ["answer"], [], {}, "serving", str(path.absolute()))
+        )
+        self.takes_batches, self.size = False, 256  # of a context that `begin` makes
+
+    def ask(self, do: str, **arguments: Any) -> Any:
+        end_if_abandoned()
+        request = {"feeds": {"do": do, **arguments}, "watched": [], "seconds": 0.0}
+        try:
+            return self._engine.run_model(self._number, self._model, request, math.inf)[0][
+                "answer"
+            ]["is"]
+        except BackendError as error:
+            raise type(error)(str(error).rpartition(" the graph: ")[2]) from None
+
+    def begin(self, source: Values, rows: int = 1, room: int = 0) -> None:
+        self._begin(self.size, False, {})
+
+    def feed(self, feed: Feed) -> tuple[Array, None]:
+        return self.ask("feed", tokens=feed.tokens[0].tolist())[None], None
+
+    def run(self, tokens: Sequence[int], **changes: str) -> Array:
+        self._begin(len(tokens), False, changes)
+        return self.ask("feed", tokens=list(tokens))  # type: ignore[no-any-return]
+
+    def watched(
+        self,
+        tokens: Sequence[int],
+        past: int,
+        results: list[Array],
+        *,
+        with_values: bool = True,
+        **changes: str,
+    ) -> Iterator[GgmlNode]:
+        """The nodes of the call for the tokens after `past`. Its result is added to `results`."""
+        self._begin(len(tokens), True, changes)
+        if past:
+            self.ask("feed", tokens=list(tokens[:past]))
+        message = self.ask("watch", tokens=list(tokens[past:]), with_values=with_values)
+        while True:
+            nodes = message.pop("nodes")[::-1]
+            while nodes:
+                yield GgmlNode(**nodes.pop())
+            if message:
+                return results.append(message["result"])
+            message = self.ask("more")
+
+    def _begin(self, size: int, is_watched: bool, changes: Mapping[str, str]) -> None:
+        self.ask(
+            "begin", size=size, is_encoder=self.is_encoder, is_watched=is_watched, changes=changes
+        )
