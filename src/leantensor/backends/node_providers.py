@@ -1,6 +1,6 @@
 """Which provider ran each node, from the kernels that a runtime says it has made of a graph."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from leantensor.program.nodes import Node
 
@@ -15,11 +15,14 @@ class NodeProviders:
         self._inferred: dict[str, str] = {}
         self._unclear: dict[str, str] = {}
 
-    def add(self, nodes: Sequence[Node], kernels: Iterable[Sequence[str]]) -> None:
+    def add(
+        self, nodes: Sequence[Node], kernels: Sequence[Sequence[str]], fallen_back: Sequence[str]
+    ) -> None:
         """Each kernel has a provider, and is named after a node or an output unless it is fused."""
-        kernels = list(kernels)
+        if not (kernels or fallen_back):
+            return
         owners = {name: node.name for node in nodes for name in (*node.writes, node.name)}
-        for name, provider in kernels:
+        for name, provider in [*kernels, *((x, FALLBACK) for x in fallen_back)]:
             if name in owners:
                 _note(self._seen, owners[name], provider)
         named = {owners.get(name) for name, _ in kernels}

@@ -75,6 +75,11 @@ class Backend(ABC):
         """Add the nodes, or their outputs, that ran on the CPU in place of the chosen device."""
         return set()
 
+    @cached_property
+    def _placed(self) -> list[tuple[str, str]]:
+        """Each kernel of the loaded model, with the provider that runs it."""
+        return []
+
     @classmethod
     def advice(cls, format_name: str) -> str | None:
         """How to stop the runtime from computing in a format, such as "tensorfloat32"."""

@@ -11,6 +11,7 @@ from leantensor.backends.deadline import Deadline
 from leantensor.backends.engine import Executable
 from leantensor.backends.hosted import Choice, HostedEngine
 from leantensor.backends.model import Purpose
+from leantensor.backends.node_providers import NodeProviders
 from leantensor.backends.stage import stage
 from leantensor.backends.worker.environments import environment_of, find_python
 from leantensor.backends.worker.pool import hire, release
@@ -28,7 +29,7 @@ class RemoteEngine(HostedEngine):
         super().__init__(choice)
         self.deadline: Deadline | None = None
         self.notes: dict[str, None] = {}
-        self.fallen_back: dict[str, None] = {}
+        self.providers = NodeProviders()
         self.runs = 0
         self._python = find_python(choice.python)
         self._lock = threading.RLock()
@@ -86,7 +87,7 @@ class RemoteEngine(HostedEngine):
 
     def run_model(
         self, number: int, model: Mapping[str, Any], request: Mapping[str, Any], seconds: float
-    ) -> list[dict[str, Value]]:
+    ) -> dict[str, Any]:
         """The worker holds one model at a time, and keeps it only for serving."""
         with self._lock:
             worker = self.start()
@@ -96,8 +97,7 @@ class RemoteEngine(HostedEngine):
             answer = worker.ask({"do": "run", "model": given, **request}, seconds)
             worker.kept = number if model["purpose"] == "serving" else None
         self.notes.update(dict.fromkeys(answer["notes"]))
-        self.fallen_back.update(dict.fromkeys(answer["fallen_back"]))
-        return list(answer["results"])
+        return dict(answer)
 
     @property
     def _description(self) -> dict[str, str]:
@@ -123,7 +123,9 @@ class _RemoteProgram(Executable):
         size = count_bytes([*feeds.values(), *self._graph.weights.values()])
         allowed = deadline.seconds(self._graph, size) + seconds if deadline else math.inf
         request = {"feeds": feeds, "watched": list(watched), "seconds": seconds}
-        return self._engine.run_model(self._number, self._model, request, allowed)
+        answer = self._engine.run_model(self._number, self._model, request, allowed)
+        self._engine.providers.add(self._graph.nodes, answer["placed"], answer["fallen_back"])
+        return list(answer["results"])
 
 
 def _release_all(workers: list[Worker]) -> None:

@@ -8,6 +8,7 @@ from leantensor.backends.deadline import Deadline
 from leantensor.backends.engine import Engine, Session
 from leantensor.backends.first_trial import require_right_wiring, require_working
 from leantensor.backends.hosted import Choice, LocalEngine
+from leantensor.backends.node_providers import FALLBACK
 from leantensor.backends.registry import registered_names
 from leantensor.backends.remote import RemoteEngine
 from leantensor.backends.resolution import resolve_backend
@@ -38,7 +39,6 @@ class Runner:
         self.deadline = Deadline()
         self._has_worked = self._has_been_tried = False
         self._served: tuple[Graph, Session] | None = None
-        self._nodes: dict[str, str] = {}  # A runtime names a node by itself or by an output.
 
     def __enter__(self) -> Self:
         if self._remote:
@@ -64,10 +64,14 @@ class Runner:
         return self._remote is not None and self._remote.choice.backend.is_costly
 
     @property
+    def providers(self) -> dict[str, str]:
+        """Where each node has run, if a device was chosen and the backend tells."""
+        return self._remote.providers.by_node() if self._remote else {}
+
+    @property
     def fallen_back(self) -> list[str]:
         """The nodes that have run on the CPU in place of the chosen device."""
-        names = self._remote.fallen_back if self._remote else {}
-        return list(dict.fromkeys(self._nodes[name] for name in names if name in self._nodes))
+        return sorted(name for name, provider in self.providers.items() if provider == FALLBACK)
 
     def cancel(self) -> None:
         """End the worker, so that a run on another thread waits no longer."""
@@ -141,9 +145,6 @@ class Runner:
         if self._remote is None:
             return run()
         self._remote.deadline = self.deadline
-        self._nodes.update(
-            (x, node.name) for node in graph.nodes for x in (*node.writes, node.name)
-        )
         if self.is_costly and not self._has_been_tried:
             self._has_been_tried = True
             require_right_wiring(self._engine)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from leantensor.backends.protocol import Backend, import_runtime
+from leantensor.backends.runtimes import onnx_runtime_plugins as plugins
 from leantensor.backends.runtimes import onnx_runtime_settings as settings
 from leantensor.graph import wire
 from leantensor.graph.cancellation import CANCELLATION
@@ -59,11 +60,16 @@ class OnnxRuntime(Backend):
         self._ort = import_runtime("onnxruntime")
         self.version = str(self._ort.__version__)
         self._providers = settings.providers_of(options)
+        if "plugin" in options:
+            plugins.register(self._ort, options["plugin"], next(iter(self._providers)))
+        others = [name for name in self._providers if name != settings.CPU]
+        self._plugged_in = [name for name in others if plugins.device_of(self._ort, name)]
         available = self._ort.get_available_providers()
         for name in self._providers:
-            if name not in available:
+            if name not in (*available, *self._plugged_in):
                 raise BackendError(
-                    f"onnxruntime has no provider {name!r} here; it has {list_names(available)}"
+                    f"onnxruntime has no provider {name!r} here; it has {list_names(available)}, "
+                    "and plugin=MODULE adds one that ships apart"
                 )
         if settings.needs_cuda(self._providers):
             settings.preload_cuda(self._ort)
@@ -77,14 +83,20 @@ class OnnxRuntime(Backend):
     def load(self, model: Model) -> Run:
         chosen = self._session_options(model)
         source, held = self._source(model, chosen)
-        on_device = next(iter(self._providers)) != settings.CPU
+        is_watched = next(iter(self._providers)) != settings.CPU and model.purpose != "serving"
+        can_tell = hasattr(self._ort.InferenceSession, "get_provider_graph_assignment_info")
         with ExitStack() as cleanup:
-            if on_device and model.purpose != "serving":
+            if is_watched and can_tell:
+                chosen.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+            elif is_watched:
                 folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="leantensor-"))
                 chosen.enable_profiling = True
                 chosen.profile_file_prefix = os.path.join(folder, "profile")
+            if self._plugged_in:
+                plugins.add_chain(self._ort, chosen, self._providers)
+            chain = None if self._plugged_in else list(self._providers.items())
             session = self._ort.InferenceSession(
-                source, chosen, providers=list(self._providers.items()), enable_fallback=False
+                source, chosen, providers=chain, enable_fallback=False
             )
             # A provider whose libraries fail to load is dropped with no more than a log line.
             for name in self._providers:
@@ -92,7 +104,9 @@ class OnnxRuntime(Backend):
                     raise BackendError(f"it could not start {name}; check its libraries")
             run = _OrtModel(self._ort, session, held).run
             if chosen.enable_profiling:
-                return self._noting_fallbacks(run, session, cleanup.pop_all())
+                return self._noting_providers(run, session, cleanup.pop_all())
+        for part in session.get_provider_graph_assignment_info() if is_watched else ():
+            self._placed += [(x.name, settings.short_name(part.ep_name)) for x in part.get_nodes()]
         return run
 
     def lacks(self, error: Exception) -> bool:
@@ -145,19 +159,19 @@ class OnnxRuntime(Backend):
         narrow = wire.NARROW_TYPES.get(wire.name_of(array.dtype))
         return narrow is None or (narrow[1] >= 8 and _takes_narrow_types(self._ort))
 
-    def _noting_fallbacks(self, run: Run, session: Any, cleanup: ExitStack) -> Run:
-        """Only a profile tells, in every release, which provider ran each node."""
+    def _noting_providers(self, run: Run, session: Any, cleanup: ExitStack) -> Run:
+        """In older releases, only a profile tells which provider ran each kernel."""
         pending = [cleanup]
 
         def noting(feeds: dict[str, Any]) -> Mapping[str, Any]:
             results = run(feeds)
             if pending:
                 with pending.pop(), open(session.end_profiling(), encoding="utf-8") as file:
-                    self.fallen_back.update(
-                        re.sub("_kernel_time$", "", event["name"])
+                    self._placed += [
+                        (re.sub("_kernel_time$", "", event["name"]), settings.short_name(provider))
                         for event in json.load(file, strict=False)
-                        if event.get("args", {}).get("provider") == settings.CPU
-                    )
+                        if (provider := event.get("args", {}).get("provider"))
+                    ]
             return results
 
         return noting

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from leantensor.backends.runtimes.onnx_runtime_plugins import source_of_library
 from leantensor.program.errors import BackendError
 
 CPU = "CPUExecutionProvider"
@@ -35,6 +36,7 @@ _ATTRIBUTES = (
 _MODES = {"sequential": "ORT_SEQUENTIAL", "parallel": "ORT_PARALLEL"}
 OPTION_VALUES: dict[str, tuple[str, ...] | type[int] | type[str]] = {
     "provider": str,
+    "plugin": str,
     "optimize": tuple(_LEVELS),
     "threads": int,
     "library": str,
@@ -49,6 +51,8 @@ _CUDA_LIBRARIES = ("nvJitLink", "cudart", "nvrtc", "cublasLt", "cublas", "curand
 
 def providers_of(options: Mapping[str, str]) -> dict[str, dict[str, str]]:
     """The chain, with each one's options. `provider.KEY` is the first's; or `provider.NAME.KEY`."""
+    if "plugin" in options and "provider" not in options:
+        raise BackendError(f"plugin={options['plugin']} needs its provider, as in provider=QNN")
     names = re.split(r"\s*[,+]\s*", options.get("provider", CPU))
     providers: dict[str, dict[str, str]] = {_full_name(name): {} for name in names}
     for key, value in options.items():
@@ -101,9 +105,16 @@ def reproducer(options: Mapping[str, str]) -> str:
     lines += [f"options.add_session_config_entry{entry!a}" for entry in _entries(options).items()]
     lines += [f"options.register_custom_ops_library({path!a})" for path in _libraries(options)]
     lines.append(f"providers = {providers!a}")
+    lines.append("chain = list(providers.items())")
+    if "plugin" in options:
+        lines.append(_PLUGGING_IN.replace("LIBRARY", source_of_library(options["plugin"]), 1))
     if needs_cuda(providers):
         lines.append('getattr(ort, "preload_dlls", lambda: None)()')
     return _SCRIPT.replace("SETTINGS", "\n".join(lines), 1)
+
+
+def short_name(name: str) -> str:
+    return name[: -len(_SUFFIX)] if name.endswith(_SUFFIX) else name
 
 
 def _full_name(name: str) -> str:
@@ -145,6 +156,13 @@ def _libraries(options: Mapping[str, str]) -> list[str]:
     return [os.path.abspath(os.path.expanduser(path)) for path in paths]
 
 
+_PLUGGING_IN = """\
+(first, own), *others = chain
+ort.register_execution_provider_library(first, LIBRARY)
+options.add_provider_for_devices([x for x in ort.get_ep_devices() if x.ep_name == first][:1], own)
+for other in (x for x in others if x[0] != "CPUExecutionProvider"):
+    options.add_provider(*other)
+chain = None"""
 _SCRIPT = """\
 import ctypes
 import onnxruntime as ort
@@ -156,7 +174,7 @@ if not set(providers) <= set(ort.get_available_providers()):
 
 
 def load(path, inputs, outputs):
-    session = ort.InferenceSession(path, options, providers=list(providers.items()))
+    session = ort.InferenceSession(path, options, providers=chain)
     if not set(providers) <= set(session.get_providers()):
         give_up(f"could not start {list(providers)}")
     if not HAS_NARROW_TYPES:

@@ -85,6 +85,7 @@ class _Service:
         if request["model"] is not None:
             model = Model(**request["model"])
             self._loaded, self._keeps = None, model.purpose == "serving"
+            backend._placed.clear()  # of a model that failed to run
             self._loaded = Loaded(backend, self._spec, model)
         loaded = self._loaded
         assert loaded is not None
@@ -93,10 +94,15 @@ class _Service:
         )
         tensors = (*request["feeds"].values(), *results[0].values())
         self._tensor_bytes = sum(getattr(x, "nbytes", 0) for x in tensors)
-        notes, fallen_back = list(map(one_line, backend.notes)), sorted(backend.fallen_back)
-        backend.notes.clear()
-        backend.fallen_back.clear()
-        return {"results": results, "notes": notes, "fallen_back": fallen_back}
+        answer = {
+            "results": results,
+            "notes": list(map(one_line, backend.notes)),
+            "fallen_back": sorted(backend.fallen_back),
+            "placed": list(backend._placed),
+        }
+        for told in (backend.notes, backend.fallen_back, backend._placed):
+            told.clear()
+        return answer
 
 
 def _take_over_pipes(ring: str) -> Channel:
