@@ -7,7 +7,7 @@ export OPENVINO_TELEMETRY_OPTOUT := 1
 # These spend their time in Triton's compiler, in XLA, and in compiling kernels for many ranks and modes.
 COMPILING := tests/gpu/test_compilation.py tests/jax_front_end tests/distributed/test_sharding.py tests/tables/test_transforms.py
 
-.PHONY: demo test test-compilers test-nodes test-keras test-torch-audit test-language lint check-wheel check-oldest check-git bench zoo bench-gpu examples
+.PHONY: demo test test-compilers test-nodes test-keras test-torch-audit test-language test-portability lint check-repairs check-wheel check-oldest check-windows check-arm check-git bench zoo bench-gpu examples
 
 demo: .venv/has-onnxruntime
 	$(BIN)/leantensor demo
@@ -47,11 +47,21 @@ check-wheel: | $(BIN)/python
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 	.ci/check-install "file://$$(ls "$(CURDIR)"/dist/*.whl)"
 
+# The plug-in provider is Qualcomm's, which runs on an emulator of its own.
+test-portability: .venv/has-dev .venv/uv/bin/uv
+	.venv/uv/bin/uv pip install --quiet --no-deps --python $(BIN)/python --target .venv/plug-in onnxruntime-qnn==2.7.0
+	PYTHONPATH=src:$(CURDIR)/.venv/plug-in $(BIN)/pytest -q tests/portability/slow
+
 # This downloads PyTorch 2.8, which is several GB on Linux.
-check-oldest:
-	$(PYTHON) -m venv .venv/oldest
-	.venv/oldest/bin/pip install --quiet --requirement .ci/oldest.txt --editable . pytest hypothesis safetensors scipy
+check-oldest: .venv/uv/bin/uv
+	$(PYTHON) -m venv --without-pip .venv/oldest
+	.venv/uv/bin/uv pip install --quiet --no-cache --python .venv/oldest --requirement .ci/oldest.txt --editable . \
+		$$(grep -E '^(pytest|hypothesis|safetensors|onnxscript)==' constraints.txt) scipy
 	.ci/check-oldest .venv/oldest/bin/python
+
+# These two need micromamba, and the packages of Debian that `.ci/run` names.
+check-windows check-arm: .venv/uv/bin/uv
+	.ci/$@
 
 check-git:
 	.ci/check-install "git+file://$(CURDIR)"
@@ -73,6 +83,9 @@ examples: .venv/has-bench
 # The tests run it under Node.js. Without npm they skip, except in CI.
 .venv/node_modules/onnxruntime-web: | $(BIN)/python
 	-npm install --silent --ignore-scripts --no-save --prefix .venv onnxruntime-web@1.31.1
+
+.venv/uv/bin/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --target .venv/uv uv==0.13.15
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

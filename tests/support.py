@@ -1,6 +1,7 @@
 """Helpers that tests of several packages share."""
 
 import json
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 from leantensor.arrays.dtypes import named_dtype
 
 MIB = 2**20
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="it needs fork or signals")
 
 
 def traced_peak(job):

@@ -1,6 +1,6 @@
 """One use of each part, held to NumPy or PyTorch. `make check-oldest` runs this too."""
 
-import importlib
+import importlib.util
 import pkgutil
 import re
 import tomllib
@@ -30,6 +30,8 @@ def test_the_oldest_pins_are_the_lower_bounds():
 
 def test_every_module_imports():
     optional = re.compile(r"leantensor\.(keras|__main__|.*jax|.*xla)")
+    if not importlib.util.find_spec("triton"):  # which is only for Linux
+        optional = re.compile(rf"{optional.pattern}|leantensor\.kernels\.gpu")
     for module in pkgutil.walk_packages(lt.__path__, "leantensor.", onerror=lambda _: None):
         if not optional.match(module.name):
             assert importlib.import_module(module.name).__name__ == module.name

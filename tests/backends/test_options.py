@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto
 
 import leantensor as lt
+from leantensor.backends.node_providers import NodeProviders
 from leantensor.backends.resolution import choose
 from leantensor.backends.runner import Runner
 from leantensor.backends.runtimes import onnx_runtime_settings as settings
@@ -89,6 +90,32 @@ def test_nodes_that_fell_back_to_the_cpu_are_named():
     assert runner.notes() == [
         "3 nodes fell back to the CPU, and did not test the device: 'add', 'matmul', 'relu'."
     ]
+
+
+def test_a_provider_that_ran_nothing_passes_no_audit():
+    report = lt.audit(dense_layer(), backend="onnxruntime:provider=Azure", strict=True)
+    assert {(x.status, x.provider) for x in report.nodes} == {("unchecked", "CPU")}
+    assert (report.verdict, report.ok) == ("incomplete", False)
+
+
+def test_a_fused_node_on_the_cpu_is_not_taken_for_the_devices():
+    nodes, providers = load_graph(dense_layer()).nodes, NodeProviders()
+    providers.add(nodes, [("fused a", "CPU"), ("fused b", "CUDA")], [])
+    assert set(providers.by_node().values()) == {"CPU"}
+    providers.add(nodes, [("fused a", "CUDA"), ("relu", "CPU")], [])
+    assert providers.by_node() == {"matmul": "CUDA", "add": "CUDA", "relu": "CPU"}
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ("plugin=no_such,provider=QNN", "neither a library's file"),
+        ("plugin=x", "needs its provider"),
+    ],
+)
+def test_a_plug_in_that_cannot_be_used(options, said):
+    with pytest.raises((ImportError, BackendError), match=said):
+        lt.GraphModel(dense_layer(), f"onnxruntime:{options}")
 
 
 def test_openvino_takes_its_properties():

@@ -13,10 +13,12 @@ import leantensor as lt
 from leantensor.backends.worker import pool
 from tests.backends.sabotaging import HANG, chain
 from tests.graph.building import dense_layer, save
+from tests.support import posix_only
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
+@posix_only
 def test_running_out_of_memory_is_no_fault_of_a_node(sabotage):
     sabotage("os.kill(os.getpid(), signal.SIGKILL)")
     with pytest.raises(MemoryError, match="killed"):

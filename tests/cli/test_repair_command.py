@@ -1,3 +1,4 @@
+import gc
 import json
 from pathlib import Path
 
@@ -44,7 +45,7 @@ def test_it_says_what_changed_and_writes_json_and_a_page(command, model):
     assert (report["format"], report["block_list"]) == (stored["format"], stored["block_list"])
     assert keys(stored) <= keys(report)
     assert report["audit"]["model"] == "o.onnx"
-    page = Path("r.html").read_text()
+    page = Path("r.html").read_text("utf-8")
     assert "<script" not in page
     assert page.count("<circle") == 2 * len(report["trade"]) > 2
     assert sorted(x.name for x in Path().iterdir()) == [
@@ -62,6 +63,7 @@ def test_metadata_dynamic_shapes_and_external_data_survive(command, model):
     onnx.save(model, "m.onnx", save_as_external_data=True, location="weights.bin")
     Path("out").mkdir()
     assert command(*TO_HALF, "-o", "out/o.onnx")[0] == 0
+    gc.collect()  # Windows removes no file that is still mapped
     Path("weights.bin").unlink()
     assert Path("out/o.onnx.data").stat().st_size == 64 * 64 * 2
     new = onnx.load("out/o.onnx")

@@ -13,7 +13,13 @@ from leantensor.kernels.cpu.error_function import erf
 from leantensor.kernels.cpu.plain_product import plain_product
 from leantensor.kernels.cpu.row_softmax import row_softmax
 from leantensor.kernels.cpu.scores import add_noise, score, squares
-from tests.graph.operators.nodes import bound
+
+
+def bound(*arguments, **attributes):
+    from tests.graph.operators import nodes  # it imports ONNX Runtime, which crashes under QEMU
+
+    return nodes.bound(*arguments, **attributes)
+
 
 # Across the ends of a vector, and of a task.
 SIZES = st.sampled_from([1, 7, 8, 9, 63, 1000, 70_001, 200_003])

@@ -14,6 +14,7 @@ from leantensor.kernels.cpu import masked
 from leantensor.kernels.cpu.base import cache
 from leantensor.kernels.cpu.base.launch import events, kernel
 from leantensor.kernels.cpu.base.memory import itemsize, read, write
+from tests.support import posix_only
 
 WORK = """
 import os, sys
@@ -64,6 +65,7 @@ def test_an_unwritable_cache_folder_is_no_error(tmp_path):
     assert run_python("print(work())", LEANTENSOR_CACHE_DIR=folder) == ["['compiled', 'pool']"]
 
 
+@posix_only
 def test_a_forked_child_runs_in_parallel():
     assert run_python("work(); in_child(work)") == ["['pool']"]
 
@@ -81,6 +83,7 @@ def test_torchs_threads_are_borrowed_but_never_in_a_child():
     assert run_python(script) == ["['openmp']", "['pool']", str(1 << 22), "['openmp']"]
 
 
+@posix_only
 def test_a_child_that_imports_us_after_torch_has_used_threads():
     script = "import torch; torch.ones(1 << 22).sum(); in_child(lambda: work()[-1])"
     assert run_python(script) == ["pool"]
@@ -154,6 +157,7 @@ def test_one_byte_formats(name):
     np.testing.assert_array_equal(converted(every, np.float32), every.astype(np.float32))
 
 
+@posix_only
 def test_two_thousand_interrupts_leave_the_heap_and_the_results_whole():
     script = """
     import random, signal
@@ -185,6 +189,7 @@ def test_two_thousand_interrupts_leave_the_heap_and_the_results_whole():
     assert run_python(script) == ["False True True"]
 
 
+@posix_only
 def test_an_interrupt_while_compiling_breaks_no_later_call(tmp_path):
     script = """
     import signal
@@ -229,7 +234,7 @@ def test_replaced_and_unused_kernels_are_removed(tmp_path):
     assert set(tmp_path.iterdir()) == {other_type, other_install, used, new, notes}
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="faulthandler cannot chain there")
+@posix_only
 def test_handlers_that_faulthandler_has_chained_survive_a_step_and_a_write(tmp_path):
     script = f"""
     import faulthandler, signal

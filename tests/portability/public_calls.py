@@ -1,8 +1,4 @@
-"""A use of every public function and class, held to NumPy or to PyTorch's own.
-
-`check_every_name.py` sees that none is left out. Other tests run these on another torch, or on one
-that lacks a private name.
-"""
+"""Uses of PyTorch's front end, for tests to run on another torch, or on one that lacks a name."""
 
 import copy
 
@@ -15,6 +11,8 @@ from leantensor.kernels.cpu.base import patience
 from leantensor.torch import audit_compile, audit_export, audit_modules, nn, optim
 
 close = torch.testing.assert_close
+WHILE_TRAINING = ["train", "transform", "compile_and_export"]
+AUDITS = ["audit_a_compiled_module", "audit_a_port"]
 IDS = torch.tensor([[0, 5], [5, 2]])
 
 

@@ -144,6 +144,13 @@ class Compared(NamedTuple):
     mismatch: str | None = None
 
 
+class RanOn(NamedTuple):
+    """Where the backend ran each node, if it was asked for a device."""
+
+    providers: Mapping[str, str]
+    fallen_back: Sequence[str]
+
+
 class SafeLevels(NamedTuple):
     """The backend's optimisation levels at which no fusion spoils the outputs, in rising order."""
 
@@ -176,6 +183,7 @@ Finding: TypeAlias = (
     | Loss
     | Matched
     | Compared
+    | RanOn
     | SafeLevels
     | Stopped
 )

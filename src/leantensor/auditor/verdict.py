@@ -18,6 +18,7 @@ from leantensor.auditor.findings import (
     Matched,
     Metric,
     Predicted,
+    RanOn,
     Remark,
     SafeLevels,
     Sampled,
@@ -71,7 +72,7 @@ def decide(
         replace(x, original_nodes=_names(originals, x.name))
         for x in _merge_nodes(checked, graph, faults, figures)
     ]
-    nodes, samples = _with_samples(nodes, all_of(Sampled))
+    nodes, samples = _with_samples(_with_providers(nodes, all_of(RanOn)), all_of(Sampled))
     outputs = _merge_outputs(described, all_of(Compared), all_of(Tally), figures)
     stops = [Remark(f"The audit is partial: {x.why}.", "incomplete") for x in all_of(Stopped)]
     remarks = stops + all_of(Remark) + samples
@@ -166,6 +167,17 @@ def _with_the_unchecked(
     unseen = (x for each in listed for x in each.outputs if x not in outputs)
     return [*checked, *map(Checked, left)], described + [
         OutputResult(name=x, **missed) for x in unseen
+    ]
+
+
+def _with_providers(nodes: list[NodeResult], placed: list[RanOn]) -> list[NodeResult]:
+    """A node that is right on the CPU says nothing about the device that was asked for."""
+    providers = {name: x for each in placed for name, x in each.providers.items()}
+    fallen_back = {name for each in placed for name in each.fallen_back}
+    missed: dict[str, Any] = {"status": "unchecked", "reason": "it fell back to the CPU"}
+    nodes = [replace(x, provider=providers[x.name]) if x.name in providers else x for x in nodes]
+    return [
+        replace(x, **missed) if x.status == "ok" and x.name in fallen_back else x for x in nodes
     ]
 
 

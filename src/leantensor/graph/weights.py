@@ -1,7 +1,9 @@
 """The weights of a graph that is to be run."""
 
 import mmap
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,8 @@ from leantensor.arrays.dtypes import Array
 from leantensor.files.onnx_tensors import Extent, as_text, decode, densify
 from leantensor.graph.wire import to_raw
 from leantensor.program.errors import ModelError, one_line
+
+_unmapped: list[Path] = []
 
 
 class WeightReader:
@@ -57,9 +61,21 @@ class WeightReader:
         return self._mapped[path][offset : offset + length]
 
 
+@contextmanager
+def replaceable(folder: Path) -> Iterator[None]:
+    """Windows cannot move or remove a mapped file, so there this folder's are read whole."""
+    _unmapped.append(folder)
+    try:
+        yield
+    finally:
+        _unmapped.remove(folder)
+
+
 def _map_file(path: Path) -> Array:
     if path.stat().st_size == 0:  # An empty file cannot be mapped.
         return np.empty(0, np.uint8)
+    if sys.platform == "win32" and path.resolve().parent in _unmapped:
+        return np.frombuffer(path.read_bytes(), np.uint8)
     return np.asarray(np.memmap(path, np.uint8, mode="r"))
 
 

@@ -16,6 +16,7 @@ from leantensor.auditor.findings import Progress
 from leantensor.auditor.gate import Gate, MetricFunction
 from leantensor.auditor.numerics.deviation import furthest, is_half
 from leantensor.auditor.report.audit_report import AuditReport
+from leantensor.backends.provider_rules import lost_providers
 from leantensor.backends.registry import is_installed
 from leantensor.backends.runner import BackendFunction
 from leantensor.entry.given import Given
@@ -144,6 +145,7 @@ def run_repair(job: Job, progress: Progress) -> RepairReport:
         size = sum(x.stat().st_size for x in staged.parent.iterdir())
         before = measure(graph, _size_of(given.files.main), trials, held_out, is_strict=is_strict)
         mended = storage.as_graph(model)
+        log.notes += lost_providers(graph, mended)
         unconverted = before if job.to else None
         if given.original is not None and (given.original_files or rebuilt):
             theirs = given.original_files.main if given.original_files else rebuilt

@@ -22,7 +22,7 @@ from leantensor.graph.loader import ModelSource, load_graph
 from leantensor.graph.order import name_nodes
 from leantensor.graph.protos import model_without_weights
 from leantensor.graph.structure import Graph, subgraphs
-from leantensor.graph.weights import WeightReader
+from leantensor.graph.weights import WeightReader, replaceable
 from leantensor.program.errors import one_line
 
 _LARGE_BYTES = 1024  # smaller weights may be shapes or axes, which inference has to read
@@ -171,6 +171,7 @@ def staging(output: Path) -> Iterator[Path]:
     with (
         unwinding_on_termination(),
         tempfile.TemporaryDirectory(prefix=".leantensor-", dir=output.parent) as folder,
+        replaceable(Path(folder)),
     ):
         yield Path(folder, output.name)
 

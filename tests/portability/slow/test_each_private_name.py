@@ -9,10 +9,9 @@ import pytest
 
 from leantensor.arrays import torch_internals
 from tests.portability import public_calls
+from tests.portability.public_calls import AUDITS, WHILE_TRAINING
 from tests.portability.without_names import refused_without, run_without
 
-WHILE_TRAINING = ["train", "transform", "compile_and_export"]
-AUDITS = ["audit_a_compiled_module", "audit_a_port"]
 public_calls.audit_a_compiled_module()  # which probes the compiler's names
 torch_internals.default_backend()
 NAMES = list(torch_internals.probed)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -18,7 +19,8 @@ X = {"x": np.float32([[1, 2], [-3, 0.5]])}
 def model_with(operator):
     return onnx.parser.parse_model(f"""
         <ir_version: 10, opset_import: ["" : 18]>
-        g (float[2, 2] x) => (float[2, 2] y) <float[2, 2] w = {{1, 2, 3, 4}}, float[2] b = {{1, 2}}> {{
+        g (float[2, 2] x) => (float[2, 2] y)
+        <float[2, 2] w = {{1, 2, 3, 4}}, float[2] b = {{1, 2}}> {{
             [product] p = MatMul(x, w)
             [bias] q = Add(p, b)
             [other] r = {operator}(q)
@@ -40,9 +42,8 @@ def test_strict_passes_only_if_the_plug_in_ran_every_node(operator, unchecked):
     assert [x.name for x in report.nodes if x.provider != "QNN"] == unchecked
 
 
-def test_the_reproducer_of_its_half_precision_needs_no_leantensor(tmp_path):
-    report = lt.audit(model_with("Relu"), {"x": X["x"] / 7}, backend=QNN)
-    assert [x.kind for x in report.culprits] == ["precision"]
-    report.save_reproducers(tmp_path)
-    (script,) = tmp_path.rglob("reproduce.py")
-    assert subprocess.run([sys.executable, script], timeout=120).returncode == 1
+def test_a_reproducer_loads_the_plug_in_without_leantensor(tmp_path):
+    case = Path(__file__).parents[2] / "data" / "audit-cases" / "ort_maxpool_same_dilated"
+    lt.audit(case / "model.onnx", case / "inputs.npz", backend=QNN).write_reproducers(tmp_path)
+    script = min(tmp_path.rglob("reproduce.py"))
+    assert subprocess.run([sys.executable, script], timeout=120).returncode == 1  # 2 if it cannot

@@ -87,6 +87,7 @@ class NodeResult:
         impact: As for a culprit; measured for the leading suspects only.
         original_nodes: The original model's nodes that it stands for, the main one first.
         module: As for a culprit.
+        provider: Where it ran, such as "CUDA" or "CPU", if a device was asked for.
     """
 
     name: str
@@ -102,6 +103,7 @@ class NodeResult:
     impact: float | None = None
     original_nodes: list[str] = field(default_factory=list)
     module: str | None = None
+    provider: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

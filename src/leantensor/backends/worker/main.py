@@ -102,6 +102,8 @@ class _Service:
         }
         for told in (backend.notes, backend.fallen_back, backend._placed):
             told.clear()
+        if sys.platform == "win32" and not self._keeps:
+            self._loaded = None  # before the answer, after which its files may be removed
         return answer
 
 

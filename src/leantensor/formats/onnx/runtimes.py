@@ -3,7 +3,7 @@
 from contextlib import ExitStack, suppress
 from typing import Literal
 
-from leantensor.auditor.findings import Remark
+from leantensor.auditor.findings import RanOn, Remark
 from leantensor.auditor.numerics.deviation import output_error
 from leantensor.auditor.walk import Walk
 from leantensor.backends.registry import is_installed
@@ -74,8 +74,9 @@ class Runtimes:
                 return runner
         return None
 
-    def remarks(self) -> list[Remark]:
-        return [*self._remarks, *map(Remark, self.backend.notes())]
+    def remarks(self) -> list[Remark | RanOn]:
+        placed = RanOn(self.backend.providers, self.backend.fallen_back)
+        return [*self._remarks, *map(Remark, self.backend.notes()), placed]
 
     def cancel(self) -> None:
         self.backend.cancel()

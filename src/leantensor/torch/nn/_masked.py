@@ -45,8 +45,9 @@ class _MaskedBatchNorm(AnyBatchNorm):
         process_group: Any = None,
     ) -> None:
         _check_sync(sync, process_group)
+        newer = {} if bias else {"bias": bias}  # an argument that torch 2.8 lacks
         super().__init__(
-            num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias
+            num_features, eps, momentum, affine, track_running_stats, device, dtype, **newer
         )
         self.sync, self.process_group = sync, process_group
 

@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from leantensor.arrays.torch_internals import pytree
 from leantensor.auditor.findings import Fault, Remark
 from leantensor.files.destinations import check_writable
 from leantensor.program.errors import did_you_mean
