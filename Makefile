@@ -7,7 +7,7 @@ export OPENVINO_TELEMETRY_OPTOUT := 1
 # These spend their time in Triton's compiler, in XLA, and in compiling kernels for many ranks and modes.
 COMPILING := tests/gpu/test_compilation.py tests/jax_front_end tests/distributed/test_sharding.py tests/tables/test_transforms.py
 
-.PHONY: demo test test-compilers test-nodes test-keras test-torch-audit test-language test-portability lint check-repairs check-wheel check-oldest check-windows check-arm check-git bench zoo bench-gpu examples
+.PHONY: demo test test-compilers test-nodes test-keras test-torch-audit test-language test-gguf test-portability lint check-repairs check-wheel check-oldest check-windows check-arm check-git bench zoo bench-gpu examples
 
 demo: .venv/has-onnxruntime
 	$(BIN)/leantensor demo
@@ -27,6 +27,10 @@ test-torch-audit: .venv/has-models
 
 test-language: .venv/has-models
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/language/slow
+
+# This needs micromamba, for three builds of llama.cpp.
+test-gguf: .venv/has-models
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/gguf_audit/slow
 
 # Keras picks its backend at import, so each has a process of its own.
 test-keras: .venv/has-dev

@@ -17,6 +17,7 @@ SUITES = (
     "repair",
     "shipping",
     "language",
+    "gguf_files",
     "cold_start",
     "comparison",
     "diff",

@@ -4,13 +4,14 @@ import shutil
 import subprocess
 import sys
 import tarfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
-from benchmarks.exporters import source_of
-from benchmarks.zoo.cache import File, cached
+from benchmarks.exporters import SMOLLM2, source_of
+from benchmarks.zoo.cache import FOLDER, cached
 
 BUILDS = (9222, 6191, 5649)
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _ARCHIVE = "llama_cpp_python-0.3.38"
 # The converter knows a tokenizer by a hash of what it makes, and so none that a test has trained.
 _CONVERT = """
@@ -28,12 +29,15 @@ for source, kind, target in zip(jobs[::3], jobs[1::3], jobs[2::3]):
 
 def build(number: int = BUILDS[0]) -> Path:
     """From conda-forge, which needs micromamba. It is the folder for `lib=`."""
-    folder = cached("llama.cpp", Path.mkdir)() / str(number)
-    if not (folder / "ready").exists():
+    folder = FOLDER / f"llama.cpp-{number}"
+
+    def install(stamp: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         wanted = "--override-channels", "-c", "conda-forge", f"llama.cpp={number}=cpu*"
         subprocess.run(["micromamba", "create", "-q", "-y", "-p", folder, *wanted], check=True)
-        (folder / "ready").touch()
+        stamp.touch()
+
+    cached(f"{folder.name}-ready", install)()  # An environment cannot be moved once it is made.
     return folder
 
 
@@ -58,12 +62,17 @@ def tool(name: str, *arguments: object) -> None:
     _run(build() / "bin" / name, *arguments)
 
 
-def converted(name: str, repository: str, kind: str) -> File:
-    return cached(f"{name}.gguf", lambda path: convert({path: (source_of(repository), kind)}))
+def smollm2(kind: str) -> Path:
+    def make(path: Path) -> None:
+        if kind in ("F32", "F16"):
+            convert({path: (source_of(SMOLLM2), kind.lower())})
+        else:
+            tool("llama-quantize", smollm2("F16"), path, kind)
+
+    return cached(f"smollm2-{kind}.gguf", make)()
 
 
-def quantised(name: str, source: Callable[[], Path], kind: str) -> File:
-    return cached(f"{name}.gguf", lambda path: tool("llama-quantize", source(), path, kind))
+minilm = cached("minilm.gguf", lambda path: convert({path: (source_of(MINILM), "f16")}))
 
 
 def _run(*command: object) -> None:

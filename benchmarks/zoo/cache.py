@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+from filelock import FileLock
 from huggingface_hub import hf_hub_download
 
 from benchmarks.models import CACHE
@@ -18,11 +19,12 @@ File: TypeAlias = Callable[[], Path]
 def cached(name: str, write: Callable[[Path], object]) -> File:
     def file() -> Path:
         path = FOLDER / name
-        if not path.exists():
-            partial = FOLDER / "partial" / name
-            partial.parent.mkdir(parents=True, exist_ok=True)
-            write(partial)
-            partial.replace(path)
+        partial = FOLDER / "partial" / name
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{partial}.lock"):  # Tests ask for it from several processes.
+            if not path.exists():
+                write(partial)
+                partial.replace(path)
         return path
 
     return file

@@ -19,7 +19,7 @@ def gguf_audit(
     given: "Given", gate: Gate, has_expected: bool, like: GgufAudit | None = None
 ) -> GgufAudit:
     """`like` is that of a file with the same original, which is then not loaded again."""
-    path, original, request = os.fspath(given.model), given.original, given.request  # type: ignore[arg-type]
+    path, original, request = os.fspath(given.model), given.original, given.request
     others = {"inputs": given.inputs is not None, "expected": has_expected, "shapes": given.shapes}
     others |= {"reference": given.reference != "exact", "deep": gate.deep}  # type: ignore[dict-item]
     for name in (x for x, is_given in others.items() if is_given):
@@ -46,7 +46,7 @@ def gguf_audit(
     from leantensor.torch.audits import hub
 
     key = "last_hidden_state" if is_encoder_file(file) else "logits"
-    model = hub.load(original, ["input_ids"], [key])  # type: ignore[arg-type]
+    model = hub.load(original, ["input_ids"], [key])
     audit.original, audit.label = hub.HubWeights(model, key), str(original)
     audit.decoder = hub.HubDecoder(model) if key == "logits" else None
     return audit

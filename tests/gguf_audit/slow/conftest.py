@@ -46,7 +46,10 @@ def merged_bytes():
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
     letters = tokenizers.pre_tokenizers.ByteLevel.alphabet()
-    options = {"special_tokens": ["<|start|>", "<|stop|>", "<|endoftext|>"], "initial_alphabet": letters}
+    options = {
+        "special_tokens": ["<|start|>", "<|stop|>", "<|endoftext|>"],
+        "initial_alphabet": letters,
+    }
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=512, show_progress=False, **options)
     core.train_from_iterator([SEEN, UNSEEN, "12345678 1987 " * 20], trainer)
     ends = {"bos_token": "<|start|>", "eos_token": "<|stop|>"}

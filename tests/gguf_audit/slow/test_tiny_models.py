@@ -65,20 +65,36 @@ GATE, UP = "blk.0.ffn_gate.weight", "blk.0.ffn_up.weight"
 OUTPUTS = "blk.0.attn_output.weight", "blk.1.attn_output.weight"
 # Each has its family, its edits, the names of its culprit, and words of its message.
 FAULTS = {
-    "unpermuted": ("llama", {"edit": unpermute}, ["blk.1.attn_q.weight", "blk.1.attn_k.weight"], "unpermuted"),
+    "unpermuted": (
+        "llama",
+        {"edit": unpermute},
+        ["blk.1.attn_q.weight", "blk.1.attn_k.weight"],
+        "unpermuted",
+    ),
     "gate and up swapped": ("llama", swapping(GATE, UP), [GATE, UP], "swapped"),
     "layers swapped": ("llama", swapping(*OUTPUTS), OUTPUTS, "swapped"),
     "a zeroed block": ("llama", {"edit": zero_a_block}, [UP], "row 77 and column 0, is zero"),
-    "a norm's offset": ("llama", {"edit": add_one}, ["blk.1.ffn_norm.weight"], ""),
-    "no rotary factors": ("llama", {"without": ["rope_freqs.weight"]}, ["rope_freqs.weight"], "missing"),
+    "a norm's offset": ("llama", {"edit": add_one}, ["blk.1.ffn_norm.weight"], "plus 1"),
+    "no rotary factors": (
+        "llama",
+        {"without": ["rope_freqs.weight"]},
+        ["rope_freqs.weight"],
+        "missing",
+    ),
     "no output": ("llama", {"without": ["output.weight"]}, ["output.weight"], "missing"),
     "no product": ("llama", {"without": [GATE]}, [GATE], "missing"),
     "no bias": ("qwen2", {"without": ["blk.1.attn_v.bias"]}, ["blk.1.attn_v.bias"], "missing"),
     "experts swapped": (
-        "qwen3_moe", swapping("blk.1.ffn_gate_exps.weight", "blk.0.ffn_gate_exps.weight"),
-        ["blk.0.ffn_gate_exps.weight", "blk.1.ffn_gate_exps.weight"], "",
+        "qwen3_moe",
+        swapping("blk.1.ffn_gate_exps.weight", "blk.0.ffn_gate_exps.weight"),
+        ["blk.0.ffn_gate_exps.weight", "blk.1.ffn_gate_exps.weight"],
+        "swapped",
     ),
-    "rotary base": ("llama", *setting("llama.rope.freq_base", 1e4), "10000, and the original has 50000"),
+    "rotary base": (
+        "llama",
+        *setting("llama.rope.freq_base", 1e4),
+        "10000, and the original has 50000",
+    ),
     "rotary scaling": ("qwen2", *setting("qwen2.rope.scaling.factor", 2.0), "yarn scaling by 2"),
     "epsilon": ("llama", *setting("llama.attention.layer_norm_rms_epsilon", 1e-6), "1e-06"),
     "window": ("gemma2", *setting("gemma2.attention.sliding_window", 64), "has 16"),
@@ -86,8 +102,12 @@ FAULTS = {
     "end token": ("llama", *setting("tokenizer.ggml.eos_token_id", 0), "stops at 1"),
     "start token": ("llama", *setting("tokenizer.ggml.add_bos_token", True), "<|start|>"),
     "digits": ("llama", *setting("tokenizer.ggml.pre", "smollm"), "llama.cpp makes"),
-    "template": ("llama", *setting("tokenizer.chat_template", "{{ messages[0].content }}"), "writes"),
-}  # fmt: skip
+    "template": (
+        "llama",
+        *setting("tokenizer.chat_template", "{{ messages[0].content }}"),
+        "writes",
+    ),
+}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -95,7 +115,8 @@ FAULTS = {
 def test_a_sound_file_is_clean(made, family, kind):
     assert_clean(report := audit(made, family, kind))
     assert report.conversion.matched == len(report.nodes) > 30
-    assert report.language.kl < (1e-4 if kind == "F16" else 1)
+    half = 2e-3 if "moe" in family else 1e-4  # A near-tie may choose another expert.
+    assert report.language.kl < (half if kind == "F16" else 1)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -150,7 +171,8 @@ if any(x.endswith(":LlamaCpp") for x in sys.orig_argv):
         fields = tensor.contents
         if fields.name == b"ffn_up-1" and {condition}:
             count = int(np.prod(fields.ne[:]))
-            values = np.ctypeslib.as_array(ctypes.cast(fields.data, ctypes.POINTER(ctypes.c_float)), (count,))
+            data = ctypes.cast(fields.data, ctypes.POINTER(ctypes.c_float))
+            values = np.ctypeslib.as_array(data, (count,))
             {action}
     LlamaCpp.computed = computed
 """
@@ -232,7 +254,7 @@ def test_split_files_are_one_model(made, tmp_path):
     first, second, _ = sorted(tmp_path.glob("*.gguf"))
     assert_clean(audit(made, "llama", second))
     second.unlink()
-    with pytest.raises(FileNotFoundError, match="00002-of-00003.* a part of the model"):
+    with pytest.raises(FileNotFoundError, match=r"00002-of-00003.* a part of the model"):
         audit(made, "llama", first)
 
 

@@ -125,10 +125,8 @@ class GgufAudit(Audit):
     ) -> tuple[Inspection, list[Finding]]:
         assert self.original
         assert self.homes
-        found, remarks = (
-            Inspection(self.file, self.model, self.llama, self.original, self.folder, progress),
-            [],
-        )
+        found = Inspection(self.file, self.model, self.llama, self.original, self.folder, progress)
+        remarks: list[Finding] = []
         texts = [
             *(self.request.prompts or ()),
             *([self.request.read_text()] if self.request.text is not None else []),

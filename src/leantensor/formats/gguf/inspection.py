@@ -13,6 +13,7 @@ from leantensor.arrays.dtypes import FLOAT32, Array
 from leantensor.auditor.checks.original import align_with
 from leantensor.auditor.findings import Fault, Finding, Progress, Remark
 from leantensor.auditor.numerics.deviation import furthest
+from leantensor.auditor.report.data import Cause
 from leantensor.auditor.walk import outputs_of
 from leantensor.formats.gguf.file import GgufFile
 from leantensor.formats.gguf.flaws import Flaw
@@ -31,10 +32,16 @@ _ADVICE = (
     "llama.cpp's graph differs from the original's here. Look for a setting that the converter "
     "leaves out, such as a window, or for a newer build."
 )
-_UNPERMUTED = (
-    "it is unpermuted: its rows are in the original's order, and llama.cpp needs each rotary pair "
-    "side by side"
-)
+# What is wrong, by whether the tensor ought to be in pairs, and to have 1 added.
+_ORDERS = {
+    True: "it is unpermuted: its rows are in the original's order, and llama.cpp needs each rotary "
+    "pair side by side",
+    False: "it is permuted into rotary pairs, and this architecture needs it as it was",
+}
+_OFFSETS = {
+    True: "it is the original's as it was, and this architecture needs 1 added to it",
+    False: "it is the original's plus 1, and this architecture needs it as it was",
+}
 _ROTATED = re.compile(r"attn_[qk]\.")
 
 
@@ -65,7 +72,7 @@ class Inspection:
         return {key: x for each in self.flaws for key, x in each.changes.items()}
 
     def runnable(self) -> LlamaModel:
-        """The file if llama.cpp loads it as it is, or else a copy with all but its weights right."""
+        """The file if llama.cpp loads it, or else a copy with all but its weights right."""
         return self._opened(self.changes)
 
     def check_tokens(self, tokenizer: Any, stops: Collection[int], texts: Sequence[str]) -> None:
@@ -102,7 +109,7 @@ class Inspection:
                 "incomplete",
             )
             return
-        self.flaws += self._reordered(partners)
+        self.flaws += self._rearranged(partners)
         self.is_whole = bool(errors.max() <= _SAME)
         if not self.is_whole and settings and self._fits_as_it_is(tokens, right):
             self.flaws, self.is_whole = [x for x in self.flaws if x not in settings], True
@@ -159,33 +166,37 @@ class Inspection:
         return errors is not None and bool(errors.max() <= _SAME)
 
     def _arrangements(self) -> Iterator[dict[str, Partner]]:
-        """Queries and keys all in pairs, or none. Only the results can tell which is right."""
-        found = {n: x for n, x in self.weights.partners.items() if _ROTATED.search(n)}
-        head = self.weights.head
-        is_paired = sum(bool(x.head) for x in found.values()) > len(found) / 2
-        fits = head > 2 and all(
-            sum(len(y.rows) for y in x.runs) % head == 0 for x in found.values()
+        """A converter treats tensors of one kind alike. Only results tell which way is right."""
+        partners, head = self.weights.partners, self.weights.head
+        rotated = {n: x for n, x in partners.items() if _ROTATED.search(n)}
+        if head <= 2 or any(sum(len(y.rows) for y in x.runs) % head for x in rotated.values()):
+            rotated = {}
+        norms = {n: x for n, x in partners.items() if n.endswith("norm.weight")}
+        usual = (
+            sum(bool(x.head) for x in rotated.values()) > len(rotated) / 2,
+            sum(bool(x.offset) for x in norms.values()) > len(norms) / 2,
         )
-        for flag in (is_paired, not is_paired) if found and fits else ():
-            yield {name: replace(x, head=head * flag) for name, x in found.items()}
-        if not (found and fits):
-            yield {}
+        for is_raised in (usual[1], not usual[1])[: 1 + bool(norms)]:
+            for is_paired in (usual[0], not usual[0])[: 1 + bool(rotated)]:
+                yield {n: replace(x, head=head * is_paired) for n, x in rotated.items()} | {
+                    n: replace(x, offset=float(is_raised)) for n, x in norms.items()
+                }
 
-    def _reordered(self, right: Mapping[str, Partner]) -> Iterator[Flaw]:
+    def _rearranged(self, right: Mapping[str, Partner]) -> Iterator[Flaw]:
         weights, named = self.weights, {x for each in self.flaws for x in each.names}
-        names = [
-            n for n, x in right.items() if n not in named and x.head != weights.partners[n].head
-        ]
-        errors = {x: furthest(weights.right(x), weights.right(x, right[x])).error for x in names}
+        flaws: dict[str, Flaw] = {}
+        for name, partner in right.items():
+            held = weights.partners[name]
+            if name in named or (held.head, held.offset) == (partner.head, partner.offset):
+                continue
+            if error := furthest(weights.right(name), weights.right(name, partner)).error:
+                is_order = held.head != partner.head
+                text = _ORDERS[bool(partner.head)] if is_order else _OFFSETS[bool(partner.offset)]
+                cause: Cause = "weight_permuted" if is_order else "weight"
+                first = Flaw([], cause, text, error, originals=partner.weights)
+                flaws.setdefault(text, first).names.append(name)
         weights.partners |= right
-        if wrong := [x for x in names if errors[x]]:
-            if right[wrong[0]].head:
-                text = _UNPERMUTED
-            else:
-                text = "it is permuted into rotary pairs, and this architecture needs it as it was"
-            yield Flaw(
-                wrong, "weight_permuted", text, errors[wrong[0]], originals=right[wrong[0]].weights
-            )
+        return iter(flaws.values())
 
     def _breaks(
         self, tokens: Sequence[int], changes: Mapping[str, Any], first: int

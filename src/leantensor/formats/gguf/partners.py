@@ -44,6 +44,11 @@ class Partner:
     def weights(self) -> list[str]:
         return list(dict.fromkeys(x.weight for x in self.runs))
 
+    @property
+    def source(self) -> tuple[tuple[str, int], ...]:
+        """What it is a part of, however it is laid out."""
+        return tuple((x.weight, int(x.rows.min())) for x in self.runs)
+
     def values(self, weights: Mapping[str, Array]) -> Array:
         """As rows. A vocabulary that the converter has padded has fewer than the file."""
         parts = [x.of(weights[x.weight]) for x in self.runs]
@@ -134,6 +139,15 @@ class Matcher:
         )
         return not any(others)
 
+    def in_layer_of(self, name: str, partner: Partner) -> Partner | None:
+        """The same rows of the same weights, in that tensor's own layer."""
+        layer = "".join(re.findall(r"\.\d+\.", name)[:1])
+        runs = [
+            x._replace(weight=re.sub(r"\.\d+\.", layer, x.weight, count=1)) for x in partner.runs
+        ]
+        is_there = all(x.weight in self._weights for x in runs)
+        return replace(partner, runs=tuple(runs)) if is_there else None
+
     def _variants(self, plain: Partner, count: int, is_vector: bool) -> Iterator[Partner]:
         yield plain
         if (
@@ -196,8 +210,8 @@ class _RowTable:
         ends = np.flatnonzero(np.diff(way)) + 1
         parts = zip(np.split(way, ends), np.split(place, ends), strict=True)
         return [
-            RowRun(*self._ways[likely[x[0]]], y.clip(0, len(self._heads[likely[x[0]]]) - 1))
-            for x, y in parts
+            RowRun(*self._ways[at], y.clip(0, len(self._heads[at]) - 1))
+            for at, y in ((int(likely[x[0]]), y) for x, y in parts)
         ]
 
 

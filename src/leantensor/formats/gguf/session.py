@@ -73,11 +73,10 @@ class LlamaModel(Decoder):
         end_if_abandoned()
         request = {"feeds": {"do": do, **arguments}, "watched": [], "seconds": 0.0}
         try:
-            return self._engine.run_model(self._number, self._model, request, math.inf)[0][
-                "answer"
-            ]["is"]
+            answer = self._engine.run_model(self._number, self._model, request, math.inf)
         except BackendError as error:
             raise type(error)(str(error).rpartition(" the graph: ")[2]) from None
+        return answer["results"][0]["answer"]["is"]
 
     def begin(self, source: Values, rows: int = 1, room: int = 0) -> None:
         self._begin(self.size, False, {})

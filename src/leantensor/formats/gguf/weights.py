@@ -102,8 +102,8 @@ class Weights:
             else "is wrong"
         )
         text = (
-            f"it is damaged in {is_wrong.sum():,} of its {is_wrong.size:,} blocks of {size}, beyond "
-            f"what {tensor.storage.name} explains; the first, at row {row} and column "
+            f"it is damaged in {is_wrong.sum():,} of its {is_wrong.size:,} blocks of {size}, "
+            f"beyond what {tensor.storage.name} explains; the first, at row {row} and column "
             f"{block * size}, {state}"
         )
         text = (
@@ -117,11 +117,13 @@ class Weights:
 
     def _swaps(self) -> Iterator[Flaw]:
         """One flaw for each set of tensors that have changed places."""
-        owners = {tuple(x.weights): name for name, x in self.partners.items()}
-        homes = {name: owners.get(tuple(x.weights)) for name, x in self._misplaced.items()}
-        for name in (
-            x for x in self._misplaced if x in self.partners
-        ):  # It is stored as its like are.
+        for name, found in self._misplaced.items():
+            if name not in self.partners and (right := self._matcher.in_layer_of(name, found)):
+                self.partners[name] = right
+        owners = {x.source: name for name, x in self.partners.items()}
+        homes = {name: owners.get(x.source) for name, x in self._misplaced.items()}
+        # Each ought to be stored as its like are.
+        for name in (x for x in self._misplaced if x in self.partners):
             alike = (
                 x
                 for other, x in self.partners.items()
