@@ -30,12 +30,17 @@ def resnet18() -> Path:
 def _export_resnet18(path: Path) -> None:
     # Imported here, so that torch stays out of the memory that a benchmark measures.
     import torch
+
+    _export(resnet18_module(), "image", torch.zeros(1, 3, 224, 224), {0: "batch"}, path)
+
+
+def resnet18_module() -> "torch.nn.Module":
     from safetensors.torch import load_file
 
     network = _build_resnet18().eval()
     weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     network.load_state_dict(load_file(weights))
-    _export(network, "image", torch.zeros(1, 3, 224, 224), {0: "batch"}, path)
+    return network
 
 
 def _export(

@@ -108,6 +108,23 @@ def test_several_sets_and_the_gate(audit, tmp_path):
 
 
 @KINDS
+def test_the_search_finds_inputs_that_show_a_fault(audit, tmp_path):
+    def run(**options):
+        def wrong(x):
+            return x.exp() + (x == 0)
+
+        return audit(
+            wrong, lambda x: nn.Sequential(Doing(x), Doing(torch.sin)), rows(), tmp_path, **options
+        )
+
+    assert run().ok
+    report = run(explore=2).save_inputs(tmp_path)
+    assert [(x.module, "zeros" in x.found_on) for x in report.culprits] == [("0", True)]
+    (saved,) = report.exploration.failing
+    assert (np.array([*np.load(saved.file).values()]) == 0).sum() == 1
+
+
+@KINDS
 def test_the_time_limit_gives_a_partial_report(audit, tmp_path):
     report = audit(torch.exp, Around, rows(), tmp_path, time_limit=1e-6, strict=True)
     assert (report.partial, report.verdict, report.ok) == (True, "incomplete", False)

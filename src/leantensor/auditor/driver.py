@@ -11,6 +11,9 @@ from leantensor.auditor.baseline import Baseline
 from leantensor.auditor.checks.backend import check_backend
 from leantensor.auditor.checks.levels import check_levels
 from leantensor.auditor.checks.original import Behaviour, Counterpart, check_original
+from leantensor.auditor.checks.outputs import REPEAT_SECONDS
+from leantensor.auditor.explore.search import InputSearch
+from leantensor.auditor.explore.space import Space
 from leantensor.auditor.findings import (
     Begun,
     Beside,
@@ -76,6 +79,14 @@ class Audit(abc.ABC):
     def program(self) -> Program:
         """One with the model's inputs and outputs, to read expected outputs by."""
 
+    def space(self) -> Space | None:
+        """The inputs that may be made from the first set. None if there is nothing to run."""
+        raise ValueError("explore cannot be given with this kind of audit")
+
+    def check_all(self, sets: Sequence[int], progress: Progress) -> Iterator[Iterable[Finding]]:
+        """As `check` on each. An audit may work on several at once."""
+        return (self.check(at, progress) for at in sets)
+
     def glance(self, at: int) -> Beside:
         """The outputs alone, as cheaply as they can be had. Raises BackendError."""
         raise ValueError("deep cannot be given with this kind of audit")
@@ -94,13 +105,19 @@ class Checks:
 
     faulty_levels: set[str] = field(default_factory=set)
     ranked: set[str] = field(default_factory=set)  # the nodes whose impact has been measured
+    repeat_seconds: float = REPEAT_SECONDS
+
+    @classmethod
+    def brief(cls) -> "Checks":
+        """For a set that the search has made up, whose losses nobody reads."""
+        return cls(ranked={""}, repeat_seconds=REPEAT_SECONDS / 12)
 
     def of(
         self, subject: Subject, original: Counterpart | None, progress: Progress
     ) -> Iterator[Finding]:
         seen = Behaviour(ranked=self.ranked)
         yield Listed(subject.nodes, subject.outputs)
-        for finding in check_backend(subject, progress):
+        for finding in check_backend(subject, progress, self.repeat_seconds):
             if isinstance(finding, Fault):
                 self.faulty_levels.update(filter(None, [finding.culprit.optimization_level]))
                 # Only the comparison can tell whether the model's own faults came with the copying.
@@ -186,24 +203,35 @@ class _Course:
             )
         if self._gate.deep and self._gate.deep < len(chosen):
             chosen = yield from self._worst_sets(self._gate.deep)
+        space = self._audit.space() if self._gate.explore else None
+        search = space and InputSearch(
+            space, self._gate.explore, self._heading.seed, self._progress
+        )
+        chosen = [] if search and search.has_other_start else chosen
+        checks = self._audit.check_all(chosen, self._progress)
         for at in chosen:
-            label = self._labels[at]
-            self._where = f" on {label}" * (len(self._heading.input_sets) > 1)
-            for finding in self._audit.check(at, self._progress):
-                end_if_abandoned()  # or a worker that was cancelled could pass for one that crashed
-                if isinstance(finding, Begun):
-                    self._labels.append(label := finding.label)
-                elif isinstance(finding, Ran | Beside):
-                    yield from self._figures(finding, at, label)
-                elif not isinstance(finding, Fault):
-                    if isinstance(finding, Listed) and finding.outputs:
-                        self._program = Program(tuple(finding.nodes))
-                    yield finding
-                elif finding.is_provisional:
-                    self._provisional.append(replace(finding, input_set=label))
-                else:
-                    yield replace(finding, input_set=label)
-            self._provisional = []
+            self._where = f" on {self._labels[at]}" * (len(self._heading.input_sets) > 1)
+            yield from self._of_a_set(at, next(checks))
+        self._where = ""
+        yield from self._of_a_set(0, search.findings(list(self.findings))) if search else ()
+
+    def _of_a_set(self, at: int, findings: Iterable[Finding]) -> Iterator[Finding]:
+        label = self._labels[at]
+        for finding in findings:
+            end_if_abandoned()  # or a worker that was cancelled could pass for one that crashed
+            if isinstance(finding, Begun):
+                self._labels.append(label := finding.label)
+            elif isinstance(finding, Ran | Beside):
+                yield from self._figures(finding, at, label)
+            elif not isinstance(finding, Fault):
+                if isinstance(finding, Listed) and finding.outputs:
+                    self._program = Program(tuple(finding.nodes))
+                yield finding
+            elif finding.is_provisional:
+                self._provisional.append(replace(finding, input_set=label))
+            else:
+                yield replace(finding, input_set=label)
+        self._provisional = []
 
     def report(self, stop: str | None) -> AuditReport:
         found = [*self._audit.known(), *self.findings]

@@ -8,12 +8,13 @@ from leantensor.auditor.numerics.precision import Narrowing
 from leantensor.auditor.report.data import (
     Cause,
     Culprit,
+    Exploration,
     Loss,
     NodeResult,
     OutputResult,
     PassageResult,
 )
-from leantensor.auditor.report.evidence import Evidence
+from leantensor.auditor.report.evidence import Evidence, FoundInputs
 from leantensor.auditor.tasks import Tally
 from leantensor.program.nodes import Node
 from leantensor.program.values import Values
@@ -158,6 +159,13 @@ class SafeLevels(NamedTuple):
     is_right: bool = False  # whether no other fault spoils them there either
 
 
+class Explored(NamedTuple):
+    """The search for inputs so far. Each of its failing sets has an item of `inputs`."""
+
+    result: Exploration
+    inputs: Sequence[FoundInputs]
+
+
 class Stopped(NamedTuple):
     """The checks ended early."""
 
@@ -185,6 +193,7 @@ Finding: TypeAlias = (
     | Compared
     | RanOn
     | SafeLevels
+    | Explored
     | Stopped
 )
 

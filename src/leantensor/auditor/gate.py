@@ -44,6 +44,7 @@ class Gate:
     accept: str | os.PathLike[str] | None = None
     deep: int | None = None
     max_kl: float | None = None
+    explore: int = 0
     start: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
@@ -61,6 +62,10 @@ class Gate:
             raise TypeError(f"deep is {self.deep!r}; it must be a whole number")
         if self.deep is not None and self.deep < 1:
             raise ValueError(f"deep is {self.deep}; it must be 1 or more")
+        if isinstance(self.explore, bool) or not isinstance(self.explore, Integral):
+            raise TypeError(f"explore is {self.explore!r}; it must be a whole number")
+        if self.explore < 0:
+            raise ValueError(f"explore is {self.explore}; it must be 0 or more")
         if self.gate_on is not None:
             is_many = isinstance(self.gate_on, Iterable) and not isinstance(self.gate_on, str)
             names = list(self.gate_on) if is_many else [self.gate_on]

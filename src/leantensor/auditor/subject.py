@@ -119,6 +119,7 @@ class Subject(abc.ABC):
     offers: Strength = "outputs"
     has_names = False  # whether its tensors' names may mean the same in another model
     is_exact = True  # whether the reference computes in float64
+    converts_pieces = False  # If so, each piece costs seconds, and none is run for a mere figure.
     recorded: Values | None = None  # its outputs, where a walk would show nothing more than those
     program: Program
     given: Values  # the inputs and the weights
@@ -224,6 +225,14 @@ class Subject(abc.ABC):
     def is_costly(self) -> bool:
         """Whether each run of the backend is so slow that as few as possible should be made."""
         return False
+
+    @property
+    def width(self) -> int:
+        """How many pieces the backend can run at once, while the reference goes on."""
+        return 0
+
+    def cancel(self) -> None:  # noqa: B027
+        """End the runs that other threads are waiting for."""
 
     @property
     def has_hung(self) -> bool:

@@ -4,6 +4,10 @@ import contextvars
 import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
+from typing import Any, Self, TypeVar
+
+Result = TypeVar("Result")
 
 _UNWINDING_SECONDS = 1.0
 _THREAD = "leantensor audit"
@@ -23,6 +27,38 @@ def end_if_abandoned() -> None:
 def is_work_left_running() -> bool:
     """Whether abandoned work is still inside one long call."""
     return any(x.name == _THREAD for x in threading.enumerate())
+
+
+class Helpers:
+    """Threads for work that mostly waits. None of them outlives the block."""
+
+    def __init__(self, count: int, cancel: Callable[[], None]) -> None:
+        self._pool, self._cancel = futures.ThreadPoolExecutor(count), cancel
+        self._abandoned, self._running = threading.Event(), set[futures.Future[Any]]()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._abandoned.set()
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        while busy := [x for x in list(self._running) if not x.done()]:
+            if kind:  # Otherwise only work that turned out not to be needed is left.
+                self._cancel()
+            futures.wait(busy, _UNWINDING_SECONDS)
+
+    def start(self, work: Callable[..., Result], *arguments: Any) -> futures.Future[Result]:
+        context = contextvars.copy_context()
+        context.run(_ABANDONED.set, self._abandoned)
+        self._running.add(future := self._pool.submit(context.run, work, *arguments))
+        future.add_done_callback(self._running.discard)
+        return future
+
+    @staticmethod
+    def wait(future: futures.Future[Result]) -> Result:
+        while not (future.done() or futures.wait([future], _UNWINDING_SECONDS / 10).done):
+            end_if_abandoned()
+        return future.result()
 
 
 def finishes_by(

@@ -11,6 +11,7 @@ from leantensor.auditor.findings import (
     Checked,
     Compared,
     Consistent,
+    Explored,
     Fault,
     Figure,
     Finding,
@@ -91,6 +92,8 @@ def decide(
         min((x.levels for x in levels), key=len, default=()), all(x.is_right for x in levels)
     )
     predicted = all_of(Predicted)
+    for explored in all_of(Explored)[-1:]:
+        settings.update(exploration=explored.result, _found_inputs=list(explored.inputs))
     settings.update(gate.limits)
     report = AuditReport(
         verdict=verdict,
@@ -218,7 +221,9 @@ def _merge_faults(faults: list[Fault], figures: Figures, names_sets: bool) -> li
         impact = culprit.impact
         if fault.narrowing or (impact is None and culprit.kind not in ("op", "fusion", "model")):
             impact = figures.get(("impact", culprit.nodes[0]))
-        message = culprit.message + f" (on {fault.input_set})" * names_sets
+        message = culprit.message + f" (on {fault.input_set})" * (
+            names_sets and not culprit.found_on
+        )
         merged.append(replace(fault, culprit=replace(culprit, impact=impact, message=message)))
     merged = _ranked(merged)
     proofs, flags = common_format([x.narrowing for x in merged])

@@ -1,5 +1,6 @@
 """How long a backend may take before it counts as hung."""
 
+import copy
 import math
 import os
 
@@ -21,6 +22,12 @@ class Deadline:
 
     def expect(self, node: str, reference_seconds: float) -> None:
         self._reference_seconds[node] = max(reference_seconds, self._reference_seconds.get(node, 0))
+
+    def of(self, graph: Graph) -> "Deadline":
+        """A copy that knows only this graph's nodes."""
+        made, known = copy.copy(self), self._reference_seconds
+        made._reference_seconds = {x.name: known.get(x.name, 0) for x in graph.nodes}
+        return made
 
     def seconds(self, graph: Graph, size: int) -> float:
         basic = self._chosen or (_SECONDS_AFTER_A_HANG if self.has_passed else _FIRST_SECONDS)

@@ -6,6 +6,7 @@ from importlib.metadata import entry_points
 from leantensor.program.errors import did_you_mean, list_names
 
 BUILT_IN = ("numpy", "exact")
+PHONE_FILES = {".pte": "executorch", ".tflite": "litert"}
 _GROUP = "leantensor.backends"
 # Each with its class in `runtimes`, and the package that it needs.
 _OURS = {
@@ -40,6 +41,8 @@ def target_of(name: str) -> str:
         raise ValueError(
             "the backend llama.cpp runs only GGUF files, and only in an audit or a repair"
         )
+    if name in PHONE_FILES.values():
+        raise ValueError(f"the backend {name} runs no ONNX; audit a module, or a file of its own")
     known = registered_names()
     raise ValueError(
         f"unknown backend {name!r}{did_you_mean(name, known)}; choose from {list_names(known)}"

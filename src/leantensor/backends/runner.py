@@ -1,5 +1,6 @@
 """The audit's only door to a backend."""
 
+import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -39,6 +40,7 @@ class Runner:
         self.deadline = Deadline()
         self._has_worked = self._has_been_tried = False
         self._served: tuple[Graph, Session] | None = None
+        self._turn = threading.Lock()
 
     def __enter__(self) -> Self:
         if self._remote:
@@ -62,6 +64,11 @@ class Runner:
     def is_costly(self) -> bool:
         """Whether each run is so slow that as few as possible should be made."""
         return self._remote is not None and self._remote.choice.backend.is_costly
+
+    @property
+    def width(self) -> int:
+        """How many graphs it can run at once, while this process goes on with other work."""
+        return int(self._remote is not None)
 
     @property
     def providers(self) -> dict[str, str]:
@@ -105,7 +112,7 @@ class Runner:
         levels = choice.backend.option_values.get("optimize")
         for level in levels if isinstance(levels, tuple) else ():
             self._remote.close()  # for the other runner to take, and to give back
-            with Runner(format_spec(self.name, {**choice.options, "optimize": level})) as other:
+            with self._like(format_spec(self.name, {**choice.options, "optimize": level})) as other:
                 other.deadline, other._has_worked = self.deadline, self._has_worked
                 yield level, other
 
@@ -136,14 +143,22 @@ class Runner:
         session = self._engine.prepare(self._suited(graph, feeds), purpose="racing")
         return self._guarded(graph, lambda: session.run_repeatedly(feeds, watched, seconds))
 
+    def _like(self, spec: str) -> "Runner":
+        return Runner(spec)
+
     def _suited(self, graph: Graph, feeds: Mapping[str, Value]) -> Graph:
         return suit_piece(graph, feeds, self._remote.choice.backend) if self._remote else graph
 
     def _guarded(
         self, graph: Graph, run: Callable[[], list[dict[str, Value]]]
     ) -> list[dict[str, Value]]:
-        if self._remote is None:
-            return run()
+        with self._turn:
+            return self._run_in_worker(graph, run) if self._remote else run()
+
+    def _run_in_worker(
+        self, graph: Graph, run: Callable[[], list[dict[str, Value]]]
+    ) -> list[dict[str, Value]]:
+        assert self._remote
         self._remote.deadline = self.deadline
         if self.is_costly and not self._has_been_tried:
             self._has_been_tried = True
@@ -159,7 +174,7 @@ class Runner:
                 raise
             # An earlier graph may have damaged the heap, so only a fresh process convicts a node.
             self._remote.discard_worker()
-            return self._guarded(graph, run)
+            return self._run_in_worker(graph, run)
         except BackendError as error:
             if type(error) is BackendError and not self._has_worked:
                 require_working(self._engine)

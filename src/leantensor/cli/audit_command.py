@@ -10,21 +10,25 @@ import typer
 from leantensor.auditor.driver import Audit, run_audit
 from leantensor.auditor.gate import Gate
 from leantensor.auditor.report.audit_report import AuditReport
+from leantensor.auditor.report.exploration import Replay, with_saved_inputs
 from leantensor.auditor.report.for_ci import to_junit, to_markdown
 from leantensor.auditor.report.reproducers import check_folder, write_reproducers
 from leantensor.auditor.report.screen import lines_of
+from leantensor.backends.registry import PHONE_FILES
+from leantensor.backends.shell import command_line
+from leantensor.backends.specs import name_in
 from leantensor.cli.module_builder import ModuleSource, names_function
 from leantensor.cli.options import INTERRUPTED, TERMINATED
 from leantensor.cli.terminal import progress_bar, say
-from leantensor.files.destinations import check_destinations, write_text
+from leantensor.files.destinations import check_destinations, is_stream, write_text
 from leantensor.files.input_paths import files_of_inputs
-from leantensor.files.plain_text import count_of
 from leantensor.files.termination import (
     TerminationError,
     interrupted_by_termination,
     unwinding_on_termination,
 )
 from leantensor.language.request import Request
+from leantensor.program.plain_text import count_of
 
 _WRITERS: dict[str, Callable[[AuditReport], str]] = {
     "--json": AuditReport.to_json,
@@ -46,10 +50,12 @@ class AuditJob:
     shapes: Mapping[str, Sequence[int]]
     seed: int
     request: Request
+    scheduler: str | None = None
 
     def __post_init__(self) -> None:
         given = {"--module": self.module, "--original": self.original}
-        is_port = self.model is None
+        is_for_phones = bool(self.backend) and name_in(self.backend or "") in PHONE_FILES.values()
+        self.is_port = is_port = self.model is None and not (self.module and is_for_phones)
         self.builders = {
             option: ModuleSource.parse(option, text)
             for option, text in given.items()
@@ -58,7 +64,11 @@ class AuditJob:
         if is_port and len(self.builders) < 2:
             raise ValueError("give MODEL, or both --module FILE.py:F and --original FILE.py:G")
         refused: dict[str, object] = (
-            {"--shape": self.shapes, "a prompt, text, image or audio": self.request}
+            {
+                "--shape": self.shapes,
+                "a prompt, text, image or audio": self.request,
+                "--scheduler": self.scheduler,
+            }
             if self.builders
             else {}
         )
@@ -106,11 +116,21 @@ class AuditJob:
                     raise typer.Exit(status) from None
                 return interrupt.report, status
 
+    def replay(self, argument: str, file: Path) -> str:
+        """The same audit, on one file that the search has made."""
+        given = {"module": self.module, "original": self.original, "backend": self.backend}
+        given["reference"] = None if self.reference == "exact" else self.reference
+        given["processor"] = str(self.request.processor or "") if argument == "text" else None
+        flags = (
+            x for n, value in {**given, argument: file}.items() if value for x in (f"--{n}", value)
+        )
+        return command_line(["leantensor", "audit", *map(str, filter(None, [self.model, *flags]))])
+
     def _audit(self, gate: Gate) -> Audit:
         if self.model and not self.builders:
             from leantensor.entry.given import Given
 
-            settings = self.reference, self.shapes, self.seed, self.request
+            settings = self.reference, self.shapes, self.seed, self.request, self.scheduler
             given = Given(self.model, self.inputs, self.backend, self.original, *settings)
             return given.audit(gate, self.expected)
         if gate.max_kl is not None:
@@ -119,21 +139,23 @@ class AuditJob:
         if (arguments := next(filter(None, examples), None)) is None:
             function = next(iter(self.builders.values())).function
             raise TypeError(f"{function}() returned only a module; it must return (module, args)")
-        if self.model:
+        if not self.is_port:
             from leantensor.torch.audits.exported.audit import ExportAudit
+            from leantensor.torch.audits.phones.choice import phone_audit
 
-            return ExportAudit(
-                modules[0], arguments, self.inputs, self.model, self.backend, self.reference
-            )
+            parts = modules[0], arguments, self.inputs, self.model, self.backend
+            return phone_audit(*parts, {}) or ExportAudit(*parts, self.reference)
         from leantensor.torch.audits.ported.audit import PortAudit
 
         return PortAudit(modules[0], modules[1], arguments, self.inputs)
 
 
 def write_and_show(
-    report: AuditReport, files: Mapping[str, Path | None], reproducers: Path | None
+    report: AuditReport, files: Mapping[str, Path | None], reproducers: Path | None, replay: Replay
 ) -> None:
+    places = (x.parent for x in files.values() if x and not is_stream(x))
     try:  # Files come first, and a failure to write them does not lose the result either.
+        report = with_saved_inputs(report, next(places, reproducers or Path()), replay)
         for option, path in files.items():
             if path:
                 write_text(path, _WRITERS[option](report))

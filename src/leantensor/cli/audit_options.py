@@ -20,7 +20,7 @@ def audit(
     model: Annotated[
         Path | None,
         typer.Argument(
-            metavar="MODEL", help="An ONNX or GGUF file, or an exporter's folder. A port has none."
+            metavar="MODEL", help="An .onnx, .gguf, .tflite or .pte file, or an exporter's folder."
         ),
     ] = None,
     original: Annotated[str | None, option("MODEL", _ORIGINAL)] = None,
@@ -33,12 +33,18 @@ def audit(
     steps: options.Steps = None,
     module: Annotated[str | None, option("FILE.py:FUNCTION", _MODULE, INPUTS)] = None,
     deep: options.Deep = None,
+    explore: Annotated[
+        int, option("N", "Try up to N more sets, made to be hard for the operators.", INPUTS)
+    ] = 0,
     shape: options.Shapes = None,
     seed: Annotated[int, option("N", "The seed of generated inputs.", INPUTS)] = 0,
     backend: options.BackendSpec = None,
     reference: Annotated[
         str, option("SPEC", "The backend whose results count as right.", RUNTIME)
     ] = "exact",
+    scheduler: Annotated[
+        str | None, option("ADDRESS", "Spread the audit over this Dask cluster.", RUNTIME)
+    ] = None,
     max_error: Annotated[
         float | None, option("E", "Fail if an output's relative L2 error is above this.", LIMITS)
     ] = None,
@@ -71,7 +77,7 @@ def audit(
 
     with (
         starting_early(backend or "onnxruntime")
-        if model and model.suffix != ".gguf"
+        if model and model.suffix not in (".gguf", ".pte", ".tflite") and not scheduler
         else nullcontext()
     ):
         from leantensor.auditor.gate import Gate
@@ -80,13 +86,15 @@ def audit(
 
         files, shapes = (inputs or None, expected or None), options.parse_shapes(shape)
         request = Request(prompts, text, images, audio, processor, steps)
-        job = AuditJob(model, module, original, *files, backend, reference, shapes, seed, request)
+        job = AuditJob(
+            model, module, original, *files, backend, reference, shapes, seed, request, scheduler
+        )
         reports = {"--json": json, "--html": html, "--junit": junit, "--markdown": markdown}
         job.check_destinations(reports, reproducers, accept)
         limits = min_agreement, min_cosine, None, gate_on or None
-        gate = Gate(max_error, strict, time_limit, *limits, accept, deep, max_kl)
+        gate = Gate(max_error, strict, time_limit, *limits, accept, deep, max_kl, explore)
     report, cut_short = job.run(gate)
-    write_and_show(report, reports, reproducers)
+    write_and_show(report, reports, reproducers, job.replay)
     if cut_short or report.ok:
         return cut_short or options.NOTHING_FOUND
     return (

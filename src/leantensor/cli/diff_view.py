@@ -14,7 +14,7 @@ from leantensor.comparison.checkpoints.report import (
     Finding,
     Status,
 )
-from leantensor.files.plain_text import count_of, printable, shorten
+from leantensor.program.plain_text import count_of, printable, shorten
 
 _MOST_ROWS = 12  # shared between the sections
 _ROWS_BEFORE = 2  # the first divergence of two dumps

@@ -11,7 +11,6 @@ from leantensor.files.dump_format import writing_dump
 from leantensor.files.input_paths import files_of_inputs
 from leantensor.files.numpy_writer import write_npz
 from leantensor.files.onnx_models import files_of_model
-from leantensor.files.plain_text import Piece, count_of, shorten
 from leantensor.graph.dump_file import FileRecorder
 from leantensor.graph.generated_inputs import generate_inputs
 from leantensor.graph.loader import load_graph
@@ -19,6 +18,7 @@ from leantensor.graph.recorder import matches
 from leantensor.graph.structure import Graph
 from leantensor.inference.requests import Server
 from leantensor.program.errors import did_you_mean, list_names
+from leantensor.program.plain_text import Piece, count_of, shorten
 from leantensor.program.values import Value, describe_value
 
 _MOST_OUTPUTS, _MOST_NOTES = 12, 3

@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from rich.console import Console
 from rich.text import Text
 
-from leantensor.files.plain_text import Piece, printable
+from leantensor.program.plain_text import Piece, printable
 
 Progress = Callable[[str, int, int], None]
 

@@ -10,9 +10,9 @@ from leantensor.backends.protocol import import_runtime
 from leantensor.backends.registry import BUILT_IN, is_installed, registered_names
 from leantensor.backends.runner import Runner
 from leantensor.cli.terminal import say
-from leantensor.files.plain_text import count_of
 from leantensor.kernels.cpu.base.host import host
 from leantensor.program.errors import MissingBackendError, one_line
+from leantensor.program.plain_text import count_of
 
 
 def show_version() -> None:

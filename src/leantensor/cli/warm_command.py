@@ -13,10 +13,10 @@ from leantensor.arrays.dtypes import named_dtype
 from leantensor.cli.demo_model import build_encoder
 from leantensor.cli.terminal import say
 from leantensor.comparison.dense import MOST_UNCOMPILED
-from leantensor.files.plain_text import count_of
 from leantensor.kernels.cpu.base import cache, patience
 from leantensor.kernels.cpu.base.host import host
 from leantensor.kernels.cpu.base.launch import events
+from leantensor.program.plain_text import count_of
 
 _COMPARED = ("float16", "bfloat16", "float32", "float64", "int32", "int64", "bool")
 _WIDTHS = (16, 32, 64, 128, 256)  # the last stands for all wider rows

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from leantensor.auditor.driver import run_audit
 from leantensor.auditor.gate import Gate, MetricFunction
@@ -11,6 +12,9 @@ from leantensor.entry.given import Given
 from leantensor.feeds.sets import Inputs
 from leantensor.graph.loader import ModelSource
 from leantensor.language.request import File, Request
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 def audit(
@@ -39,6 +43,8 @@ def audit(
     processor: File | None = None,
     steps: int | None = None,
     max_kl: float | None = None,
+    explore: int = 0,
+    scheduler: "str | Client | None" = None,
 ) -> AuditReport:
     """Name the nodes of a model that a backend or a conversion gets wrong.
 
@@ -55,7 +61,7 @@ def audit(
         original: The model that this one was made from, to find what the conversion changed. It
             may also be the folder or the id of a model for transformers.
         shapes: Shapes for generated inputs whose size the model leaves open.
-        seed: The seed of generated inputs.
+        seed: The seed of generated inputs, and of `explore`.
         expected: Saved outputs to hold the backend's to, in any form that `inputs` takes.
         max_error: The report is not `ok` if an output's relative L2 error is above this, against
             the reference, the original or `expected`, or if it could not be measured.
@@ -75,12 +81,14 @@ def audit(
             original's, and then the model's own.
         steps: For how many tokens a prompt is continued; 32 by default.
         max_kl: The most that the mean KL(original ‖ model) of a language model may be, in nats.
+        explore: Try up to this many more sets, made from the first to be hard for the operators.
+        scheduler: The address of a Dask scheduler, or a `Client`, whose workers run the backend.
 
     Raises:
         KeyboardInterrupt: On Ctrl-C. Once the checks have begun, its `report` is a partial one.
     """
-    limits = min_agreement, min_cosine, metric, gate_on, accept, deep, max_kl
+    limits = min_agreement, min_cosine, metric, gate_on, accept, deep, max_kl, explore
     gate = Gate(max_error, strict, time_limit, *limits)
     request = Request(prompts, text, images, audio, processor, steps)
-    given = Given(model, inputs, backend, original, reference, shapes, seed, request)
+    given = Given(model, inputs, backend, original, reference, shapes, seed, request, scheduler)
     return run_audit(given.audit(gate, expected), gate, expected)

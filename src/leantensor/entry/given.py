@@ -5,14 +5,17 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from leantensor.auditor.checks.original import Counterpart
 from leantensor.auditor.driver import Audit, Heading
+from leantensor.auditor.explore.space import refusing
 from leantensor.auditor.findings import Beside
 from leantensor.auditor.gate import Gate
 from leantensor.auditor.report.phrases import ORIGINAL
 from leantensor.auditor.subject import Subject
+from leantensor.backends.registry import PHONE_FILES
 from leantensor.backends.runner import BackendFunction
 from leantensor.entry.repair_call import repair_call
 from leantensor.feeds.sets import Inputs
@@ -43,8 +46,17 @@ class Given:
     shapes: Mapping[str, Sequence[int]] | None = None
     seed: int = 0
     request: Request = field(default_factory=Request)
+    scheduler: Any = None
 
     def audit(self, gate: Gate, expected: Inputs | None = None) -> Audit:
+        if (
+            isinstance(self.model, str | os.PathLike)
+            and Path(self.model).suffix.lower() in PHONE_FILES
+        ):
+            raise ValueError(
+                f"{os.fspath(self.model)} is held to the module that it was converted from; give "
+                "--module FILE.py:FUNCTION, or in Python call leantensor.torch.audit_export"
+            )
         if self.is_gguf:
             from leantensor.entry.gguf import gguf_audit
 
@@ -194,6 +206,7 @@ class _ArraysAudit(OnnxAudit):
             *settings,
             given.graph,
             list(made),
+            given.scheduler,
             given=given,
         )
 
@@ -204,6 +217,7 @@ class _ArraysAudit(OnnxAudit):
             from leantensor.torch.audits.hub import HubModel
 
             self._hub = HubModel(model, [x.name for x in self._graph.inputs])
+            self._stays_here = True  # with the original. Only pieces go to a cluster.
         return self.given.completed(heading)
 
     def glance(self, at: int) -> Beside:
@@ -213,8 +227,13 @@ class _ArraysAudit(OnnxAudit):
         got = self._runtimes.backend.serve(self._graph, feeds)
         return Beside(got, self._hub.outputs(feeds, self._graph.output_names), ORIGINAL)
 
-    def _counterpart(self, ours: Subject, feeds: Values) -> Counterpart | None:
-        return self._hub.counterpart(ours) if self._hub else super()._counterpart(ours, feeds)
+    def _sides(self, feeds: Values) -> tuple[Subject, Counterpart | None]:
+        ours, theirs = super()._sides(feeds)
+        return ours, self._hub.counterpart(ours) if self._hub else theirs
+
+    def _subjects(self, feeds: Values) -> list[Subject]:
+        with refusing():
+            return super()._subjects(feeds)
 
 
 class _OnnxLanguageAudit(LanguageAudit):
@@ -223,7 +242,7 @@ class _OnnxLanguageAudit(LanguageAudit):
 
     def open(self, stack: ExitStack) -> Heading:
         given = self._given
-        self._runtimes = runtimes = Runtimes(stack, given.backend, given.reference)
+        self._runtimes = runtimes = Runtimes(stack, given.backend, given.reference, given.scheduler)
         self.model = OnnxDecoder(given.files, given.graph, runtimes)
         self.original, self.material = given.original_decoder(runtimes), given.material
         heading = Heading(

@@ -21,7 +21,7 @@ def check_writable(path: str | os.PathLike[str]) -> None:
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {str(target)!r}: its folder does not exist")
     needed = [target] if target.exists() else []
-    needed += [] if _is_stream(target) else [target.resolve().parent]
+    needed += [] if is_stream(target) else [target.resolve().parent]
     if not all(os.access(x, os.W_OK) for x in needed):
         raise PermissionError(f"cannot write {str(target)!r}: permission denied")
 
@@ -34,10 +34,7 @@ def check_destinations(
     targets = {option: path for option, path in written.items() if path}
     for option, path in targets.items():
         check_writable(path)
-        if (
-            not _is_stream(path)
-            and (other := options.setdefault(_identity(path), option)) != option
-        ):
+        if not is_stream(path) and (other := options.setdefault(_identity(path), option)) != option:
             raise ValueError(f"cannot write {str(path)!r}: {option} would overwrite {other}")
     if any(path.is_file() for path in targets.values()):
         for role, list_files in read.items():
@@ -57,7 +54,7 @@ def _identity(path: Path) -> object:
     return status.st_dev, status.st_ino
 
 
-def _is_stream(path: str | os.PathLike[str]) -> bool:
+def is_stream(path: str | os.PathLike[str]) -> bool:
     """A pipe, or a device such as /dev/stdout."""
     return _descriptor_of(path) is not None or (os.path.exists(path) and not os.path.isfile(path))
 
@@ -71,7 +68,7 @@ def _descriptor_of(path: str | os.PathLike[str]) -> int | None:
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A stream whose content takes the place of `path` once the block has ended well."""
     check_writable(path)
-    if _is_stream(path):
+    if is_stream(path):
         descriptor = _descriptor_of(path)
         # A reader that has seen enough, as `head` does, is no failure.
         with (

@@ -74,6 +74,13 @@ def guessed_axes(
     return dict(guessed)
 
 
+def uses_of(graph: Graph, feeds: Mapping[str, Value]) -> dict[str, str]:
+    """What each integer input is for, as far as the nodes that read it tell."""
+    arrays = {name: x for name, x in feeds.items() if isinstance(x, np.ndarray)}
+    generator = _Generator(graph, {n: x.shape for n, x in arrays.items()}, np.random.default_rng(0))
+    return {name: generator.use(name) for name, x in arrays.items() if "int" in x.dtype.name}
+
+
 def _check_size(shapes: Mapping[str, _Shape]) -> None:
     # An empty input's other sizes count too, since the model may work along them.
     counts = {name: math.prod(filter(None, shape)) for name, shape in shapes.items()}
@@ -196,12 +203,10 @@ class _Generator:
         if "int" not in spec.dtype.name:
             return self._rng.standard_normal(shape)
 
-        uses = self._uses(spec.name)
-        tables = [size for use in uses if (size := self._table_size(*use))]
-        is_length = any((node.op_type, slot) in _LENGTH_SLOTS for node, slot in uses)
-        if is_length or (not tables and _LENGTH_NAME.search(hint)):
+        tables, use = self._tables(spec.name), self.use(spec.name)
+        if use == "lengths":
             return np.full(shape, self._shortest_length(spec.name))
-        if not tables and "offset" in hint and len(shape) == 1:
+        if use == "order" and not tables and "offset" in hint and len(shape) == 1:
             return np.arange(shape[0]) * self._shortest_length(spec.name) // max(shape[0], 1)
 
         limits = ml_dtypes.iinfo(spec.dtype)
@@ -211,6 +216,20 @@ class _Generator:
         if "position" in hint and shape and tables:
             return np.broadcast_to(np.arange(shape[-1]) % count, shape)
         return self._rng.integers(0, count, shape)
+
+    def use(self, name: str) -> str:
+        hint, tables, rank = name.lower(), self._tables(name), len(self._shapes[name])
+        is_length = any((node.op_type, slot) in _LENGTH_SLOTS for node, slot in self._uses(name))
+        if "mask" in hint:
+            return "mask"
+        if is_length or (not tables and _LENGTH_NAME.search(hint)):
+            return "lengths"
+        if ("offset" in hint and rank == 1 and not tables) or ("position" in hint and rank):
+            return "order"
+        return "ids" if tables else "integers"
+
+    def _tables(self, name: str) -> list[int]:
+        return [size for use in self._uses(name) if (size := self._table_size(*use))]
 
     def _uses(self, name: str) -> list[tuple[Node, int]]:
         """Every node and input slot that the values of `name` reach unchanged."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from leantensor.auditor.checks.original import Counterpart
 from leantensor.auditor.driver import Audit, Checks
+from leantensor.auditor.explore.space import Space
 from leantensor.auditor.findings import (
     Beside,
     Consistent,
@@ -59,6 +60,13 @@ class LanguageAudit(Audit):
         is_first = all(x.is_prompt != passage.is_prompt for x in earlier)  # of its kind
         return self._examiner.findings(passage, is_first=is_first)
 
+    def space(self) -> Space:
+        def check(passage: Passage, progress: Progress) -> Iterator[Finding]:
+            examiner = _Examiner(self.model, self.original, self.material, progress, Checks.brief())
+            return examiner.findings(passage, is_first=True)
+
+        return self.material.space(check)
+
     def program(self) -> Program:
         names = (name for x in self.known() if isinstance(x, Listed) for name in x.outputs)
         return Program(outputs=tuple(map(TensorSpec, dict.fromkeys(names))))
@@ -68,7 +76,7 @@ class LanguageAudit(Audit):
 
 
 @dataclass
-class _Difference:
+class _WayResult:
     """How one way of feeding compares with the tokens at once, on the backend."""
 
     way: Way
@@ -168,7 +176,7 @@ class _Examiner:
                     finding = replace(finding, culprit=replace(finding.culprit, position=odd))
                 yield finding
 
-    def _steps(self, differences: Sequence[_Difference]) -> list[tuple[Way, int]]:
+    def _steps(self, differences: Sequence[_WayResult]) -> list[tuple[Way, int]]:
         """The first call with a cache, and the last."""
         ways = [x.way for x in differences if x.way.label == "one by one" and len(x.way.ends) > 1]
         late = max(ways, key=lambda x: x.ends[-1], default=None)
@@ -190,8 +198,8 @@ class _Examiner:
             if look.is_encoder or not (isinstance(finding, Ran | Beside) or is_figure):
                 yield finding
 
-    def _beside_itself(self, way: Way, seen: Prediction) -> _Difference:
-        found, parts = _Difference(way), list[list[Logits]]()
+    def _beside_itself(self, way: Way, seen: Prediction) -> _WayResult:
+        found, parts = _WayResult(way), list[list[Logits]]()
         try:
             if way == seen.way and seen.stepwise:
                 parts.append([seen.stepwise])
@@ -210,7 +218,7 @@ class _Examiner:
         return found
 
     def _explain(
-        self, differences: Sequence[_Difference], steps: Sequence[tuple[Way, int]]
+        self, differences: Sequence[_WayResult], steps: Sequence[tuple[Way, int]]
     ) -> Iterator[Finding]:
         for x in (x for x in differences if x.failure):
             is_usual = x.way.label == "one by one"
@@ -220,7 +228,7 @@ class _Examiner:
             self.progress(f"explaining the logits {x.way.label}", 0, 1)
             yield from self._blame(x, is_seen=(x.way, x.way.call_of(*x.worst[::-1])) in steps)
 
-    def _blame(self, found: _Difference, *, is_seen: bool) -> Iterator[Finding]:
+    def _blame(self, found: _WayResult, *, is_seen: bool) -> Iterator[Finding]:
         """The model, if the reference parts too; else the runtime, at that call; else rounding."""
         way, (position, row) = found.way, found.worst
         how = f"fed {way.label}, its logits are up to a KL of {number(found.kl)} from those at once"
@@ -250,7 +258,7 @@ class _Examiner:
             else:
                 yield Remark(f"No node accounts for this: {how}.", "unexplained")
 
-    def _earliest(self, found: _Difference) -> Inconsistency | None:
+    def _earliest(self, found: _WayResult) -> Inconsistency | None:
         """Where rounding blurs the backend's logits, the reference finds the first wrong ones."""
 
         def case(position: int, row: int, way: Way = found.way) -> Inconsistency | None:

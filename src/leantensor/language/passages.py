@@ -1,17 +1,20 @@
 """What a model that generates is given: prompts to continue, and texts to score."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from leantensor.files.plain_text import count_of
+from leantensor.auditor.explore.space import Axes, Space
+from leantensor.auditor.findings import Finding, Progress
+from leantensor.auditor.report.evidence import FoundInputs
 from leantensor.language import media
 from leantensor.language.decoders import Decoder, Feed
 from leantensor.language.hub import Homes
 from leantensor.language.request import Request
 from leantensor.program.errors import BackendError, one_line
+from leantensor.program.plain_text import count_of
 from leantensor.program.values import Values, describe_value
 
 _STEPS = 32
@@ -69,6 +72,38 @@ class Material:
         except BackendError:  # The audit finds out why.
             best = words["<|en|>"]
         return replace(passage, tokens=[*passage.tokens, best, *task])
+
+    def space(
+        self, check: Callable[[Passage, Progress], Iterable[Finding]], longest: int | None = None
+    ) -> Space:
+        """Around the first passage. Tokens go by way of their text, which a file can replay."""
+        first = self.passages[0]
+        longest = min(longest or media.LONGEST_WINDOW, self.context or media.LONGEST_WINDOW)
+        if source := dict(first.source):
+            axes: Axes = {"tokens": [(x, 1) for x in source]} if "input_ids" in source else {}
+            return Space(
+                source,
+                axes,
+                lambda feeds, progress: check(replace(first, source=feeds), progress),
+                longest=longest,
+                kept=lambda feeds: FoundInputs(feeds, None),
+            )
+
+        def text(feeds: Values) -> str:
+            return self.text_of(feeds["tokens"].tolist()).replace("\r", "").strip() or "."
+
+        def passage(feeds: Values) -> Passage:
+            return Passage(
+                "the text", media.windows(self._tokenizer, text(feeds), longest)[0], False
+            )
+
+        return Space(
+            {"tokens": np.array(first.tokens[:longest])},
+            {"tokens": [("tokens", 0)]},
+            lambda feeds, progress: check(passage(feeds), progress),
+            longest=longest,
+            kept=lambda feeds: FoundInputs(text(feeds), "text"),
+        )
 
     def _decode(self, tokens: Sequence[int], **options: bool) -> str:
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False, **options))

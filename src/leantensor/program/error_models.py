@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from leantensor.arrays.dtypes import Array
+from leantensor.program import hard_cases as cases
 
 Attributes: TypeAlias = Mapping[str, Any]
 
@@ -70,6 +71,8 @@ class ErrorModel:
         spread: The standard deviation that a kernel adds to each element by narrowing values
             where nobody sees it, or None.
         blur: The standard deviation that its own rounding to a few levels adds to its result.
+        hard: The operands that a search for inputs tries to give it.
+        sizes: The inputs whose values set the size of a result, and so its memory.
     """
 
     arithmetic: Arithmetic = Arithmetic.ROUNDS
@@ -97,18 +100,28 @@ class ErrorModel:
     keeps_levels: bool = False
     spread: Callable[[Call], Array | None] | None = None
     blur: Callable[[Call], Array | float] | None = None
+    hard: tuple[cases.HardCase, ...] = ()
+    sizes: tuple[int, ...] = ()
 
     def but(self, **changes: Any) -> "ErrorModel":
         return replace(self, **changes)
 
 
 MOVES = ErrorModel(Arithmetic.MOVES)
-DISCRETE = ErrorModel(Arithmetic.DISCRETE)
-RANDOM = DISCRETE.but(random=lambda _: True)
-QUANTIZES = ErrorModel(Arithmetic.QUANTIZES, worst=16, typical=4, pointwise=True)
-ARITHMETIC = ErrorModel(worst=16, typical=4, pointwise=True)
+SELECTS = MOVES.but(hard=(cases.TIES, cases.NEGATIVE, *cases.INTEGERS))
+"""It gives the largest or the smallest of its values."""
+DISCRETE = ErrorModel(
+    Arithmetic.DISCRETE, hard=(cases.TIES, cases.HALVES, cases.ZEROS, *cases.INTEGERS)
+)
+RANDOM = DISCRETE.but(random=lambda _: True, hard=())
+QUANTIZES = ErrorModel(
+    Arithmetic.QUANTIZES, worst=16, typical=4, pointwise=True, hard=(cases.OUTLIER, cases.ZEROS)
+)
+ARITHMETIC = ErrorModel(worst=16, typical=4, pointwise=True, hard=(cases.ZEROS, *cases.INTEGERS))
 """One or two basic operations for each element."""
-APPROXIMATES = ErrorModel(pointwise=True)
+APPROXIMATES = ErrorModel(
+    pointwise=True, hard=(cases.FAR_BELOW, cases.FAR_ABOVE, cases.TINY, cases.ZEROS)
+)
 """A polynomial or a table stands in for the function. Right kernels reach about 30 units."""
 NEAR_ONE = APPROXIMATES.but(near_one=True)
 
@@ -116,12 +129,14 @@ NEAR_ONE = APPROXIMATES.but(near_one=True)
 def summing(terms: Count, **changes: Any) -> ErrorModel:
     """Each element is a sum of this many terms. A plain loop's error grows as their root."""
     model = ErrorModel(typical=4, growth=lambda call: math.sqrt(terms(call)) / 4, sums=True)
-    return model.but(**changes)
+    hard = cases.OUTLIER, cases.SINGLE, cases.SQUARE, cases.TAIL, *cases.INTEGERS
+    return model.but(**{"hard": hard, **changes})
 
 
 def normalising(terms: Count, **changes: Any) -> ErrorModel:
     """Each element is scaled by a sum of this many terms, and takes only part of its error."""
-    return summing(lambda call: terms(call) / 16, **changes)
+    hard = cases.OFFSET, cases.TINY, cases.LARGE, cases.ZEROS, cases.SQUARE, cases.TAIL
+    return summing(lambda call: terms(call) / 16, **{"hard": hard, **changes})
 
 
 def reduced_terms(call: Call) -> float:

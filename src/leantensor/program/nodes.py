@@ -61,6 +61,14 @@ class Program:
     weights: Mapping[str, Array] = field(default_factory=dict, repr=False)
     optional_inputs: tuple[TensorSpec, ...] = field(default=(), repr=False)
 
+    @staticmethod
+    def of_piece(nodes: Sequence[Node], outputs: Sequence[str] | None) -> "Program":
+        """What they read from outside is an input. By default all that they write is an output."""
+        written = distinct(name for node in nodes for name in node.writes)
+        read = dict.fromkeys(name for node in nodes for name in node.reads).keys() - written
+        ends = sorted(read), written if outputs is None else outputs
+        return Program(tuple(nodes), *(tuple(map(TensorSpec, x)) for x in ends))  # type: ignore[arg-type]
+
     @cached_property
     def output_names(self) -> tuple[str, ...]:
         return tuple(spec.name for spec in self.outputs)

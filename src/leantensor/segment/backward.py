@@ -18,7 +18,7 @@ from leantensor.kernels.cpu.segment import reduce_segments
 from leantensor.kernels.segment_modes import NO_PADDING, SUM
 from leantensor.segment.request import (
     IDS,
-    Request,
+    SegmentCall,
     as_ids,
     bag_count,
     bag_offsets,
@@ -38,7 +38,7 @@ class _GradientEntries(NamedTuple):
 
 
 def table_gradient(
-    grad: Array, data: Array | None, rows: int, request: Request, sparse: bool
+    grad: Array, data: Array | None, rows: int, request: SegmentCall, sparse: bool
 ) -> tuple[Array, Array]:
     """The rows that were used, in order, and the gradient: of those if `sparse`, else of all.
 
@@ -69,7 +69,7 @@ def table_gradient(
     return used, out
 
 
-def weights_gradient(grad: Array, data: Array, request: Request) -> Array:
+def weights_gradient(grad: Array, data: Array, request: SegmentCall) -> Array:
     entries = _entries(request, len(data), len(grad))
     segments, weights, count = entries.segments, entries.weights, len(grad)
     assert weights is not None
@@ -90,7 +90,7 @@ def weights_gradient(grad: Array, data: Array, request: Request) -> Array:
     return out.reshape(request.weights.shape)
 
 
-def _entries(request: Request, table_rows: int, segment_count: int) -> _GradientEntries:
+def _entries(request: SegmentCall, table_rows: int, segment_count: int) -> _GradientEntries:
     rows = np.arange(table_rows) if request.indices is None else as_ids(request.indices)
     if request.grouping == IDS:
         check_segment_ids(request.bounds, segment_count)

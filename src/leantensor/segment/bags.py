@@ -7,7 +7,7 @@ from leantensor.dispatch.front_ends import as_array, as_kind_of
 from leantensor.kernels.segment_modes import NO_PADDING
 from leantensor.segment.checks import check_data, check_ids, check_weights
 from leantensor.segment.plans import follow_plan, plan_and_reduce
-from leantensor.segment.request import CLOSED_OFFSETS, LOOKUP, OFFSETS, ROWS, Request
+from leantensor.segment.request import CLOSED_OFFSETS, LOOKUP, OFFSETS, ROWS, SegmentCall
 
 
 def embedding_bag(
@@ -59,7 +59,7 @@ def embedding_bag(
         factors = as_kind_of(table, factors, "per_sample_weights")
         check_weights("per_sample_weights", factors, tuple(ids.shape), table, mode)
     padding = _padding_row(padding_idx, table.shape[0])
-    request = Request(ids, offsets, factors, None, grouping, mode, padding, bool(check_indices))
+    request = SegmentCall(ids, offsets, factors, None, grouping, mode, padding, bool(check_indices))
     return plan_and_reduce(call, table, request)
 
 
@@ -75,7 +75,7 @@ def look_up(
     ids = as_kind_of(table, input, "input")
     check_ids("input", ids, (ids.ndim,))
     padding = _padding_row(padding_idx, table.shape[0])
-    request = Request(ids.reshape(-1), None, None, None, LOOKUP, "sum", padding, check_indices)
+    request = SegmentCall(ids.reshape(-1), None, None, None, LOOKUP, "sum", padding, check_indices)
     return plan_and_reduce(call, table, request).reshape(*ids.shape, *table.shape[1:])
 
 

@@ -11,7 +11,7 @@ from leantensor.arrays.views import dtype_name
 from leantensor.dispatch.declaration import Pullback, Result
 from leantensor.dispatch.front_ends import Operation, front_end_of, standard_for
 from leantensor.segment import backward, heads, portable
-from leantensor.segment.request import IDS, LOOKUP, ROWS, Request, bag_count
+from leantensor.segment.request import IDS, LOOKUP, ROWS, SegmentCall, bag_count
 from leantensor.sparse.slices import IndexedSlices
 
 _REQUEST = (
@@ -19,15 +19,15 @@ _REQUEST = (
     "SymInt padding, bool check_indices"
 )
 _GRADIENT = f"Tensor grad, Tensor? data, SymInt rows, {_REQUEST}"
-_FIELDS = len(Request._fields)
+_FIELDS = len(SegmentCall._fields)
 
 
-def reduce(data: Any, request: Request, sparse: bool) -> Any:
+def reduce(data: Any, request: SegmentCall, sparse: bool) -> Any:
     waits = request.check_indices or (request.grouping == IDS and request.segments is None)
     return (REDUCE if waits else REDUCE_UNCHECKED)(data, bool(sparse), *request)
 
 
-def table_gradient(grad: Any, data: Any, rows: int, request: Request, sparse: bool) -> Any:
+def table_gradient(grad: Any, data: Any, rows: int, request: SegmentCall, sparse: bool) -> Any:
     """Only max and min need `data`; if given, it sets the dtype."""
     if not sparse:
         return DENSE_GRADIENT(grad, data, rows, *request)
@@ -41,7 +41,7 @@ def table_gradient(grad: Any, data: Any, rows: int, request: Request, sparse: bo
 
 def _on_request(function: Callable[..., Any]) -> Callable[..., Any]:
     """Signatures spell out a request's fields, last; the kernels take it whole."""
-    return lambda *arguments: function(*arguments[:-_FIELDS], Request(*arguments[-_FIELDS:]))
+    return lambda *arguments: function(*arguments[:-_FIELDS], SegmentCall(*arguments[-_FIELDS:]))
 
 
 def _by_head(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,13 +57,13 @@ def in_xla(name: str) -> Callable[..., Any]:
     return lambda *given: getattr(importlib.import_module("leantensor.segment.xla"), name)(*given)
 
 
-def _reduce_shape(data: Any, sparse: bool, request: Request) -> Result:
+def _reduce_shape(data: Any, sparse: bool, request: SegmentCall) -> Result:
     segments = request.segments if request.grouping == IDS else bag_count(request)
     return Result((segments, *data.shape[1:]), dtype_name(data))
 
 
 def _reduce_gradient(wanted: set[str], _: Any, data: Any, sparse: bool, *fields: Any) -> Pullback:
-    request = Request(*fields)
+    request = SegmentCall(*fields)
     # Keeping the table would forbid changing it in place before the backward pass.
     needs_data = request.mode in ("max", "min") or "weights" in wanted
     settings = (request[3:], wanted, data.shape[0], sparse)
@@ -74,7 +74,7 @@ def _reduce_backward(
     grad: Any, data: Any, indices: Any, bounds: Any, weights: Any,
     settings: tuple[Any, ...], wanted: set[str], rows: int, sparse: bool,
 ) -> dict[str, Any]:  # fmt: skip
-    request, gradients = Request(indices, bounds, weights, *settings), {}
+    request, gradients = SegmentCall(indices, bounds, weights, *settings), {}
     if "data" in wanted:
         extremes = standard_for(grad).constant(data) if request.mode in ("max", "min") else None
         gradients["data"] = table_gradient(grad, extremes, rows, request, sparse)
@@ -86,7 +86,7 @@ def _reduce_backward(
 def _second_gradient(
     wanted: set[str], result: Any, grad: Any, data: Any, rows: int, *fields: Any
 ) -> Pullback:
-    request = Request(*fields)._replace(segments=grad.shape[0])
+    request = SegmentCall(*fields)._replace(segments=grad.shape[0])
     kept = (
         result[0] if isinstance(result, tuple) else None,
         grad if "weights" in wanted else None,
@@ -98,7 +98,7 @@ def _second_gradient(
 def _second_backward(*given: Any) -> dict[str, Any]:
     """The gradient is the forward pass transposed, so its own gradient is the forward pass."""
     *_, table, used, grad, data, indices, bounds, weights, settings, wanted, rows = given
-    request, xp = Request(indices, bounds, weights, *settings), standard_for(table)
+    request, xp = SegmentCall(indices, bounds, weights, *settings), standard_for(table)
     if used is not None:  # a sparse gradient, whose own gradient has only the rows that were used
         table = xp.scatter("sum", table, used, rows, 0)
     if request.grouping == LOOKUP:  # as bags of one, which leave the padding out

@@ -14,12 +14,12 @@ from leantensor.kernels import segment_modes as modes
 from leantensor.kernels.segment_modes import NO_PADDING, DeviceEntries
 from leantensor.segment import request as requests
 from leantensor.segment.checks import MODES
-from leantensor.segment.request import CLOSED_OFFSETS, IDS, LOOKUP, MOST_SEGMENTS, ROWS, Request
+from leantensor.segment.request import CLOSED_OFFSETS, IDS, LOOKUP, MOST_SEGMENTS, ROWS, SegmentCall
 
 Tensor = torch.Tensor
 
 
-def reduce(data: Tensor, request: Request) -> Tensor:
+def reduce(data: Tensor, request: SegmentCall) -> Tensor:
     segments = _segment_count(request)
     out = data.new_empty((segments, *data.shape[1:]))
     # If the flag is read anyway, it can also tell whether the ids were sorted, as they mostly are.
@@ -43,7 +43,7 @@ def reduce(data: Tensor, request: Request) -> Tensor:
 
 
 def table_gradient(
-    grad: Tensor, data: Tensor | None, rows: int, request: Request, sparse: bool
+    grad: Tensor, data: Tensor | None, rows: int, request: SegmentCall, sparse: bool
 ) -> tuple[Tensor, Tensor]:
     """As `backward.table_gradient`."""
     entries, _ = _in_segment_order(request, len(grad), must_sort=True)
@@ -78,7 +78,7 @@ def table_gradient(
     return used, out
 
 
-def weights_gradient(grad: Tensor, data: Tensor, request: Request) -> Tensor:
+def weights_gradient(grad: Tensor, data: Tensor, request: SegmentCall) -> Tensor:
     """As `backward.weights_gradient`."""
     entries, order = _in_segment_order(request, len(grad), must_sort=True)
     each = _for_each_entry(entries, len(data))
@@ -98,14 +98,14 @@ def weights_gradient(grad: Tensor, data: Tensor, request: Request) -> Tensor:
     return dots.to(request.weights.dtype).reshape(request.weights.shape)
 
 
-def check_values(request: Request, rows: int, segments: int) -> None:
+def check_values(request: SegmentCall, rows: int, segments: int) -> None:
     """Check segment ids and indices that no forward pass has seen."""
     bounded = ((request.bounds, segments), (request.indices, rows))
     if any(x is not None and ((x.long() < 0) | (x.long() >= limit)).any() for x, limit in bounded):
         _raise_for_bad_values(request, rows, segments)
 
 
-def _raise_for_bad_values(request: Request, rows: int, segments: int) -> None:
+def _raise_for_bad_values(request: SegmentCall, rows: int, segments: int) -> None:
     """The host's checks word the error, on a copy of the ids alone."""
     indices, bounds = (None if x is None else as_numpy(x.cpu(), "ids") for x in request[:2])
     if request.grouping == IDS and bounds is not None:
@@ -116,7 +116,7 @@ def _raise_for_bad_values(request: Request, rows: int, segments: int) -> None:
         requests.check_rows(indices, rows, request.grouping)
 
 
-def _segment_count(request: Request) -> int:
+def _segment_count(request: SegmentCall) -> int:
     if request.grouping != IDS:
         return int(requests.bag_count(request))
     segments, ids = request.segments, request.bounds
@@ -139,7 +139,7 @@ def _flat(tensor: Tensor | None, is_ids: bool = True) -> Tensor | None:
 
 
 def _in_segment_order(
-    request: Request, segments: int, must_sort: bool
+    request: SegmentCall, segments: int, must_sort: bool
 ) -> tuple[DeviceEntries, Tensor | None]:
     """The entries, and if they were sorted, where each one came from."""
     indices, bounds, order = _flat(request.indices), _flat(request.bounds), None

@@ -14,7 +14,7 @@ from leantensor.segment.request import (
     IDS,
     LOOKUP,
     MOST_SEGMENTS,
-    Request,
+    SegmentCall,
     as_ids,
     bag_count,
     bag_offsets,
@@ -24,7 +24,7 @@ from leantensor.segment.request import (
 )
 
 
-def reduce(data: Array, request: Request) -> Array:
+def reduce(data: Array, request: SegmentCall) -> Array:
     indices = None if request.indices is None else as_ids(request.indices)
     weights = None if request.weights is None else np.ascontiguousarray(request.weights).reshape(-1)
     if request.grouping == IDS:
@@ -44,7 +44,7 @@ def reduce(data: Array, request: Request) -> Array:
 
 
 def _reduce_by_ids(
-    data: Array, indices: Array | None, weights: Array | None, request: Request
+    data: Array, indices: Array | None, weights: Array | None, request: SegmentCall
 ) -> Array | None:
     ids, segments = as_ids(request.bounds), request.segments
     is_narrow_sum = len(ids) and data.size == len(data) > 0 and request.mode == "sum"
@@ -85,7 +85,7 @@ def _launch(
     bounds: Array,
     weights: Array | None,
     segments: int,
-    request: Request,
+    request: SegmentCall,
 ) -> Array | None:
     out = new_result((segments, *data.shape[1:]), data.dtype)
     padding = NO_PADDING if request.grouping == LOOKUP else request.padding

@@ -8,7 +8,7 @@ from leantensor.dispatch.devices import on_host
 from leantensor.dispatch.front_ends import ForJax, as_kind_of, is_traced, standard_for, unwrapped
 from leantensor.segment.declarations import WEIGHTS_GRADIENT, table_gradient
 from leantensor.segment.reductions import by_ids
-from leantensor.segment.request import Request
+from leantensor.segment.request import SegmentCall
 
 
 def sparse_segment_grad(
@@ -44,7 +44,7 @@ def sparse_segment_weights_grad(
 
 def _checked(
     grad: Any, data: Any, indices: Any, segment_ids: Any, weights: Any, mode: str
-) -> tuple[Any, Any, Request]:
+) -> tuple[Any, Any, SegmentCall]:
     if is_traced(unwrapped(grad)) and not isinstance(data, ForJax):
         data = ForJax(data)
     data, request = by_ids(data, indices, segment_ids, None, weights, mode)

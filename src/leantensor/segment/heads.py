@@ -16,10 +16,10 @@ from leantensor.dispatch.front_ends import standard_for
 from leantensor.kernels.cpu import heads as kernels
 from leantensor.kernels.cpu.groups import group
 from leantensor.segment import backward, forward
-from leantensor.segment.request import IDS, Request, as_ids, check_rows, check_segment_ids
+from leantensor.segment.request import IDS, SegmentCall, as_ids, check_rows, check_segment_ids
 
 
-def has_heads(request: Request) -> bool:
+def has_heads(request: SegmentCall) -> bool:
     return request.grouping == IDS and request.weights is not None and request.weights.ndim > 1
 
 
@@ -50,7 +50,7 @@ def _joined(parts: list[Any], heads: tuple[int, ...]) -> Any:
     return stacked.reshape((count, *heads, *rest))
 
 
-def reduce(data: Array, request: Request) -> Array:
+def reduce(data: Array, request: SegmentCall) -> Array:
     if not _has_kernel(request, data):
         return np.asarray(by_head(forward.reduce)(data, request))
     segments = check_segment_ids(request.bounds, request.segments)
@@ -58,7 +58,7 @@ def reduce(data: Array, request: Request) -> Array:
     return _add_up(data, rows, as_ids(request.bounds), segments, request.weights, data.dtype)
 
 
-def table_gradient(grad: Array, data: Array | None, rows: int, request: Request) -> Array:
+def table_gradient(grad: Array, data: Array | None, rows: int, request: SegmentCall) -> Array:
     """The dense one: the same sum, with the roles of indices and segment ids exchanged."""
     grad = _dense(grad, request)
     if not _has_kernel(request, grad):
@@ -72,7 +72,7 @@ def table_gradient(grad: Array, data: Array | None, rows: int, request: Request)
     return _add_up(grad, as_ids(request.bounds), targets, rows, request.weights, dtype)
 
 
-def weights_gradient(grad: Array, data: Array, request: Request) -> Array:
+def weights_gradient(grad: Array, data: Array, request: SegmentCall) -> Array:
     grad, weights = _dense(grad, request), request.weights
     if not (_has_kernel(request, data) and grad.size):
         return np.asarray(by_head(backward.weights_gradient)(grad, data, request))
@@ -83,12 +83,12 @@ def weights_gradient(grad: Array, data: Array, request: Request) -> Array:
     return out
 
 
-def _dense(grad: Array, request: Request) -> Array:
+def _dense(grad: Array, request: SegmentCall) -> Array:
     """`sum().backward()` sends a broadcast. A copy of it beats a pass for each head."""
     return np.ascontiguousarray(grad) if has_heads(request) else grad
 
 
-def _has_kernel(request: Request, table: Array) -> bool:
+def _has_kernel(request: SegmentCall, table: Array) -> bool:
     return bool(
         has_heads(request)
         and request.mode == "sum"
@@ -99,7 +99,7 @@ def _has_kernel(request: Request, table: Array) -> bool:
     )
 
 
-def _checked_rows(request: Request, rows: int) -> Any:
+def _checked_rows(request: SegmentCall, rows: int) -> Any:
     if request.indices is None:
         return None
     check_rows(request.indices, rows, IDS)

@@ -25,7 +25,7 @@ from leantensor.kernels.cpu.segment import prepare_reduction
 from leantensor.kernels.segment_modes import NO_PADDING, SUM
 from leantensor.segment.checks import MODES
 from leantensor.segment.declarations import table_gradient
-from leantensor.segment.request import IDS, LOOKUP, Kind, Request, bag_offsets
+from leantensor.segment.request import IDS, LOOKUP, Kind, SegmentCall, bag_offsets
 
 Tensor = torch.Tensor
 _EXTREMES = ("max", "min")
@@ -51,7 +51,7 @@ class _Sorted(torch.autograd.Function):
         if gradient is None:
             entries = bags.unpack_transposed(room[SPARE:], owner.work, not sparse)
             indices, ids, factors = (None if x is None else as_tensor(x) for x in entries)
-            request = Request(indices, ids, factors, count, IDS, "sum")
+            request = SegmentCall(indices, ids, factors, count, IDS, "sum")
             gradient = table_gradient(_as_rows(grad), None, rows, request, bool(sparse))
         return gradient, None
 
@@ -71,7 +71,7 @@ class _Saving(torch.autograd.Function):
         owner, rows, count, padding, sparse = ctx.kept
         grouping, mode = owner.kind[-2:]
         grad = _as_rows(grad) if grouping == LOOKUP else grad
-        request = Request(indices, bounds, weights, count, grouping, mode, padding)
+        request = SegmentCall(indices, bounds, weights, count, grouping, mode, padding)
         room = owner.sort_late(request, rows, sparse)
         gradient = None if room is None else owner.from_room(grad, room, rows, count, sparse)
         if gradient is None:
@@ -139,7 +139,7 @@ class PlannedGradient:
             used, out, (rows, width), is_coalesced=True, check_invariants=False
         )
 
-    def sort_late(self, request: Request, rows: int, sparse: Any) -> Array | None:
+    def sort_late(self, request: SegmentCall, rows: int, sparse: Any) -> Array | None:
         """A room for saved tensors, which are looked at afresh: a hook may have moved them."""
         if not (self.transposing and may_bypass_torch()):
             return None

@@ -25,7 +25,7 @@ from leantensor.segment.request import (
     IDS,
     MOST_SEGMENTS,
     Kind,
-    Request,
+    SegmentCall,
 )
 
 _MOST_KEYS, _MOST_FOR_A_KEY = 256, 24
@@ -86,7 +86,7 @@ def follow_plan(
     return plan(table, indices, bounds, weights, segments, padding, sparse)
 
 
-def plan_and_reduce(call: tuple[Any, ...], table: Any, request: Request) -> Any:
+def plan_and_reduce(call: tuple[Any, ...], table: Any, request: SegmentCall) -> Any:
     """For the arguments of `follow_plan`, and what the validator has made of them."""
     result = follow_plan(*call, is_valid=True)  # type: ignore[misc]
     return reduce(table, request, call[-1]) if result is None else result

@@ -7,7 +7,7 @@ from leantensor.arrays.checks import FLOATS
 from leantensor.arrays.views import dtype_name
 from leantensor.dispatch.standard import Standard, trailing
 from leantensor.kernels.segment_modes import NO_PADDING
-from leantensor.segment.request import CLOSED_OFFSETS, IDS, LOOKUP, ROWS, Request, bag_count
+from leantensor.segment.request import CLOSED_OFFSETS, IDS, LOOKUP, ROWS, SegmentCall, bag_count
 
 
 class SegmentEntries(NamedTuple):
@@ -19,7 +19,7 @@ class SegmentEntries(NamedTuple):
     count: Any  # of segments, without the spare one
 
 
-def reduce(xp: Standard, data: Any, sparse: bool, request: Request) -> Any:
+def reduce(xp: Standard, data: Any, sparse: bool, request: SegmentCall) -> Any:
     if request.grouping == LOOKUP:
         return xp.take(data, xp.cast(request.indices, "int64"), sparse, request.padding)
     if request.grouping == ROWS and request.mode not in ("max", "min"):
@@ -39,14 +39,14 @@ def reduce(xp: Standard, data: Any, sparse: bool, request: Request) -> Any:
     return xp.cast_like(totals, data)
 
 
-def at_extremes(xp: Standard, table: Any, data: Any, request: Request) -> Any:
+def at_extremes(xp: Standard, table: Any, data: Any, request: SegmentCall) -> Any:
     """For each segment and column, what `table` holds where `data` has its extreme."""
     entries = list_entries(xp, request, request.segments)
     values, ranked = (_gathered(xp, x, entries) for x in (table, data))
     return xp.cast_like(_chosen(xp, values, ranked, entries, request.mode), table)
 
 
-def table_gradient(xp: Standard, grad: Any, data: Any, rows: Any, request: Request) -> Any:
+def table_gradient(xp: Standard, grad: Any, data: Any, rows: Any, request: SegmentCall) -> Any:
     entries = list_entries(xp, request, grad.shape[0])
     positions, wide = xp.arange(entries.segments.shape[0], grad), xp.widened(grad)
     listed = positions if entries.rows is None else entries.rows
@@ -63,7 +63,7 @@ def table_gradient(xp: Standard, grad: Any, data: Any, rows: Any, request: Reque
     return xp.cast_like(xp.scatter("sum", shares, listed, rows, 0), grad if data is None else data)
 
 
-def weights_gradient(xp: Standard, grad: Any, data: Any, request: Request) -> Any:
+def weights_gradient(xp: Standard, grad: Any, data: Any, request: SegmentCall) -> Any:
     entries = list_entries(xp, request, grad.shape[0])
     values = xp.widened(data if entries.rows is None else xp.take(data, entries.rows))
     products = xp.where(_counts(entries, values), values, 0) * _for_each_entry(xp, grad, entries)
@@ -81,7 +81,7 @@ def weights_gradient(xp: Standard, grad: Any, data: Any, request: Request) -> An
     return xp.cast_like(dots, request.weights).reshape(request.weights.shape)
 
 
-def list_entries(xp: Standard, request: Request, count: Any) -> SegmentEntries:
+def list_entries(xp: Standard, request: SegmentCall, count: Any) -> SegmentEntries:
     """`count` is the number of segments; for segment ids, None lets the largest decide."""
     rows = None if request.indices is None else xp.cast(request.indices, "int64").reshape(-1)
     if request.grouping == IDS:
@@ -118,7 +118,7 @@ def segments_from_offsets(xp: Standard, offsets: Any, size: Any) -> Any:
     return xp.cumsum(marks)[:-1]
 
 
-def _reduce_even_bags(xp: Standard, data: Any, sparse: bool, request: Request) -> Any:
+def _reduce_even_bags(xp: Standard, data: Any, sparse: bool, request: SegmentCall) -> Any:
     ids = xp.cast(request.indices, "int64")
     values = _summable(xp, xp.take(data, ids, sparse))
     weights = None if request.weights is None else xp.cast_like(request.weights, values)

@@ -6,7 +6,7 @@ from leantensor.arrays.checks import as_integer
 from leantensor.dispatch.front_ends import as_array, as_kind_of
 from leantensor.segment.checks import check_data, check_ids, check_weights
 from leantensor.segment.plans import follow_plan, plan_and_reduce
-from leantensor.segment.request import IDS, Request
+from leantensor.segment.request import IDS, SegmentCall
 
 
 def sparse_segment_sum(
@@ -193,7 +193,7 @@ def _reduce(
 def by_ids(
     data: Any, indices: Any, segment_ids: Any, num_segments: int | None,
     weights: Any, mode: str, check_indices: bool = True,
-) -> tuple[Any, Request]:  # fmt: skip
+) -> tuple[Any, SegmentCall]:  # fmt: skip
     """The table and the request, with shapes and dtypes checked."""
     data = as_array(data, "data", indices, segment_ids, weights)
     check_data("data", data, mode)
@@ -214,6 +214,6 @@ def by_ids(
         num_segments = as_integer("num_segments", num_segments)
         if num_segments < 0:
             raise ValueError(f"num_segments is {num_segments}; it must be 0 or more")
-    return data, Request(
+    return data, SegmentCall(
         indices, ids, weights, num_segments, IDS, mode, check_indices=bool(check_indices)
     )

@@ -10,7 +10,7 @@ from leantensor.kernels.segment_modes import NO_PADDING
 _MOST_WIDENED = 4096  # so few int32 ids are not worth kernels of their own
 MOST_SEGMENTS = 2**40  # more is a garbage id, not a result that would fit in memory
 
-# What `Request.bounds` holds.
+# What `SegmentCall.bounds` holds.
 IDS = "ids"  # each entry's segment
 OFFSETS = "offsets"  # each segment's first entry
 CLOSED_OFFSETS = "closed offsets"  # the same, then the end of the last
@@ -18,7 +18,7 @@ ROWS = "rows"  # nothing: each row of the 2-D indices is a segment
 LOOKUP = "lookup"  # nothing: each entry is a segment, and padding only loses its gradient
 
 
-class Request(NamedTuple):
+class SegmentCall(NamedTuple):
     """Its arrays are all ndarrays or all tensors. The fields are the torch operators' arguments."""
 
     indices: Any  # None: entry i is row i
@@ -49,14 +49,14 @@ def as_ids(ids: Array) -> Array:
     return np.ascontiguousarray(ids, INT32 if is_narrow else INT64).reshape(-1)
 
 
-def bag_count(request: Request) -> Any:
+def bag_count(request: SegmentCall) -> Any:
     """The number of segments, for any grouping but IDS."""
     if request.bounds is None:
         return request.indices.shape[0]
     return request.bounds.shape[0] - int(request.grouping == CLOSED_OFFSETS)
 
 
-def bag_offsets(request: Request) -> Array:
+def bag_offsets(request: SegmentCall) -> Array:
     if request.bounds is not None:
         return as_ids(request.bounds)
     length = request.indices.shape[1] if request.grouping == ROWS else 1

@@ -18,7 +18,7 @@ from leantensor.kernels.cpu.segment_softmax import fill_by_id, total_by_id
 from leantensor.segment import portable
 from leantensor.segment.declarations import in_xla
 from leantensor.segment.reductions import by_ids
-from leantensor.segment.request import IDS, Request, as_ids, check_segment_ids
+from leantensor.segment.request import IDS, SegmentCall, as_ids, check_segment_ids
 
 
 def segment_softmax(data: Any, segment_ids: Any, num_segments: int | None = None) -> Any:
@@ -78,7 +78,7 @@ def _gradient(grad: Array, result: Array, ids: Array, segments: int | None) -> A
 def _of_own_segment(values: Any, ids: Any, segments: int | None, mode: str, check: bool) -> Any:
     """On a device: for each row, the reduction of its segment."""
     device = importlib.import_module("leantensor.segment.device")  # it imports torch
-    request = Request(None, ids, None, segments, IDS, mode, check_indices=check)
+    request = SegmentCall(None, ids, None, segments, IDS, mode, check_indices=check)
     return device.reduce(values, request)[ids.long()]
 
 
@@ -96,7 +96,9 @@ def _gradient_on_device(grad: Any, result: Any, ids: Any, segments: int | None) 
 
 
 def _portable(xp: Standard, data: Any, ids: Any, segments: Any) -> Any:
-    entries = portable.list_entries(xp, Request(None, ids, None, segments, IDS, "sum"), segments)
+    entries = portable.list_entries(
+        xp, SegmentCall(None, ids, None, segments, IDS, "sum"), segments
+    )
     x, ids = xp.widened(data), entries.segments
     largest = xp.scatter("max", xp.constant(x), ids, entries.count, -math.inf)
     powers = xp.exp(x - xp.take(largest, ids))
@@ -105,7 +107,9 @@ def _portable(xp: Standard, data: Any, ids: Any, segments: Any) -> Any:
 
 
 def _portable_gradient(xp: Standard, grad: Any, result: Any, ids: Any, segments: Any) -> Any:
-    entries = portable.list_entries(xp, Request(None, ids, None, segments, IDS, "sum"), segments)
+    entries = portable.list_entries(
+        xp, SegmentCall(None, ids, None, segments, IDS, "sum"), segments
+    )
     products = xp.widened(grad) * result
     totals = xp.scatter("sum", products, entries.segments, entries.count, 0)
     return xp.cast_like(products - result * xp.take(totals, entries.segments), result)

@@ -29,7 +29,7 @@ from leantensor.segment.request import (
     CLOSED_OFFSETS,
     IDS,
     ROWS,
-    Request,
+    SegmentCall,
     check_offsets,
     check_rows,
     check_segment_ids,
@@ -40,13 +40,13 @@ _LEAST_ELEMENTS = 2**17
 
 
 class _Guarded(NamedTuple):
-    request: Request  # in which every index is valid
+    request: SegmentCall  # in which every index is valid
     bad_rows: Any  # for each index, or None
     bad_bounds: Any  # a scalar, or None
 
 
 def reduce(operation: Declaration, data: Any, sparse: bool, *fields: Any) -> Any:
-    request = _checked(Request(*fields), data, data.shape[0])
+    request = _checked(SegmentCall(*fields), data, data.shape[0])
     if sparse and request.indices is not None:
         data = marked(data)
         if SHOWS_LOOKUPS.value:
@@ -55,21 +55,21 @@ def reduce(operation: Declaration, data: Any, sparse: bool, *fields: Any) -> Any
 
 
 def softmax(operation: Declaration, data: Any, ids: Any, segments: int | None) -> Any:
-    request = _checked(Request(None, ids, None, segments, IDS, "sum"), data, data.shape[0])
+    request = _checked(SegmentCall(None, ids, None, segments, IDS, "sum"), data, data.shape[0])
     return compiled(_softmax, operation, (data, ids, request.segments))
 
 
 def table_gradient(operation: Declaration, grad: Any, data: Any, rows: int, *fields: Any) -> Any:
-    request = _checked(Request(*fields)._replace(segments=grad.shape[0]), (grad, data), rows)
+    request = _checked(SegmentCall(*fields)._replace(segments=grad.shape[0]), (grad, data), rows)
     return compiled(_gradient, operation, (grad, data, rows, *request))
 
 
 def weights_gradient(operation: Declaration, grad: Any, data: Any, *fields: Any) -> Any:
-    request = Request(*fields)._replace(segments=grad.shape[0])
+    request = SegmentCall(*fields)._replace(segments=grad.shape[0])
     return compiled(_gradient, operation, (grad, data, *_checked(request, (grad, data), len(data))))
 
 
-def _checked(request: Request, data: Any, rows: int) -> Request:
+def _checked(request: SegmentCall, data: Any, rows: int) -> SegmentCall:
     """With its number of segments. If nothing is traced, bad values raise."""
     is_eager = request.check_indices and not has_tracer(jax.tree.leaves((data, request[:3])))
     if request.grouping == IDS and request.segments is None:
@@ -99,7 +99,7 @@ def _report(bad: Any, values: Any, name: str, allowed: str) -> Any:
     return reported(bad, values, f"{name} holds {{}}; it must be {allowed}")
 
 
-def _guard(request: Request, rows: int) -> _Guarded:
+def _guard(request: SegmentCall, rows: int) -> _Guarded:
     indices, bounds, bad_rows, bad_bounds = request.indices, request.bounds, None, None
     if bounds is not None:
         bounds = _as_ids(bounds)
@@ -136,7 +136,7 @@ def _spoiled(result: Any, bad: Any) -> Any:
     return jnp.where(trailing(bad, result.ndim), mark, result)
 
 
-def _reduce_unguarded(operation: Declaration, data: Any, request: Request) -> Any:
+def _reduce_unguarded(operation: Declaration, data: Any, request: SegmentCall) -> Any:
     """On ndarrays. The kernel notices bad values itself, so only then do they cost a pass."""
     with suppress(IndexError, ValueError):
         return operation.cpu(data, False, *request)
@@ -160,7 +160,7 @@ def _spoiling(operation: Any) -> Declaration:
     """With three more arguments: what to spoil, and the indices and bounds before their guard."""
 
     def cpu(data: Any, sparse: bool, *rest: Any) -> Any:
-        request = Request(*rest[:-3])._replace(indices=rest[-2], bounds=rest[-1])
+        request = SegmentCall(*rest[:-3])._replace(indices=rest[-2], bounds=rest[-1])
         return _reduce_unguarded(operation, data, request)
 
     def gradient(wanted: set[str], result: Any, *given: Any) -> Pullback:
@@ -196,7 +196,7 @@ def _bad_segments(guarded: _Guarded, count: int) -> Any:
     return jax.lax.cond(bad_rows.any() | bad_bounds, locate, lambda: jnp.zeros(count, bool))
 
 
-def _suited(request: Request) -> Request:
+def _suited(request: SegmentCall) -> SegmentCall:
     """On a CPU, XLA scatters rows a third faster than it sums along the middle of three axes."""
     if request.grouping != ROWS or jax.default_backend() != "cpu":
         return request
@@ -206,11 +206,11 @@ def _suited(request: Request) -> Request:
     ids, weights = (
         None if x is None else x.reshape(-1) for x in (request.indices, request.weights)
     )
-    return Request(ids, jnp.arange(bags * length) // length, weights, bags, IDS, *request[5:])
+    return SegmentCall(ids, jnp.arange(bags * length) // length, weights, bags, IDS, *request[5:])
 
 
 def _reduce(operation: Declaration, data: Any, sparse: bool, *fields: Any) -> Any:
-    guarded = _guard(Request(*fields), data.shape[0])
+    guarded = _guard(SegmentCall(*fields), data.shape[0])
     request = guarded.request
     shape = operation.shapes(data, sparse, *request).shape  # type: ignore[union-attr]
     entries = data.shape[0] if request.indices is None else request.indices.size
@@ -229,7 +229,7 @@ def _reduce_gathered(operation: Declaration, data: Any, sparse: bool, *fields: A
 
     Unless the derivative needs their values, nothing reads them, and XLA drops the gather.
     """
-    guarded, rows = _guard(Request(*fields), data.shape[0]), data.shape[0]
+    guarded, rows = _guard(SegmentCall(*fields), data.shape[0]), data.shape[0]
     request = guarded.request
     if 0 in (data.size, request.indices.size):
         return _reduce(operation, data, sparse, *fields)
@@ -240,7 +240,7 @@ def _reduce_gathered(operation: Declaration, data: Any, sparse: bool, *fields: A
     bad = _bad_segments(guarded, entries.count)
 
     def from_rows(gathered: Any, weights: Any, segments: Any, bad: Any) -> Any:
-        flat = Request(None, segments, weights, entries.count + 1, IDS, request.mode)
+        flat = SegmentCall(None, segments, weights, entries.count + 1, IDS, request.mode)
         return _spoiled(portable_form(operation, gathered, sparse, *flat)[:-1], bad)
 
     @jax.custom_jvp
@@ -260,7 +260,7 @@ def _reduce_gathered(operation: Declaration, data: Any, sparse: bool, *fields: A
 
 
 def _softmax(operation: Declaration, data: Any, ids: Any, segments: int) -> Any:
-    request, _, bad = _guard(Request(None, ids, None, segments, IDS, "sum"), data.shape[0])
+    request, _, bad = _guard(SegmentCall(None, ids, None, segments, IDS, "sum"), data.shape[0])
     if 0 in (data.size, segments):
         return _spoiled(data, bad)
     form = kernel_form if is_at_least(data.size, _LEAST_ELEMENTS) else portable_form
@@ -268,7 +268,7 @@ def _softmax(operation: Declaration, data: Any, ids: Any, segments: int) -> Any:
 
 
 def _gradient(operation: Declaration, grad: Any, data: Any, *rest: Any) -> Any:
-    fields = len(Request._fields)
-    request, bad_rows, bad = _guard(Request(*rest[-fields:]), data.shape[0])
+    fields = len(SegmentCall._fields)
+    request, bad_rows, bad = _guard(SegmentCall(*rest[-fields:]), data.shape[0])
     result = portable_form(operation, grad, data, *rest[:-fields], *request)
     return _spoiled(result, bad if bad_rows is None else bad | bad_rows.any())

@@ -217,6 +217,11 @@ def test_each_option_is_obeyed_and_clean(made, options):
         )
 
 
+def test_the_search_tries_other_lengths(made):
+    assert_clean(report := audit(made, "llama", "Q4_K_M", original=None, explore=4))
+    assert 1 in report.exploration.sizes["tokens"]
+
+
 def test_the_estimates_add_up_to_the_kl(made):
     report = audit(made, "llama", "Q4_K_M")
     assert sum(x.kl for x in report.conversion.losses) == pytest.approx(report.language.kl, rel=0.4)

@@ -25,7 +25,9 @@ _OUTSIDE = "The untouched model does not give what its recorded run does."
 _UNEXPLAINED = "No culprit accounts for all that is wrong with the outputs."
 
 
-def check_backend(subject: Subject, progress: Progress) -> Iterator[Finding]:
+def check_backend(
+    subject: Subject, progress: Progress, repeat_seconds: float = outputs.REPEAT_SECONDS
+) -> Iterator[Finding]:
     """With the strongest evidence that the runtime offers."""
     has_pieces = subject.offers == "pieces"
     if has_pieces:
@@ -35,7 +37,7 @@ def check_backend(subject: Subject, progress: Progress) -> Iterator[Finding]:
     # Only now is it known how long the reference took, and so how long to wait.
     progress("running the untouched model", 0, 1)
     give_back_freed_memory()  # for the runtime's copy of the model
-    trial = run_whole(subject, survey)
+    trial = run_whole(subject, survey, repeat_seconds)
     yield from outputs.describe_outputs(subject, survey, trial)
     yield Ran(trial.got or {})
     yield Beside(trial.got or {}, {x: survey.expected[x] for x in trial.outcomes}, REFERENCE)

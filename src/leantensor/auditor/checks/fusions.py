@@ -59,11 +59,12 @@ class FusionSearch(GroupSearch[_WrongPiece]):
         level = next(levels, None)
         sources = [self._survey.sources[node.name] for node in piece.nodes]
         fed = {name: x for name, x in piece.given.items() if name not in piece.constants}
-        is_fused = len(piece.nodes) > 1
+        real = [x for x in piece.nodes if x.op_type] or list(piece.nodes)
+        is_fused = len(real) > 1
         when = "when run together" if is_fused else "as the model wires it"
         when += "" if level is None else f", from optimize={level} on"
         culprit = culprit_of(
-            sorted(piece.nodes, key=lambda x: not piece.model_of(x).multiplies),
+            sorted(real, key=lambda x: not piece.model_of(x).multiplies),
             "fusion" if is_fused else "op",
             shown.cause or ("fusion" if is_fused else "wiring"),
             shapes=describe_shapes(fed, expected),

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from leantensor.auditor.checks.replay import Answer, Drift, replay, windows
+from leantensor.auditor.checks.replay import Answer, replay, replayed, windows
 from leantensor.auditor.checks.stray_casts import stray_cast
 from leantensor.auditor.findings import (
     Checked,
     Fault,
+    Figure,
     Finding,
     OverNan,
     Progress,
@@ -111,18 +113,22 @@ def check_nodes(
 
     Without `search` it is a second look, at the nodes alone.
     """
-    check, walk, drift = _NodeCheck(seconds, search), Walk(subject), Drift(subject)
+    check, walk = _NodeCheck(seconds, search), Walk(subject)
     sizes: dict[Any, int] = {}
     progress("replaying nodes", done := 0, len(subject.nodes))
-    for window in windows(walk, subject.is_costly):
-        for step, answer in replay(subject, window, set(), seconds):
+    with closing(
+        replayed(subject, walk, seconds, with_drift=bool(search) and not subject.converts_pieces)
+    ) as items:
+        for item in items:
+            if isinstance(item, Figure):
+                yield item
+                continue
+            step, answer = item
             yield from check.node(subject, step, answer, None)
             for name, text in subject.contradictions(step, sizes).items():
                 check.survey.contradictions[name] = _fault(None, step, "declaration", text)
             done += 1
             progress("replaying nodes", done, len(subject.nodes))
-        yield from drift.follow(window) if search else ()
-        del window, step, answer  # or two windows would be alive at once
     return check.survey.finished(walk, subject.outputs)
 
 
@@ -161,7 +167,7 @@ class _NodeCheck:
             holds_fault = yield from self._groups(subject, step, is_wrong=bool(fault))
         if holds_fault or not result:
             result, fault = _result(step, "unchecked", reason="a node inside it is faulty"), None
-        yield Checked(result, inside)
+        yield from [Checked(result, inside)] * bool(step.node.op_type)
         if fault:
             yield fault
         if fault or holds_fault:

@@ -58,7 +58,7 @@ def far_off(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
     return {name: x for name, x in rounded.items() if x.deviation.error > LARGE_ERROR}
 
 
-def run_whole(subject: Subject, survey: Survey) -> Trial:
+def run_whole(subject: Subject, survey: Survey, seconds: float = REPEAT_SECONDS) -> Trial:
     """Each output's outcome is its worst over as many runs as are cheap."""
     expected = {name: x for name, x in survey.expected.items() if name not in survey.doubtful}
     unaffected = expected.keys() - subject.program.downstream(survey.faulty)
@@ -67,7 +67,7 @@ def run_whole(subject: Subject, survey: Survey) -> Trial:
         is_cheap = (
             unaffected and not subject.is_costly and survey.result_bytes <= _MOST_REPEATED_BYTES
         )
-        repeats = subject.run(unaffected, REPEAT_SECONDS) if is_cheap else []
+        repeats = subject.run(unaffected, seconds) if is_cheap else []
     except BackendError as error:
         return Trial(None, str(error), {})
     most_runs = THOROUGH if unaffected else QUICK

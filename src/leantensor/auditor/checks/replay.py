@@ -1,11 +1,15 @@
 """Run nodes on a backend, each on the reference's inputs, so that no error reaches another."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
+from typing import Any
 
 from leantensor.auditor.findings import Figure
 from leantensor.auditor.numerics.deviation import are_alike, output_error
 from leantensor.auditor.subject import Results, Step, Subject
+from leantensor.auditor.time_limit import Helpers, end_if_abandoned
 from leantensor.program.errors import BackendCrashError, BackendError
 from leantensor.program.interpreter import last_uses
 from leantensor.program.values import Value, count_bytes
@@ -33,6 +37,45 @@ def windows(steps: Iterable[Step], is_costly: bool = False) -> Iterator[list[Ste
         yield window
 
 
+def replayed(
+    subject: Subject, steps: Iterable[Step], seconds: float, *, with_drift: bool
+) -> Generator[tuple[Step, Answer] | Figure, None, None]:
+    """In order. The backend works on some windows while the reference computes the next."""
+    drift, begun = Drift(subject), deque[tuple[Future[Any], Future[Any]]]()
+
+    def ask(window: list[Step]) -> list[tuple[Step, Answer]]:
+        return list(replay(subject, window, set(), seconds))
+
+    def follow(window: list[Step], *before: Future[Any]) -> list[Figure]:
+        for x in before:
+            Helpers.wait(x)
+        return list(drift.follow(window)) if with_drift else []
+
+    def finish() -> Iterator[Any]:
+        return (x for future in begun.popleft() for x in _emptied(Helpers.wait(future)))
+
+    with Helpers(2 * subject.width + 2, subject.cancel) as helpers:
+        for window in windows(steps, subject.is_costly):
+            if subject.width and (begun or window[-1].node is not subject.nodes[-1]):
+                asked = helpers.start(ask, window)
+                earlier = [x[1] for x in list(begun)[-1:]]
+                begun.append((asked, helpers.start(follow, window, asked, *earlier)))
+                del asked, earlier
+            else:
+                yield from ask(window)
+                yield from follow(window)
+            del window
+            yield from finish() if len(begun) > subject.width else ()
+        while begun:
+            yield from finish()
+
+
+def _emptied(items: list[Any]) -> Iterator[Any]:
+    items.reverse()
+    while items:
+        yield items.pop()
+
+
 def replay(
     subject: Subject, window: Sequence[Step], crashed: set[str], seconds: float = 0.0
 ) -> Iterator[tuple[Step, Answer]]:
@@ -48,6 +91,7 @@ def replay(
 def _ask(
     subject: Subject, steps: Sequence[Step], crashed: set[str], seconds: float
 ) -> Iterator[tuple[Step, Answer]]:
+    end_if_abandoned()
     steps = [step for step in steps if step.node.name not in crashed]
     try:
         runs = subject.run_apart(steps, seconds) if steps else []

@@ -111,7 +111,8 @@ def judge_outputs(
                 spreads[name].excuse_reached(outputs[name], of_nan)
     add_noisy_runs(made)  # what is now excused may have made them give up
     names = set(leeway.loose)
-    if most_runs == THOROUGH and len(subject.nodes) <= _FEW_NODES and not leeway.stored:
+    is_small = len(subject.nodes) <= _FEW_NODES and not subject.converts_pieces
+    if most_runs == THOROUGH and is_small and not leeway.stored:
         moving = Arithmetic.MOVES
         names.update(x.name for x in subject.nodes if subject.model_of(x).arithmetic is not moving)
     if names:

@@ -122,6 +122,8 @@ def next_step(
     """In words, and as something to type."""
     more: dict[str, object] = {**limits, **({"gate_on": report.gate_on} if report.gate_on else {})}
     if culprits := [x for x in report.culprits if not x.is_accepted]:
+        if all(x.found_on for x in culprits):
+            return "Only inputs that the search made up show this. save_inputs() keeps them.", None
         if repair and any(x.cause not in _BEYOND_REPAIR for x in culprits):
             return f"This command tries to mend the model. {_NOT_RUN}", repair(more)
         return culprits[0].advice, None
@@ -147,6 +149,11 @@ def next_step(
         return f"Decide whether your task can bear that, and gate on it with {flag}.", None
     if report.language and report.original is None:
         return "It was held only to itself. Give --original for the KL and the agreement.", None
+    if report.generated_inputs and not report.exploration:
+        return (
+            "That was one generated set of inputs, which misses many faults. --explore 60 searches "
+            "for hard ones. Audit real ones too, with --inputs."
+        ), None
     if report.generated_inputs:
         return "The inputs were generated, so audit real ones too, with --inputs.", None
     return "Nothing to mend. This holds for these inputs and this backend.", None

@@ -3,8 +3,10 @@
 import os
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Self
 
 from leantensor.auditor.report.data import ReportData
+from leantensor.auditor.report.exploration import with_saved_inputs
 from leantensor.auditor.report.page import render_notebook, render_page
 from leantensor.auditor.report.reproducers import write_reproducers
 from leantensor.auditor.report.screen import as_text, lines_of
@@ -18,7 +20,11 @@ class AuditReport(ReportData):
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
         """The whole report as strict JSON, also written to `path` if one is given."""
-        public = {k: x for k, x in asdict(replace(self, _evidence=[])).items() if k[0] != "_"}
+        public = {
+            k: x
+            for k, x in asdict(replace(self, _evidence=[], _found_inputs=[])).items()
+            if k[0] != "_"
+        }
         unchecked = [asdict(node) for node in self.unchecked]
         text = to_strict_json({"format": FORMAT, **public, "unchecked": unchecked, "ok": self.ok})
         if path is not None:
@@ -35,6 +41,10 @@ class AuditReport(ReportData):
     def write_reproducers(self, path: str | os.PathLike[str]) -> list[Path]:
         """Write a new folder with a script for each culprit that has one, and return those."""
         return write_reproducers(self, path).folders
+
+    def save_inputs(self, folder: str | os.PathLike[str] = ".") -> Self:
+        """Write each failing set that `explore` found to a new file. The result names those."""
+        return with_saved_inputs(self, folder, lambda name, path: f"{name}={os.fspath(path)!r}")
 
     def __str__(self) -> str:
         """What the command prints."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from leantensor.auditor.report.evidence import Evidence
+from leantensor.auditor.report.evidence import Evidence, FoundInputs
 
 Verdict = Literal["clean", "faulty", "unexplained", "incomplete"]
 Role = Literal["scores", "embeddings", "cache"]
@@ -49,6 +49,8 @@ class Culprit:
         original_source: As `source`, in the original.
         position: For a language model, the first position whose logits it spoils, from 0.
         is_accepted: Whether the report given as `accept` has it too.
+        stage: On a phone's runtime, what is at fault: "converter", "kernel" or "delegate".
+        found_on: The set that `explore` made up, if the fault does not show on the audit's own.
     """
 
     nodes: list[str]
@@ -71,6 +73,8 @@ class Culprit:
     original_source: str | None = None
     is_accepted: bool = False
     position: int | None = None
+    found_on: str | None = None
+    stage: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -236,6 +240,42 @@ class LanguageResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FailingSet:
+    """Inputs that the search made up and shrank, on which something new goes wrong.
+
+    Attributes:
+        label: How they differ from the first set. It is the `found_on` of their culprits.
+        file: Where they have been saved, if they have.
+        replay: What to type to audit that file.
+    """
+
+    label: str
+    file: str | None = None
+    replay: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exploration:
+    """What the search for inputs covered.
+
+    Attributes:
+        sets: How each set that was audited differs from the first.
+        skipped: How many more were made up that the model itself cannot take.
+        reasons: The commonest reasons for that.
+        sizes: Those that each free axis has had.
+        reached, unreached: The hard cases that the model's operators declare, as "operator: case".
+    """
+
+    sets: list[str]
+    skipped: int
+    reasons: list[str]
+    sizes: dict[str, list[int]]
+    reached: list[str]
+    unreached: list[str]
+    failing: list[FailingSet]
+
+
+@dataclass(frozen=True, kw_only=True)
 class ReportData:
     """All that an audit found.
 
@@ -258,6 +298,7 @@ class ReportData:
         language: The figures of a language model, if it was given prompts or a text.
         next_step: What to do now, in a sentence or two.
         command: What to type for that, if there is something.
+        exploration: What `explore` covered, and the sets that it found.
     """
 
     verdict: Verdict
@@ -292,6 +333,8 @@ class ReportData:
     accepted: str | None = field(default=None, repr=False)
     next_step: str = field(default="", repr=False)
     command: str | None = field(default=None, repr=False)
+    exploration: Exploration | None = field(default=None, repr=False)
+    _found_inputs: list[FoundInputs] = field(default_factory=list, repr=False, compare=False)
     _is_vacuous: bool = field(default=False, repr=False)
 
     @property

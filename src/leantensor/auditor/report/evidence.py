@@ -26,3 +26,11 @@ class Evidence:
     def files(self, culprit: "Culprit", report: "ReportData") -> Iterator[tuple[str, bytes]]:
         """The names and contents of a reproducer's files."""
         raise ModelError("it has no nodes that could be run on their own")
+
+
+@dataclass(frozen=True)
+class FoundInputs:
+    """A set that the search made up. `argument` is the one of an audit that takes it as a file."""
+
+    content: Values | str
+    argument: str | None = "inputs"

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 from leantensor.auditor.report import language, phrases
 from leantensor.auditor.report.data import Culprit, ReportData
 from leantensor.auditor.report.screen import as_text, lines_of
-from leantensor.files.plain_text import count_of, printable
+from leantensor.program.plain_text import count_of, printable
 
 _MOST_ROWS = 20
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from leantensor.auditor.report.data import LanguageResult, PassageResult
 from leantensor.auditor.report.phrases import number, percent
-from leantensor.files.plain_text import count_of
+from leantensor.program.plain_text import count_of
 
 _NEAR_TIE = 0.1  # nats, which is a tenth in probability
 # The least KL of each shade on the page.

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from leantensor.auditor.report.data import Cause, Culprit, Loss, OutputResult, ReportData
-from leantensor.files.plain_text import count_of
+from leantensor.program.plain_text import count_of
 
 SOURCES = EXPECTED, ORIGINAL, REFERENCE = "the expected outputs", "the original", "the reference"
 OUTPUT_STATUS = {"rounding": "rounding", "differs": "beyond rounding", "unchecked": "unchecked"}

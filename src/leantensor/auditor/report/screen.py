@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from leantensor.auditor.report import language, phrases
+from leantensor.auditor.report import exploration, language, phrases
 from leantensor.auditor.report.data import (
     ConversionResult,
     Culprit,
@@ -13,7 +13,7 @@ from leantensor.auditor.report.data import (
     OutputResult,
     ReportData,
 )
-from leantensor.files.plain_text import Piece, count_of, printable, shorten
+from leantensor.program.plain_text import Piece, count_of, printable, shorten
 
 Line: TypeAlias = Sequence[Piece]
 
@@ -123,6 +123,8 @@ def _culprit(rank: int, culprit: Culprit, report: ReportData) -> Iterator[Line]:
         yield (("    " + shorten(culprit.shapes, 110), "dim"),)
     figures = _figures(phrases.error_name(culprit, report), culprit)
     yield (f"    {figures}: {shorten(culprit.message, 320)}",)
+    if origin := exploration.origin(culprit, report):
+        yield (f"    {shorten(origin, 240)}",)
     if culprit.reference_source == "onnx.reference":
         yield (
             ("    the expected value is onnx.reference's, which can be the one in error", "yellow"),
@@ -172,6 +174,12 @@ def _summary(report: ReportData) -> Iterator[Line]:
         origin = f"{len(report.input_sets):,} sets, the first"
     listed = ", ".join(f"{name} {value}" for name, value in report.inputs.items())
     yield row("inputs", f"{origin}: {shorten(listed, 120) or 'none'}")
+    if found := report.exploration:
+        for at, text in enumerate(exploration.coverage(found)):
+            yield row("" if at else "explored", shorten(text, 240))
+        for x in (x for x in found.failing if x.file):
+            yield row("saved", f"{x.file}, with {shorten(x.label, 120)}")
+            yield from [row("", x.replay or "")] * (x.replay not in (None, report.command))
     if report.evidence != "pieces":
         yield row("evidence", phrases.EVIDENCE[report.evidence])
     right, faulty, unchecked = statuses["ok"], statuses["faulty"], statuses["unchecked"]

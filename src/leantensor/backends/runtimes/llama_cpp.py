@@ -56,13 +56,13 @@ class LlamaCpp(Backend):
         if not library.ggml_backend_dev_count():  # Its devices are libraries of their own.
             library.ggml_backend_load_all_from_path(os.fsencode(library.folder))
         library.llama_backend_init()
-        self._loaded: _LlamaModel | None = None
+        self._loaded: _LoadedLlama | None = None
 
     def load(self, model: Model) -> Run:
         if self._loaded:
             self._loaded.close()
         self._loaded = None
-        self._loaded = loaded = _LlamaModel(self, model)
+        self._loaded = loaded = _LoadedLlama(self, model)
         return lambda feeds: {"answer": {"is": getattr(loaded, feeds.pop("do"))(**feeds)}}
 
     def computed(self, tensor: Any) -> None:
@@ -78,7 +78,7 @@ class LlamaCpp(Backend):
             self.errors.append(text.decode(errors="replace"))
 
 
-class _LlamaModel:
+class _LoadedLlama:
     """Each public method is a request."""
 
     def __init__(self, backend: LlamaCpp, model: Model) -> None:
@@ -91,7 +91,7 @@ class _LlamaModel:
             raise backend.failure("llama.cpp refuses the file")
         self._vocabulary = self._library.llama_model_get_vocab(self._model)
         self._context, self._callback = None, EVALUATED(self._evaluated)
-        self._watch: _Watch | None = None
+        self._watch: _NodeRecorder | None = None
         self._position, self._is_encoder = 0, False
 
     def close(self) -> None:
@@ -150,7 +150,7 @@ class _LlamaModel:
 
     def watch(self, tokens: Sequence[int], with_values: bool) -> dict[str, Any]:
         """Start to feed them. The run waits in its callback whenever a message is full."""
-        self._watch = watch = _Watch(self._backend, self._weights, with_values)
+        self._watch = watch = _NodeRecorder(self._backend, self._weights, with_values)
         watch.start(lambda: self.feed(tokens))
         return self.more()
 
@@ -204,7 +204,7 @@ class _LlamaModel:
         return self._watch.see(tensor, is_asking) if self._watch else not is_asking
 
 
-class _Watch:
+class _NodeRecorder:
     """Records the nodes of one call. Without values, it keeps only those of the graph's inputs."""
 
     def __init__(self, backend: LlamaCpp, weights: set[str], with_values: bool) -> None:

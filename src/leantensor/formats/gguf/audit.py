@@ -12,6 +12,7 @@ import numpy as np
 
 from leantensor.arrays.dtypes import Array
 from leantensor.auditor.driver import Audit, Heading
+from leantensor.auditor.explore.space import Space
 from leantensor.auditor.findings import (
     Beside,
     Consistent,
@@ -38,7 +39,7 @@ from leantensor.formats.gguf.tokens import FileTokenizer
 from leantensor.formats.gguf.trial import prove_binding
 from leantensor.language.decoders import Decoder
 from leantensor.language.hub import Homes
-from leantensor.language.passages import Material
+from leantensor.language.passages import Material, Passage
 from leantensor.language.request import Request
 from leantensor.language.scores import divergence, read
 from leantensor.program.errors import BackendCrashError, BackendError, ModelError
@@ -119,6 +120,14 @@ class GgufAudit(Audit):
                 f"The file was not run: {self._refusal}.",
                 "incomplete" if has_faults else "unexplained",
             )
+
+    def space(self) -> Space | None:
+        """Weights and settings are what they are on any input, so only the kernels are tried."""
+
+        def check(passage: Passage, progress: Progress) -> Iterator[Finding]:
+            return self._refereed(Referee(self.file.tensors), passage.tokens, progress)
+
+        return None if self._refusal else self.material.space(check, _WATCHED_TOKENS)
 
     def inspect(
         self, tokens: Sequence[int], progress: Progress

@@ -28,7 +28,7 @@ _PLAIN = {
 }
 
 
-class Storage(NamedTuple):
+class GgmlType(NamedTuple):
     """One of ggml's types."""
 
     name: str
@@ -37,7 +37,7 @@ class Storage(NamedTuple):
     block_bytes: int
 
     @classmethod
-    def of(cls, kind: int | str) -> "Storage":
+    def of(cls, kind: int | str) -> "GgmlType":
         known = gguf.GGMLQuantizationType
         try:
             found = known[kind] if isinstance(kind, str) else known(kind)
@@ -65,10 +65,10 @@ class Storage(NamedTuple):
         return np.asarray(found, FLOAT32).reshape(shape)
 
 
-class Stored(NamedTuple):
+class GgufTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]  # the slowest axis first
-    storage: Storage
+    storage: GgmlType
     path: Path | None = None
     offset: int = 0
 
@@ -97,7 +97,7 @@ class GgufFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         Path(path).stat()
         self.paths = parts_of(Path(path)) or [Path(path)]
-        self.tensors: dict[str, Stored] = {}
+        self.tensors: dict[str, GgufTensor] = {}
         self.metadata: dict[str, Any] = {}
         self._kinds: dict[str, tuple[int, int | None]] = {}
         for part in self.paths:
@@ -134,8 +134,8 @@ class GgufFile:
         self,
         path: Path,
         changes: Mapping[str, Any],
-        tensors: Sequence[Stored],
-        raw_of: Callable[[Stored], Array] | None,
+        tensors: Sequence[GgufTensor],
+        raw_of: Callable[[GgufTensor], Array] | None,
     ) -> None:
         """A copy in one part. A change to None drops a key."""
         merged = {**self.metadata, **changes}
@@ -149,7 +149,7 @@ class GgufFile:
         found = read_contents(path, "surrogateescape")
         self.metadata, self._kinds = found.metadata | self.metadata, found.kinds | self._kinds
         for name, shape, code, offset in found.tensors:
-            tensor = self.tensors[name] = Stored(name, shape, Storage.of(code), path, offset)
+            tensor = self.tensors[name] = GgufTensor(name, shape, GgmlType.of(code), path, offset)
             if not shape or shape[-1] % tensor.storage.block:
                 raise ValueError(
                     f"tensor {name!r} does not fill whole blocks of {tensor.storage.name}"
@@ -161,8 +161,8 @@ class GgufFile:
 def write_gguf(
     path: Path,
     metadata: Mapping[str, Any],
-    tensors: Sequence[Stored],
-    raw_of: Callable[[Stored], Array] | None,
+    tensors: Sequence[GgufTensor],
+    raw_of: Callable[[GgufTensor], Array] | None,
     kinds: Mapping[str, tuple[int, int | None]] = {},
 ) -> None:
     """Without `raw_of`, the tensors are a hole of zeros that takes no room."""

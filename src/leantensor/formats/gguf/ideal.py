@@ -16,7 +16,7 @@ from leantensor.arrays.dtypes import Array, DType
 from leantensor.auditor.report.evidence import Evidence
 from leantensor.auditor.subject import Rule, Step, Subject, explaining_failure
 from leantensor.auditor.walk import outputs_of
-from leantensor.formats.gguf.file import Storage
+from leantensor.formats.gguf.file import GgmlType
 from leantensor.formats.gguf.operators import GgmlOperator, places_of_rows
 from leantensor.formats.gguf.session import GgmlNode
 from leantensor.formats.gguf.taps import Described, Namer, setup_of, sources_of, writes_in_part
@@ -33,7 +33,7 @@ class _OnWholeTensors(Operator):
     def __init__(self, node: GgmlNode) -> None:
         self._node = node
         self._inner = GgmlOperator(
-            node.operation, setup_of(node)._replace(storage=Storage.of("F32"))
+            node.operation, setup_of(node)._replace(storage=GgmlType.of("F32"))
         )
         super().__init__(node.operation, self._inner.error_model.but(spread=None, closest=None))
 
@@ -111,13 +111,13 @@ def ideal_subject(call: Iterable[GgmlNode]) -> IdealSubject:
         for name, x in zip(node.operands, tensors, strict=False):
             weights.update([name] * bool(x and "weight" in x))
             if x and "root_data" in x:
-                given[name] = Storage.of(x["code"]).values(x["root_data"], _short(x["root_shape"]))
+                given[name] = GgmlType.of(x["code"]).values(x["root_data"], _short(x["root_shape"]))
         for x in (
             x
             for x in recorded.sources
             if x and "root_data" in x and x["root"] == recorded.result["root"]
         ):
-            given[node.operands[-1]] = Storage.of(x["code"]).values(
+            given[node.operands[-1]] = GgmlType.of(x["code"]).values(
                 x["root_data"], _short(x["root_shape"])
             )
         try:
@@ -136,7 +136,7 @@ def _short(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _view(root: Array, tensor: Described) -> Array:
-    storage = Storage.of(tensor["code"])
+    storage = GgmlType.of(tensor["code"])
     offset, *strides = (
         x * storage.block // storage.block_bytes for x in (tensor["offset"], *tensor["strides"])
     )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType, named_dtype
-from leantensor.formats.gguf.file import Storage
+from leantensor.formats.gguf.file import GgmlType
 from leantensor.graph.operators.standard.activations import gelu
 from leantensor.program.error_models import (
     APPROXIMATES,
@@ -38,8 +38,8 @@ class Setup(NamedTuple):
 
     settings: Sequence[int]
     shape: tuple[int, ...]  # of the result
-    storages: Sequence[Storage | None]  # of the sources
-    storage: Storage  # of the result
+    storages: Sequence[GgmlType | None]  # of the sources
+    storage: GgmlType  # of the result
     work: DType = FLOAT64
 
     def real(self, at: int) -> float:
@@ -113,7 +113,7 @@ def _for_each_head(x: Array, shape: Sequence[int]) -> Array:
     return x
 
 
-def _variance(x: Array, storage: Storage | None) -> Array | None:
+def _variance(x: Array, storage: GgmlType | None) -> Array | None:
     """Of each activation beside such a weight. Beside levels, it has 8 bits in like blocks."""
     if storage is None or (storage.block == 1 and storage.name not in _ROUNDOFFS):
         return None

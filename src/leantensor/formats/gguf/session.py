@@ -1,6 +1,5 @@
 """llama.cpp in its worker, as the audit talks to it."""
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,21 +7,18 @@ from typing import Any, NamedTuple, Self
 
 from leantensor.arrays.dtypes import Array
 from leantensor.auditor.time_limit import end_if_abandoned
-from leantensor.backends.hosted import Choice
-from leantensor.backends.model import Model
 from leantensor.backends.remote import RemoteEngine
+from leantensor.backends.requests import Responder, engine_of
 from leantensor.backends.runtimes.llama_cpp import LlamaCpp
-from leantensor.backends.specs import name_in, parse_options
+from leantensor.backends.specs import name_in
 from leantensor.language.decoders import Decoder, Feed
-from leantensor.program.errors import BackendError
 from leantensor.program.values import Values
 
 NAME = "llama.cpp"
-_numbers = itertools.count(-1, -1)  # apart from those of ONNX graphs
 
 
 class GgmlNode(NamedTuple):
-    """Each tensor is as `_Watch` describes it."""
+    """Each tensor is as `_NodeRecorder` describes it."""
 
     operation: str
     settings: list[int]
@@ -37,14 +33,12 @@ class Llama:
         spec = NAME if spec is None else spec
         if not isinstance(spec, str) or name_in(spec) != NAME:
             raise ValueError(f"backend is {spec!r}, but a GGUF file runs only on {NAME}")
-        self.options = parse_options(spec, {**LlamaCpp.option_values, "python": str})
+        self.engine = engine_of(spec, LlamaCpp)
+        self.options = self.engine.choice.options
         if not ((layers := self.options.get("gpu_layers", "0")).isdecimal() or layers == "all"):
             raise ValueError(
                 f"backend option 'gpu_layers' must be a count or 'all', not {layers!r}"
             )
-        self.engine = RemoteEngine(
-            Choice(NAME, LlamaCpp, self.options, f"{LlamaCpp.__module__}:LlamaCpp")
-        )
 
     def __enter__(self) -> Self:
         self.engine.start()
@@ -63,20 +57,12 @@ class LlamaModel(Decoder):
     def __init__(
         self, engine: RemoteEngine, path: Path, weights: Sequence[str], is_encoder: bool
     ) -> None:
-        self._engine, self._number, self.is_encoder = engine, next(_numbers), is_encoder
-        self._model = vars(
-            Model(list(weights), ["answer"], [], {}, "serving", str(path.absolute()))
-        )
+        self._responder, self.is_encoder = Responder(engine, path, weights), is_encoder
         self.takes_batches, self.size = False, 256  # of a context that `begin` makes
 
     def ask(self, do: str, **arguments: Any) -> Any:
         end_if_abandoned()
-        request = {"feeds": {"do": do, **arguments}, "watched": [], "seconds": 0.0}
-        try:
-            answer = self._engine.run_model(self._number, self._model, request, math.inf)
-        except BackendError as error:
-            raise type(error)(str(error).rpartition(" the graph: ")[2]) from None
-        return answer["results"][0]["answer"]["is"]
+        return self._responder.ask({"do": do, **arguments}, math.inf)
 
     def begin(self, source: Values, rows: int = 1, room: int = 0) -> None:
         self._begin(self.size, False, {})

@@ -10,7 +10,7 @@ from leantensor.arrays.dtypes import Array
 from leantensor.auditor.checks.taps import referee
 from leantensor.auditor.findings import Finding, Listed
 from leantensor.auditor.subject import Step, explaining_failure
-from leantensor.formats.gguf.file import Storage, Stored
+from leantensor.formats.gguf.file import GgmlType, GgufTensor
 from leantensor.formats.gguf.operators import GgmlOperator, Setup, places_of_rows
 from leantensor.formats.gguf.session import GgmlNode
 from leantensor.program.nodes import Node
@@ -61,14 +61,14 @@ def sources_of(node: GgmlNode) -> list[dict[str, Any] | None]:
 
 
 def setup_of(node: GgmlNode) -> Setup:
-    storages = [Storage.of(x["code"]) if x else None for x in sources_of(node)]
+    storages = [GgmlType.of(x["code"]) if x else None for x in sources_of(node)]
     return Setup(
-        node.settings, tuple(node.result["shape"]), storages, Storage.of(node.result["code"])
+        node.settings, tuple(node.result["shape"]), storages, GgmlType.of(node.result["code"])
     )
 
 
 class Referee:
-    def __init__(self, tensors: Mapping[str, Stored]) -> None:
+    def __init__(self, tensors: Mapping[str, GgufTensor]) -> None:
         self._tensors, self._namer = tensors, Namer()
         self._held: dict[object, Array] = {}  # one weight
         self._waiting = defaultdict[str | None, list[tuple[Node, str]]](list)
@@ -107,7 +107,7 @@ class Referee:
         yield from referee(step, [got], when, _ADVICE)
 
     def _value(self, tensor: Described) -> Array:
-        storage, layout = Storage.of(tensor["code"]), (tensor["shape"], tensor["strides"])
+        storage, layout = GgmlType.of(tensor["code"]), (tensor["shape"], tensor["strides"])
         if "weight" not in tensor:
             return storage.values(tensor["data"], *layout)
         if (key := (tensor["weight"], tensor["offset"], *layout[0])) not in self._held:

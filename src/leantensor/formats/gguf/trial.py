@@ -6,7 +6,7 @@ import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32, Array
 from leantensor.auditor.numerics.deviation import furthest
-from leantensor.formats.gguf.file import Storage, Stored, write_gguf
+from leantensor.formats.gguf.file import GgmlType, GgufTensor, write_gguf
 from leantensor.formats.gguf.session import Llama
 from leantensor.program.errors import BackendError
 
@@ -33,7 +33,7 @@ def prove_binding(llama: Llama, folder: Path) -> None:
     weights = {f"{name}.weight": x for name, x in (weights | {"token_embd": table}).items()}
     metadata = {"general.architecture": "llama", "tokenizer.ggml.model": "none"}
     metadata |= {f"llama.{key}": x for key, x in _SETTINGS.items()}  # type: ignore[misc]
-    tensors = [Stored(name, x.shape, Storage.of("F32")) for name, x in weights.items()]
+    tensors = [GgufTensor(name, x.shape, GgmlType.of("F32")) for name, x in weights.items()]
     write_gguf(path := folder / "trial.gguf", metadata, tensors, lambda x: weights[x.name])
     rows = table[_TOKENS]
     right = rows / np.sqrt(np.square(rows).mean(-1, keepdims=True)) @ table.T
@@ -47,7 +47,7 @@ def prove_binding(llama: Llama, folder: Path) -> None:
             if not (lookups and np.array_equal(lookups[0]["data"].view(FLOAT32), rows.ravel())):
                 raise BackendError("its callback does not show the right tensors")
             has_flash = any(x.operation == "FLASH_ATTN_EXT" for x in nodes)
-            if has_flash != (flash == "on") or caches != {Storage.of(cache.upper()).code}:
+            if has_flash != (flash == "on") or caches != {GgmlType.of(cache.upper()).code}:
                 raise BackendError("it does not obey the settings for attention and the cache")
             if not furthest(results[0], right).error < 0.02:
                 raise BackendError("it gives wrong logits")

@@ -11,7 +11,7 @@ import numpy as np
 from leantensor.arrays.dtypes import FLOAT32, Array
 from leantensor.auditor.findings import Progress
 from leantensor.auditor.time_limit import end_if_abandoned
-from leantensor.formats.gguf.file import GgufFile, Storage, Stored
+from leantensor.formats.gguf.file import GgmlType, GgufFile, GgufTensor
 from leantensor.formats.gguf.flaws import Flaw
 from leantensor.formats.gguf.partners import Matcher, Partner, as_rows
 
@@ -44,7 +44,7 @@ class Weights:
         self.flaws += [*self._swaps(), *self._missing()]
 
     @property
-    def unpaired(self) -> list[Stored]:
+    def unpaired(self) -> list[GgufTensor]:
         return [x for name, x in self.tensors.items() if name not in self.partners]
 
     def right(self, name: str, partner: Partner | None = None) -> Array:
@@ -56,7 +56,7 @@ class Weights:
         spare = math.prod(tensor.shape) // rows.shape[1] - len(rows)
         return (np.pad(rows, ((0, spare), (0, 0))) if spare else rows).reshape(tensor.shape)
 
-    def _check(self, tensor: Stored) -> None:
+    def _check(self, tensor: GgufTensor) -> None:
         name, matcher, rows = tensor.name, self._matcher, as_rows(tensor.values())
         own = self.partners.get(re.sub(r"bias$", "weight", name))
         named = [
@@ -76,7 +76,7 @@ class Weights:
         if name not in self._misplaced:
             self._compare(tensor, rows, is_alike=partner is not None)
 
-    def _compare(self, tensor: Stored, rows: Array, *, is_alike: bool) -> None:
+    def _compare(self, tensor: GgufTensor, rows: Array, *, is_alike: bool) -> None:
         partner = self.partners[tensor.name]
         right = partner.values(self.original)
         ours, right = (x[: len(right)].reshape(-1, tensor.shape[-1]) for x in (rows, right))
@@ -173,8 +173,8 @@ class Weights:
                 continue
             alike = [x for other, x in self.file.tensors.items() if _kind(other) == _kind(name)]
             shape = alike[0].shape if alike else self.original[weight].shape
-            self.tensors[name] = Stored(
-                name, shape, alike[0].storage if alike else Storage.of("F32")
+            self.tensors[name] = GgufTensor(
+                name, shape, alike[0].storage if alike else GgmlType.of("F32")
             )
             if partner := next(self._matcher.named(name, shape), None):
                 like = self.partners.get(alike[0].name) if alike else None
@@ -188,7 +188,7 @@ class Weights:
                 del self.tensors[name]
 
 
-def _wrong_blocks(ours: Array, right: Array, storage: Storage) -> Array:
+def _wrong_blocks(ours: Array, right: Array, storage: GgmlType) -> Array:
     """A block's error may be a share of one step, which its largest element sets."""
     with np.errstate(all="ignore"):
         if storage.block == 1:
@@ -214,5 +214,5 @@ def _kind(name: str) -> str:
     return re.sub(r"\d+", "", name)
 
 
-def _shapes(tensor: Stored) -> str:
+def _shapes(tensor: GgufTensor) -> str:
     return f"{tensor.storage.name} {list(tensor.shape)}"

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from leantensor.backends.registry import PHONE_FILES
 from leantensor.files.onnx_models import files_of_model
 from leantensor.graph.loader import ModelSource
 from leantensor.program.errors import list_names
@@ -99,6 +100,8 @@ def all_files_of(model: ModelSource | None) -> set[Path]:
                 re.sub(r"-\d{5}-of-", "-?????-of-", glob.escape(Path(model).name))
             )
         )
+    if Path(model).suffix.lower() in PHONE_FILES:
+        return {Path(model)}
     if not os.path.isdir(model):
         return {
             x for path in files_of(model, with_siblings=True).paths for x in files_of_model(path)

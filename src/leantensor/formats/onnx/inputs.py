@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from leantensor.arrays.dtypes import kind_of
 from leantensor.auditor.align.ends import pair_inputs
+from leantensor.auditor.explore.space import Axes, declared_axes
 from leantensor.auditor.findings import Fault, Finding
 from leantensor.auditor.numerics.deviation import is_float
 from leantensor.feeds.checks import check_inputs, input_specs
 from leantensor.feeds.sets import Feeds, Inputs, given_sets
-from leantensor.graph.generated_inputs import generate_inputs, guessed_axes
+from leantensor.graph.free_axes import derived_axes
+from leantensor.graph.generated_inputs import generate_inputs, guessed_axes, uses_of
 from leantensor.graph.structure import Graph
 from leantensor.program.errors import list_names
 from leantensor.program.values import TensorSpec, Value
@@ -31,6 +34,18 @@ def input_sets(
     if shapes:
         raise ValueError("shapes are for generated inputs; they cannot be given with inputs")
     return given_sets(_with_wider_inputs(graph, original) if original else graph, inputs)
+
+
+def axes_and_uses(
+    graph: Graph, example: Feeds, *, is_generated: bool
+) -> tuple[Axes, dict[str, Any]]:
+    """For the search. Generated floats may be anything, and given integers only what they are."""
+    fixed = derived_axes(graph)
+    declared = declared_axes(graph.inputs, example).items()
+    axes = {dim: places for dim, places in declared if fixed.keys().isdisjoint(places)}
+    known = ("lengths", "order", "ids", *["integers"] * is_generated)
+    uses = {name: x for name, x in uses_of(graph, example).items() if x in known}
+    return axes, {name: x for name, x in uses.items() if example[name].size}
 
 
 def unless_guessed(

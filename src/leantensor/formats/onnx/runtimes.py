@@ -1,7 +1,7 @@
 """The backend and the reference of an audit of an ONNX graph."""
 
 from contextlib import ExitStack, suppress
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from leantensor.auditor.findings import RanOn, Remark
 from leantensor.auditor.numerics.deviation import output_error
@@ -14,6 +14,9 @@ from leantensor.graph.structure import Graph
 from leantensor.program.errors import BackendError, MissingBackendError
 from leantensor.program.values import Values, count_bytes
 
+if TYPE_CHECKING:
+    from leantensor.backends.cluster.client import Cluster
+
 _FAST = "onnxruntime:session.force_spinning_stop=1"  # The backend needs the cores in between.
 _LARGE_BYTES, _TRUSTED_ERROR = 2**24, 1e-4
 NO_RUNTIME = (
@@ -23,13 +26,25 @@ NO_RUNTIME = (
 
 class Runtimes:
     def __init__(
-        self, stack: ExitStack, backend: str | BackendFunction | None, reference: str
+        self,
+        stack: ExitStack,
+        backend: str | BackendFunction | None,
+        reference: str,
+        scheduler: object = None,
     ) -> None:
         self._remarks: list[Remark] = []
+        self.cluster: Cluster | None = None
         if backend is None:
-            backend = "onnxruntime" if is_installed("onnxruntime") else "numpy"
+            backend = "onnxruntime" if scheduler or is_installed("onnxruntime") else "numpy"
             self._remarks += [Remark(NO_RUNTIME)] * (backend == "numpy")
-        runner, oracle = (stack.enter_context(Runner(x)) for x in (backend, reference))
+        if scheduler is None:
+            runner = stack.enter_context(Runner(backend))
+        else:
+            from leantensor.backends.cluster.runner import ClusterRunner
+
+            runner = stack.enter_context(far := ClusterRunner.at(scheduler, backend, stack))
+            self.cluster = far.cluster
+        oracle = stack.enter_context(Runner(reference))
         if oracle.kernels == runner.kernels and oracle.name != "exact":
             text = f"{reference} computes each node as the backend does, so exact is the reference."
             self._remarks.append(
@@ -43,6 +58,8 @@ class Runtimes:
         self._fast: Runner | Literal[False] | None = None
 
     def subject(self, graph: Graph, feeds: Values) -> OnnxSubject:
+        if self.cluster:
+            self.cluster.share(graph)
         return OnnxSubject(graph, feeds, self._judge, self.backend)
 
     def quickly(self, graph: Graph, feeds: Values) -> Values:

@@ -162,6 +162,13 @@ class OnnxSubject(Subject):
         return self.runner.is_costly
 
     @property
+    def width(self) -> int:
+        return self.runner.width
+
+    def cancel(self) -> None:
+        self.runner.cancel()
+
+    @property
     def has_hung(self) -> bool:
         return self.runner.deadline.has_passed
 

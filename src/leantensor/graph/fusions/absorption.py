@@ -9,7 +9,7 @@ from leantensor.graph.structure import Graph
 from leantensor.program.nodes import Node
 
 
-class Wiring:
+class Connections:
     def __init__(
         self, graph: Graph, nodes: Sequence[Node], is_wanted: Callable[[str], bool]
     ) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 from leantensor.arrays.dtypes import Array
-from leantensor.graph.fusions.absorption import Wiring
+from leantensor.graph.fusions.absorption import Connections
 from leantensor.graph.fusions.bags import is_integers, is_table, is_true, reduce_bags
 from leantensor.graph.fusions.expressions import Outer, attributes_of, trace_body
 from leantensor.graph.fusions.fused import Fusion, Values
@@ -65,7 +65,7 @@ def _bodies(is_sequence_first: bool) -> dict[int, list[Pattern]]:
 _BODIES = {is_sequence_first: _bodies(is_sequence_first) for is_sequence_first in (True, False)}
 
 
-def find_dynamo_bags(join: Node, wiring: Wiring) -> Fusion | None:
+def find_dynamo_bags(join: Node, wiring: Connections) -> Fusion | None:
     if len(join.inputs) != 1 or attributes_of(join, wiring.graph) != {"axis": 0}:
         return None
     if not (looping := wiring.private_chain(join.inputs[0], "Loop")):

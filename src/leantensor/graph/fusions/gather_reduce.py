@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from leantensor.arrays.dtypes import Array
-from leantensor.graph.fusions.absorption import Wiring
+from leantensor.graph.fusions.absorption import Connections
 from leantensor.graph.fusions.bags import MODES, is_integers, is_table, reduce_bags
 from leantensor.graph.fusions.expressions import attributes_of
 from leantensor.graph.fusions.fused import Fusion, Values
 from leantensor.program.nodes import Node
 
 
-def find_gather_reduce(reduce: Node, wiring: Wiring) -> Fusion | None:
+def find_gather_reduce(reduce: Node, wiring: Connections) -> Fusion | None:
     chain = wiring.private_chain(reduce.inputs[0], "Gather") if reduce.inputs else []
     if not chain or len(chain[0].inputs) != 2 or len(reduce.inputs) > 2:
         return None

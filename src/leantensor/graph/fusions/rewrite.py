@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from leantensor.graph.fusions.absorption import Wiring
+from leantensor.graph.fusions.absorption import Connections
 from leantensor.graph.fusions.dynamo_bags import find_dynamo_bags
 from leantensor.graph.fusions.fused import FusedOperator
 from leantensor.graph.fusions.gather_reduce import find_gather_reduce
@@ -28,7 +28,7 @@ def fuse(
     """Nodes and operators with the same results. No tensor that `is_wanted` disappears."""
     if not any(node.op_type in _FINDERS_BY_LAST_OPERATOR for node in nodes):
         return nodes, operators
-    wiring = Wiring(graph, nodes, is_wanted)
+    wiring = Connections(graph, nodes, is_wanted)
     steps = {node: (node, operator) for node, operator in zip(nodes, operators, strict=True)}
     for node in nodes:
         find = None if node.domain else _FINDERS_BY_LAST_OPERATOR.get(node.op_type)

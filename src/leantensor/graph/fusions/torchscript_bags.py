@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from leantensor.arrays.dtypes import Array
-from leantensor.graph.fusions.absorption import Wiring
+from leantensor.graph.fusions.absorption import Connections
 from leantensor.graph.fusions.bags import MODES, is_integers, is_table, is_true, reduce_bags
 from leantensor.graph.fusions.expressions import Outer, trace, trace_body
 from leantensor.graph.fusions.fused import Fusion, Values
@@ -43,7 +43,7 @@ def _body(reduction: str) -> list[Pattern]:
 _BODIES = {mode: _body(reduction) for reduction, mode in MODES.items()}
 
 
-def find_torchscript_bags(loop: Node, wiring: Wiring) -> Fusion | None:
+def find_torchscript_bags(loop: Node, wiring: Connections) -> Fusion | None:
     if len(loop.inputs) != 2 or len(loop.outputs) != 1:
         return None
     if not (found := match_any(_BODIES, trace_body(loop, wiring.graph, wiring.expression))):
@@ -56,7 +56,7 @@ def _length_of(tensor: Pattern) -> Pattern:
     return call("Gather", call("Shape", tensor), literal(0))
 
 
-def _fuse_with_prologue(loop: Node, wiring: Wiring, mode: int, body: Match) -> Fusion | None:
+def _fuse_with_prologue(loop: Node, wiring: Connections, mode: int, body: Match) -> Fusion | None:
     """Also absorb the small nodes that turn offsets into bounds: together they rival the kernel."""
     starts, ends = body.roles["starts"], body.roles["ends"]
     if not (isinstance(starts, Outer) and isinstance(ends, Outer)):

@@ -11,13 +11,13 @@ import numpy as np
 from leantensor.auditor.driver import run_audit
 from leantensor.auditor.findings import Progress
 from leantensor.entry.gguf import gguf_audit
-from leantensor.files.plain_text import count_of
 from leantensor.formats.gguf.audit import GgufAudit
 from leantensor.formats.gguf.costs import Sensitivities
-from leantensor.formats.gguf.file import Storage
+from leantensor.formats.gguf.file import GgmlType
 from leantensor.formats.gguf.inspection import Inspection
 from leantensor.program.errors import BackendError
 from leantensor.program.nodes import Program
+from leantensor.program.plain_text import count_of
 from leantensor.repairer import storage
 from leantensor.repairer.budget import Budget, Reading
 from leantensor.repairer.gguf.types import Quantiser
@@ -83,14 +83,14 @@ class _GgufMender:
         known = Sensitivities(weights, original, some) if self._is_search else None
         self._quantiser = Quantiser(weights, self.found.runnable(), self.audit.folder, known)
 
-    def choose(self, before: Measures, log: Log) -> dict[str, Storage]:
+    def choose(self, before: Measures, log: Log) -> dict[str, GgmlType]:
         """Each trial corrects the estimates by one factor, and so comes nearer to the budget."""
         if not self._is_search:
             return {}
         self.progress("trying each type on each tensor", 0, 1)
         start, total, upgrades = self._quantiser.plan()
         expected = np.maximum(total - np.cumsum([0, *(x.gain for x in upgrades)]), 1e-12)
-        bound, tried = self.budget.bound or 0.0, dict[int, tuple[float, dict[str, Storage], int]]()
+        bound, tried = self.budget.bound or 0.0, dict[int, tuple[float, dict[str, GgmlType], int]]()
         limit = self.budget.gate.max_kl
         aim, low, high = total / 2 if limit is None else 0.9 * limit, -1, len(upgrades) + 1
         while high - low > 1 and len(tried) < _MOST_TRIALS * (1 + (high > len(upgrades))):
@@ -119,7 +119,7 @@ class _GgufMender:
         log.assumptions.append(_ASSUMED)
         return tried[best][1]
 
-    def write(self, types: Mapping[str, Storage], log: Log) -> None:
+    def write(self, types: Mapping[str, GgmlType], log: Log) -> None:
         found, fresh = self.found, set(types)
         for flaw in found.flaws:
             known = [x for x in flaw.names if x in found.weights.partners]

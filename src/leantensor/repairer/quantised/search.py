@@ -9,8 +9,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from leantensor.files.plain_text import count_of
 from leantensor.graph.structure import Graph
+from leantensor.program.plain_text import count_of
 from leantensor.repairer.editor import Editor, InapplicableError
 from leantensor.repairer.measures import trade_of
 from leantensor.repairer.quantised.blocks import rounded_afresh

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from leantensor.auditor.report.screen import Line, row
-from leantensor.files.plain_text import count_of, shorten
+from leantensor.program.plain_text import count_of, shorten
 from leantensor.repairer.report import phrases
 from leantensor.repairer.report.data import RepairData, Trade
 

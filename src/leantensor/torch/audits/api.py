@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -36,9 +37,10 @@ def audit_export(
     gate_on: str | Sequence[str] | None = None,
     accept: str | os.PathLike[str] | None = None,
     deep: int | None = None,
+    explore: int = 0,
     **export_options: Any,
 ) -> "AuditReport":
-    """Name the operations, modules and source lines at which an ONNX export leaves its module.
+    """Name the operations, modules and source lines at which an export leaves its module.
 
     Each region of the graph is held to the eager module on the module's own values. A culprit of
     kind "export" computes something else; the runtime's own faults are found as by `audit`.
@@ -46,29 +48,27 @@ def audit_export(
     Args:
         module: The original. It is left as it is.
         args: Its positional arguments.
-        onnx: A file or `onnx.ModelProto` from either exporter. By default the module is exported.
+        onnx: A file or `onnx.ModelProto` from either exporter, or a `.tflite` or `.pte` file. By
+            default the module is exported.
         kwargs: Its keyword arguments.
-        backend: The runtime, as for `leantensor.audit`.
+        backend: The runtime, as for `leantensor.audit`. "executorch" and "litert" convert the
+            module with their own converters.
         inputs: Sets of inputs to audit in place of `args`: tuples like it, or mappings or files
             as for `leantensor.audit`.
         expected, max_error, strict, time_limit: As for `leantensor.audit`.
-        min_agreement, min_cosine, metric, gate_on, accept, deep: The same.
+        min_agreement, min_cosine, metric, gate_on, accept, deep, explore: The same.
         **export_options: Passed to `torch.onnx.export`, such as `dynamo` or `dynamic_shapes`.
             With `f`, the audited file is kept there.
     """
     from leantensor.torch.audits.exported.audit import ExportAudit
+    from leantensor.torch.audits.phones.choice import phone_audit
 
-    audit = ExportAudit(
-        module,
-        Arguments.checked(args, kwargs),
-        inputs,
-        onnx,
-        backend,
-        options=export_options,
-        expected=expected,
+    given = module, Arguments.checked(args, kwargs), inputs, onnx, backend
+    audit = phone_audit(*given, export_options) or ExportAudit(
+        *given, options=export_options, expected=expected
     )
     limits = min_agreement, min_cosine, metric, gate_on, accept, deep
-    return _run(audit, expected, max_error, strict, time_limit, *limits)
+    return _run(audit, expected, max_error, strict, time_limit, *limits, explore=explore)
 
 
 def audit_compile(
@@ -88,6 +88,7 @@ def audit_compile(
     metric: "MetricFunction | None" = None,
     gate_on: str | Sequence[str] | None = None,
     accept: str | os.PathLike[str] | None = None,
+    explore: int = 0,
     **compile_options: Any,
 ) -> "AuditReport":
     """Name the operations, modules and source lines that `torch.compile` gets wrong.
@@ -105,7 +106,7 @@ def audit_compile(
         inputs: Sets of inputs to audit in place of `args`: tuples like it, or mappings or files
             as for `leantensor.audit`.
         expected, max_error, strict, time_limit: As for `leantensor.audit`.
-        min_agreement, min_cosine, metric, gate_on, accept: The same.
+        min_agreement, min_cosine, metric, gate_on, accept, explore: The same.
         **compile_options: Passed to `torch.compile`, such as `mode`, `dynamic` or `backend`.
     """
     from leantensor.torch.audits.compiled.audit import CompileAudit
@@ -116,7 +117,7 @@ def audit_compile(
         module, Arguments.checked(args, kwargs), inputs, bool(backward), compile_options, calls
     )
     limits = min_agreement, min_cosine, metric, gate_on, accept
-    return _run(audit, expected, max_error, strict, time_limit, *limits)
+    return _run(audit, expected, max_error, strict, time_limit, *limits, explore=explore)
 
 
 def audit_modules(
@@ -137,6 +138,7 @@ def audit_modules(
     gate_on: str | Sequence[str] | None = None,
     accept: str | os.PathLike[str] | None = None,
     deep: int | None = None,
+    explore: int = 0,
 ) -> "AuditReport":
     """Name every place where a module stops computing what its original does.
 
@@ -153,17 +155,17 @@ def audit_modules(
         inputs: Sets of inputs to audit in place of `args`: tuples like it, or mappings or files
             as for `leantensor.audit`.
         expected, max_error, strict, time_limit: As for `leantensor.audit`.
-        min_agreement, min_cosine, metric, gate_on, accept, deep: The same.
+        min_agreement, min_cosine, metric, gate_on, accept, deep, explore: The same.
     """
     from leantensor.torch.audits.ported.audit import PortAudit
 
     audit = PortAudit(module, original, Arguments.checked(args, kwargs), inputs, bool(backward))
     limits = min_agreement, min_cosine, metric, gate_on, accept, deep
-    return _run(audit, expected, max_error, strict, time_limit, *limits)
+    return _run(audit, expected, max_error, strict, time_limit, *limits, explore=explore)
 
 
-def _run(audit: "Audit", expected: "Inputs | None", *gate: Any) -> "AuditReport":
+def _run(audit: "Audit", expected: "Inputs | None", *gate: Any, explore: int) -> "AuditReport":
     from leantensor.auditor.driver import run_audit
     from leantensor.auditor.gate import Gate
 
-    return run_audit(audit, Gate(*gate), expected)
+    return run_audit(audit, replace(Gate(*gate), explore=explore), expected)

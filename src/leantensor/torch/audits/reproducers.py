@@ -79,14 +79,15 @@ class Script(Evidence):
         yield "README.txt", readme.encode(errors="backslashreplace")
 
 
-def as_function(piece: Subject) -> Excerpt:
-    """Of recorded nodes, with one output."""
+def as_function(piece: Subject, *, gives_all: bool = False) -> Excerpt:
+    """Of recorded nodes. It gives its first output, or a tuple of all."""
     graph = torch.fx.Graph()
     nodes = {name: graph.placeholder(f"input_{at}") for at, name in enumerate(piece.given)}
     for node in piece.nodes:
         made = as_fx(node, graph, [nodes[x] for x in node.inputs])
         nodes.update(zip(node.writes, made, strict=False))
-    graph.output(nodes[piece.outputs[0]])
+    results = tuple(nodes[name] for name in piece.outputs)
+    graph.output(results if gives_all else results[0])
     return Excerpt(graph, list(map(copied, piece.given.values())))
 
 

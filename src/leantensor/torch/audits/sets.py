@@ -1,15 +1,19 @@
 """The sets of arguments that an audit of a module runs on."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from leantensor.auditor.explore.space import Axes, Space, declared_axes, refusing
+from leantensor.auditor.findings import Finding, Progress
 from leantensor.feeds.sets import Feeds, Inputs, given_sets
 from leantensor.program.nodes import Program
-from leantensor.program.values import TensorSpec
-from leantensor.torch.audits.values import Arguments, to_array, to_tensor
+from leantensor.program.values import TensorSpec, Values
+from leantensor.torch.audits.eager.invocation import Invocation, Recording
+from leantensor.torch.audits.values import Arguments, is_plain, to_array, to_tensor
 
 ArgumentSets = Inputs | Sequence[tuple[Any, ...]]
 
@@ -52,3 +56,35 @@ def argument_sets(
 
 def _like(example: Tensor, value: Any) -> Tensor:
     return to_tensor(value, example.device).to(example.dtype).requires_grad_(example.requires_grad)
+
+
+def space_of(
+    example: Invocation,
+    check: Callable[[Arguments, Progress], Iterable[Finding]],
+    axes: Callable[[Values], Axes] | None = None,
+) -> Space:
+    """`example` is of the code that decides what may be given. By default any size may change."""
+    named = example.named().items()
+    arrays = {
+        n: to_array(x)
+        for n, x in named
+        if isinstance(x, Tensor) and is_plain(x) and not x.is_complex()
+    }
+    return Space(
+        arrays,
+        axes(arrays) if axes else declared_axes(map(TensorSpec, arrays), arrays),
+        lambda feeds, progress: check(with_feeds(example, feeds).arguments, progress),
+        lambda feeds: [recording_on(example, feeds).subject()],
+    )
+
+
+def with_feeds(example: Invocation, feeds: Values) -> Invocation:
+    named = example.named()
+    tensors = {id(named[path]): _like(named[path], x) for path, x in feeds.items()}
+    return replace(example, arguments=example.arguments.copied(tensors))
+
+
+def recording_on(example: Invocation, feeds: Values) -> Recording:
+    """Raises RefusedError."""
+    with refusing():
+        return with_feeds(example, feeds).record()

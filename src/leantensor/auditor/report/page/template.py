@@ -11,7 +11,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from leantensor.auditor.report import language, phrases
+from leantensor.auditor.report import exploration, language, phrases
 from leantensor.auditor.report.data import ReportData
 from leantensor.auditor.report.page.histogram import histogram_of
 from leantensor.auditor.report.page.neighbourhood import Links
@@ -34,6 +34,7 @@ def render_page(report: ReportData) -> str:
     page: str = _template().render(
         report=report,
         phrases=phrases,
+        exploration=exploration,
         language=language,
         headline=phrases.headline(report),
         sources=[x for x in phrases.SOURCES if x in measured or x == phrases.REFERENCE],

@@ -17,6 +17,7 @@ from leantensor.program.error_models import (
     DISCRETE,
     MOVES,
     NEAR_ONE,
+    SELECTS,
     Call,
     ErrorModel,
 )
@@ -133,12 +134,12 @@ def mean(*terms: Array) -> Array:
     return add_all(*terms) / len(terms)
 
 
-@operator("Max", MOVES)
+@operator("Max", SELECTS)
 def maximum(*operands: Array) -> Array:
     return functools.reduce(np.maximum, operands)
 
 
-@operator("Min", MOVES)
+@operator("Min", SELECTS)
 def minimum(*operands: Array) -> Array:
     return functools.reduce(np.minimum, operands)
 

@@ -47,7 +47,7 @@ def constant(
     raise ValueError("Constant has no value attribute")
 
 
-@operator("ConstantOfShape", MOVES)
+@operator("ConstantOfShape", MOVES.but(sizes=(0,)))
 def constant_of_shape(shape: Array, *, value: Array | None = None) -> Array:
     if value is None:
         return np.zeros(ints(shape), np.float32)
@@ -55,7 +55,9 @@ def constant_of_shape(shape: Array, *, value: Array | None = None) -> Array:
 
 
 # All three inputs decide the length. Kernels add the step again and again.
-@operator("Range", summing(lambda call: call.results[0].size, settings=(0, 1, 2)))
+@operator(
+    "Range", summing(lambda call: call.results[0].size, settings=(0, 1, 2), hard=(), sizes=(0, 1))
+)
 def number_range(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
     first, end, step = start.item(), limit.item(), delta.item()
     if step == 0:

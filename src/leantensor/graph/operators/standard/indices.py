@@ -12,6 +12,7 @@ from leantensor.graph.operators.axes import along, spread
 from leantensor.graph.operators.registry import Declaration, operator
 from leantensor.program.dtypes import is_float, zero
 from leantensor.program.error_models import DISCRETE, MOVES, Attributes, Call, ErrorModel, summing
+from leantensor.program.hard_cases import REPEATS
 from leantensor.program.manner import as_terms
 
 
@@ -60,7 +61,8 @@ def _scattering(find_index: Callable[[Call], tuple[Array, ...]]) -> Declaration:
         reduction = attributes.get("reduction", "none")
         if reduction == "none":
             return MOVES.but(closest=any_writer)
-        return MOVES if reduction in ("max", "min") else summing(most_updates)
+        model = MOVES if reduction in ("max", "min") else summing(most_updates)
+        return model.but(hard=(REPEATS,))
 
     return declare
 
@@ -114,14 +116,14 @@ def non_zero(x: Array) -> Array:
     return np.ascontiguousarray(np.argwhere(x != zero(x.dtype)).T, np.int64)
 
 
-@operator("OneHot", DISCRETE, since=11)
+@operator("OneHot", DISCRETE.but(sizes=(1,)), since=11)
 def one_hot(indices: Array, depth: Array, values: Array, *, axis: int) -> Array:
     positions = indices.astype(np.int64)
     positions = np.where(positions < 0, positions + int(depth.item()), positions)
     return one_hot_without_wrapping(positions, depth, values, axis=axis)
 
 
-@operator("OneHot", DISCRETE)
+@operator("OneHot", DISCRETE.but(sizes=(1,)))
 def one_hot_without_wrapping(indices: Array, depth: Array, values: Array, *, axis: int) -> Array:
     classes = spread(np.arange(int(depth.item())), axis, indices.ndim + 1)
     is_hot = np.expand_dims(indices.astype(np.int64), axis) == classes

@@ -12,7 +12,7 @@ from leantensor.graph.operators.registry import operator
 from leantensor.graph.operators.standard.reductions import reduce_max
 from leantensor.graph.operators.standard.windows import WindowAxis, taps, window_axes
 from leantensor.program.dtypes import value_range
-from leantensor.program.error_models import MOVES, Call, reduced_terms, summing
+from leantensor.program.error_models import SELECTS, Call, reduced_terms, summing
 from leantensor.program.manner import as_terms, total
 
 
@@ -23,7 +23,7 @@ def _pool(x: Array, axes: Sequence[WindowAxis], combine: np.ufunc, initial: Any)
     return result
 
 
-@operator("MaxPool", MOVES)
+@operator("MaxPool", SELECTS)
 def max_pool(
     x: Array,
     *,
@@ -143,7 +143,7 @@ def global_average_pool(x: Array) -> Any:
     return total(x, _spatial_axes(x)) / math.prod(x.shape[2:])
 
 
-@operator("GlobalMaxPool", MOVES)
+@operator("GlobalMaxPool", SELECTS)
 def global_max_pool(x: Array) -> Any:
     return reduce_max(x, _spatial_axes(x))
 

@@ -11,6 +11,7 @@ from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.registry import operator
 from leantensor.graph.operators.standard import activations as functions
 from leantensor.program.error_models import summing
+from leantensor.program.hard_cases import FAR_BELOW, SINGLE, UNEQUAL_LENGTHS
 from leantensor.program.manner import product
 
 Activation: TypeAlias = Callable[[Array], Array]
@@ -19,7 +20,13 @@ Step: TypeAlias = Callable[[int, Array, States], States]
 """From a direction's index, the projected input and the states, to the next states."""
 
 # Each step adds its own roundings, whose sum a slow gate keeps.
-RECURRENT = summing(lambda call: sum(call.inputs[0].shape), typical=32, sums=False, near_one=True)
+RECURRENT = summing(
+    lambda call: sum(call.inputs[0].shape),
+    typical=32,
+    sums=False,
+    near_one=True,
+    hard=(UNEQUAL_LENGTHS, SINGLE, FAR_BELOW),
+)
 
 # Each with the parameters that it consumes, and their defaults.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Array], dict[str, float]]] = {

@@ -13,7 +13,7 @@ from leantensor.graph.operators.standard.elementwise import divide
 from leantensor.program.dtypes import is_float, value_range, widen
 from leantensor.program.error_models import (
     DISCRETE,
-    MOVES,
+    SELECTS,
     Call,
     ErrorModel,
     reduced_terms,
@@ -64,12 +64,12 @@ def _product(x: Array, axes: Axes) -> Any:
     return np.prod(x, axes, keepdims=True)
 
 
-@_reduction("ReduceMax", MOVES)
+@_reduction("ReduceMax", SELECTS)
 def reduce_max(x: Array, axes: Axes) -> Any:
     return np.max(x, axes, keepdims=True, initial=value_range(x.dtype)[0])
 
 
-@_reduction("ReduceMin", MOVES)
+@_reduction("ReduceMin", SELECTS)
 def _min(x: Array, axes: Axes) -> Any:
     return np.min(x, axes, keepdims=True, initial=value_range(x.dtype)[1])
 

@@ -17,6 +17,7 @@ from leantensor.graph.operators.registry import operator
 from leantensor.graph.operators.standard.interpolation import cubic_weight, linear_weight
 from leantensor.program.dtypes import is_float, round_to, value_range, widen
 from leantensor.program.error_models import DISCRETE, Attributes, Call, ErrorModel
+from leantensor.program.hard_cases import SINGLE, TAIL
 
 _TIE_WIDTH = 4 * 2.0**-24
 
@@ -117,7 +118,9 @@ def _settle_ties(call: Call, got: Sequence[Any]) -> Sequence[Any]:
 
 def _error_model(attributes: Attributes) -> ErrorModel:
     is_nearest = attributes.get("mode", "nearest") == "nearest"
-    return (DISCRETE if is_nearest else ErrorModel(growth=_longest_side)).but(settings=(1, 2))
+    return (DISCRETE if is_nearest else ErrorModel(growth=_longest_side)).but(
+        settings=(1, 2), hard=(SINGLE, TAIL), sizes=(1, 2, 3)
+    )
 
 
 @operator("Resize", lambda given: _error_model(given).but(closest=_settle_ties), since=11)

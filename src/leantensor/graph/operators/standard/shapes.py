@@ -60,12 +60,12 @@ def transpose(x: Array, *, perm: Sequence[int] | None = None) -> Array:
     return x.transpose(perm or None)
 
 
-@operator("Expand", MOVES)
+@operator("Expand", MOVES.but(sizes=(1,)))
 def expand(x: Array, shape: Array) -> Array:
     return np.broadcast_to(x, np.broadcast_shapes(x.shape, ints(shape)))
 
 
-@operator("Tile", MOVES, since=6)
+@operator("Tile", MOVES.but(sizes=(1,)), since=6)
 def tile(x: Array, repeats: Array) -> Array:
     if repeats.size != x.ndim:
         raise ValueError(f"repeats is {repeats.tolist()}, but must have {x.ndim} values")
@@ -118,7 +118,7 @@ def slice_tensor(
     return x[(*index, ...)]
 
 
-@operator("Pad", MOVES, since=2)
+@operator("Pad", MOVES.but(sizes=(1,)), since=2)
 def pad(
     x: Array,
     pads: Ints,

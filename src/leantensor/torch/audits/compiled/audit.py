@@ -11,6 +11,7 @@ import torch
 
 from leantensor.auditor.checks.outputs import describe_far_off, far_off
 from leantensor.auditor.driver import Audit, Heading
+from leantensor.auditor.explore.space import Space
 from leantensor.auditor.findings import (
     Beside,
     Fault,
@@ -35,7 +36,7 @@ from leantensor.torch.audits.compiled.stale import blame_earlier_call
 from leantensor.torch.audits.compiled.yardstick import Yardstick, wrong_ones
 from leantensor.torch.audits.eager.invocation import Invocation, Modes, Observed, of_call, stem_of
 from leantensor.torch.audits.failures import blame_failure, explain
-from leantensor.torch.audits.sets import ArgumentSets, argument_sets
+from leantensor.torch.audits.sets import ArgumentSets, argument_sets, space_of
 from leantensor.torch.audits.values import Arguments, to_array
 
 _UNEXPLAINED = "The compiled results are wrong, but each graph is right when compiled on its own."
@@ -72,6 +73,13 @@ class CompileAudit(Audit):
         arguments = self._sets[at][1]()
         invocation = replace(self._example, arguments=arguments, later=self._later or ())
         return _Compilation(invocation, self._compiler, progress).findings(self._later is None)
+
+    def space(self) -> Space:
+        def check(arguments: Arguments, progress: Progress) -> Iterator[Finding]:
+            invocation = replace(self._example, arguments=arguments)
+            return _Compilation(invocation, self._compiler, progress).findings(False)
+
+        return space_of(replace(self._example, arguments=self._sets[0][1]()), check)
 
     def program(self) -> Program:
         return Program(outputs=tuple(map(TensorSpec, self._example.run())))

@@ -10,7 +10,7 @@ from leantensor.auditor.subject import Results, Rule, Step, Subject, explaining_
 from leantensor.auditor.walk import outputs_of
 from leantensor.program.errors import BackendError
 from leantensor.program.nodes import Node, Program
-from leantensor.program.values import TensorSpec, Value, Values
+from leantensor.program.values import Value, Values
 
 
 @dataclass(eq=False)
@@ -49,20 +49,10 @@ class EagerSubject(Subject):
         constants: Collection[str],
         outputs: Sequence[str] | None = None,
     ) -> Self:
-        written = [name for node in nodes for name in node.writes]
-        reads = {name for node in nodes for name in node.reads}.difference(written)
-        specs = tuple(map(TensorSpec, written if outputs is None else outputs))
-        given, kept = (
-            {name: values[name] for name in reads},
-            frozenset(reads.intersection(constants)),
-        )
-        return replace(
-            self,
-            program=Program(tuple(nodes), (), specs),
-            given=given,
-            constants=kept,
-            untouched=None,
-        )
+        program = Program.of_piece(nodes, outputs)
+        given = {x.name: values[x.name] for x in program.inputs}
+        kept = frozenset(given.keys() & constants)
+        return replace(self, program=program, given=given, constants=kept, untouched=None)
 
     def run(self, watched: Collection[str] = (), seconds: float = 0.0) -> list[dict[str, Value]]:
         return [self.untouched() if self.untouched else outputs_of(replace(self, is_exact=False))]

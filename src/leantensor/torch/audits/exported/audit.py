@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,11 @@ import torch
 from leantensor.auditor.align.ends import pair_inputs, pair_outputs
 from leantensor.auditor.checks.original import align_with
 from leantensor.auditor.driver import Audit, Checks, Heading
+from leantensor.auditor.explore.space import Space, declared_axes
 from leantensor.auditor.findings import Begun, Beside, Fault, Finding, Listed, Progress, Remark
 from leantensor.auditor.numerics.deviation import output_error
 from leantensor.auditor.numerics.limits import NEGLIGIBLE_ERROR
+from leantensor.auditor.report.evidence import FoundInputs
 from leantensor.auditor.report.phrases import ORIGINAL
 from leantensor.backends.runner import BackendFunction
 from leantensor.feeds.expected import saved_outputs
@@ -35,11 +37,11 @@ from leantensor.program.errors import BackendError, list_names
 from leantensor.program.nodes import Program
 from leantensor.program.values import TensorSpec, Value, Values, format_shape
 from leantensor.torch.audits.eager.invocation import Invocation, Modes, Recording
-from leantensor.torch.audits.exported import variants
+from leantensor.torch.audits.exported import usual_sets
 from leantensor.torch.audits.exported.blame import ExportedModule
 from leantensor.torch.audits.exported.exporter import check_options, export
 from leantensor.torch.audits.exported.names import find_swap, keyed_names
-from leantensor.torch.audits.sets import ArgumentSets, argument_sets
+from leantensor.torch.audits.sets import ArgumentSets, argument_sets, space_of
 from leantensor.torch.audits.values import Arguments, to_array
 
 
@@ -90,24 +92,27 @@ class ExportAudit(Audit):
         )
         subject = self._runtimes.subject(graph, feeds_for(graph, self._feeds(run.invocation)))
         yield from self._checks.of(subject, original := self._original(run), progress)
-        others = chain(variants.other_sizes(graph, self._paths, run), variants.other_values(run))
-        is_first, self._has_varied = not self._has_varied, True
-        for variant in others if is_first else ():
+        if self._has_varied:
+            return
+        space, self._has_varied = self._space_around(run.invocation), True
+        for variant in chain(
+            usual_sets.other_sizes(space, run), usual_sets.other_values(space, run)
+        ):
             if isinstance(variant, Remark):
                 yield from [variant] * (not self._blamed)
                 continue
             label, other = variant
             yield Begun(label)
-            # Unchecked, since axes that share a name may have had different sizes.
-            feeds = {
-                n: x.astype(subject.feeds[n].dtype)
-                for n, x in self._feeds(other.invocation).items()
-            }
             yield from self._compare(
-                self._runtimes.subject(graph, feeds),
+                self._subject(other.invocation),
                 replace(self._original(other), outputs=original.outputs),
                 progress,
             )
+
+    def space(self) -> Space | None:
+        return self._graph and self._space_around(
+            replace(self._example, arguments=self._sets[0][1]())
+        )
 
     def glance(self, at: int) -> Beside:
         graph, call = self.program(), replace(self._example, arguments=self._sets[at][1]())
@@ -126,6 +131,26 @@ class ExportAudit(Audit):
 
     def cancel(self) -> None:
         self._runtimes.cancel()
+
+    def _space_around(self, call: Invocation) -> Space:
+        def check(arguments: Arguments, progress: Progress) -> Iterator[Finding]:
+            run = replace(call, arguments=arguments).record()
+            original = replace(self._original(run), blamed=set(self._blamed))
+            return Checks.brief().of(self._subject(run.invocation), original, progress)
+
+        def kept(feeds: Values) -> FoundInputs:
+            """As `inputs` names them."""
+            names = self._by_name if self.model is not None else {x: x for x in feeds}
+            return FoundInputs({name: feeds[x] for name, x in names.items() if x in feeds})
+
+        specs = [replace(x, name=self._paths[x.name]) for x in self.program().inputs]
+        return replace(space_of(call, check, partial(declared_axes, specs)), kept=kept)
+
+    def _subject(self, call: Invocation) -> OnnxSubject:
+        """Unchecked, since axes that share a name may have had different sizes."""
+        types = {x.name: x.dtype for x in self.program().inputs}
+        feeds = {n: x.astype(types[n] or x.dtype) for n, x in self._feeds(call).items()}
+        return self._runtimes.subject(self.program(), feeds)
 
     def _compare(
         self, subject: OnnxSubject, original: ExportedModule, progress: Progress

@@ -59,7 +59,7 @@ def export(run: Recording, path: Path, options: Mapping[str, Any]) -> Fault | Re
     is_traced = not options.get("dynamo", True)
     error = _attempt(module, given.copied(), state, path, options)
     if isinstance(error, TypeError) and is_traced:
-        wrapper = _CalledAsGiven(module, given.copied())
+        wrapper = CalledAsGiven(module, given.copied())
         why = explain(error)
         if not (error := _attempt(wrapper, Arguments(wrapper.tensors, {}), state, path, options)):
             return Remark(f"TorchScript cannot call the module ({why}), so a wrapper was exported.")
@@ -72,7 +72,7 @@ def export(run: Recording, path: Path, options: Mapping[str, Any]) -> Fault | Re
     return fault if is_placed else replace(fault, culprit=replace(fault.culprit, advice=_UNPLACED))
 
 
-class _CalledAsGiven(torch.nn.Module):
+class CalledAsGiven(torch.nn.Module):
     """TorchScript passes all arguments and defaults by position, which some modules refuse."""
 
     def __init__(self, module: Any, arguments: Arguments) -> None:
@@ -96,7 +96,7 @@ def _attempt(
     args, kwargs = arguments
     if args and isinstance(args[-1], dict) and not options.get("dynamo", True):
         args = (*args, {})  # or TorchScript would take the last for keyword arguments
-    quiet = nullcontext() if options.get("verbose") else _silenced()
+    quiet = nullcontext() if options.get("verbose") else silenced()
     try:
         with state.preserved(), warnings.catch_warnings(action="ignore"), quiet:
             torch.onnx.export(module, args, path, kwargs=kwargs, **{"verbose": False, **options})
@@ -108,15 +108,16 @@ def _attempt(
 
 
 @contextmanager
-def _silenced() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """A failed export prints its whole graph: by logging, from Python, and from C++."""
     with ExitStack() as stack, open(os.devnull, "w", encoding="utf-8") as nowhere:
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.CRITICAL)
         with suppress(OSError, ValueError, AttributeError):  # It may have no terminal.
-            sys.stdout.flush()
-            stack.callback(os.close, kept := os.dup(1))
-            stack.callback(os.dup2, kept, 1)
-            os.dup2(nowhere.fileno(), 1)
+            for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+                stream.flush()
+                stack.callback(os.close, kept := os.dup(descriptor))
+                stack.callback(os.dup2, kept, descriptor)
+                os.dup2(nowhere.fileno(), descriptor)
         with redirect_stdout(nowhere), redirect_stderr(nowhere):
             yield

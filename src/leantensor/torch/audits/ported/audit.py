@@ -11,6 +11,7 @@ from leantensor.auditor.align.breaks import Break
 from leantensor.auditor.align.ends import pair_outputs
 from leantensor.auditor.checks.original import Counterpart
 from leantensor.auditor.driver import Audit, Checks, Heading
+from leantensor.auditor.explore.space import Space
 from leantensor.auditor.findings import (
     Beside,
     Fault,
@@ -33,7 +34,7 @@ from leantensor.torch.audits.ported.effects import Effects, compare_numbers, pai
 from leantensor.torch.audits.ported.gradients import Cuts, Parts, cut_at, pair_weights
 from leantensor.torch.audits.ported.tape import PortTape
 from leantensor.torch.audits.reproducers import Script, as_function, piece_of_original
-from leantensor.torch.audits.sets import ArgumentSets, argument_sets
+from leantensor.torch.audits.sets import ArgumentSets, argument_sets, space_of
 from leantensor.torch.audits.values import Arguments, tensors_in
 
 
@@ -81,8 +82,14 @@ class PortAudit(Audit):
         return Beside(got, {a: right[b] for a, b in pairs.items()}, ORIGINAL)
 
     def check(self, at: int, progress: Progress) -> Iterator[Finding]:
+        return self._on(self._checks, self._sets[at][1](), progress)
+
+    def space(self) -> Space:
+        example = self._called(self.original, self._sets[0][1]()).invocation
+        return space_of(replace(example, with_state=False), lambda *x: self._on(Checks.brief(), *x))
+
+    def _on(self, checks: Checks, arguments: Arguments, progress: Progress) -> Iterator[Finding]:
         progress("running the modules", 0, 1)
-        arguments = self._sets[at][1]()
         right = self._called(self.original, arguments)
         try:
             ported = self._called(self.module, arguments)
@@ -128,7 +135,7 @@ class PortAudit(Audit):
         original = _OriginalModule(
             source, inputs, outputs | kept, "port", ours=Cuts(ours), theirs=Cuts(theirs)
         )
-        yield from self._checks.of(copy, original, progress)
+        yield from checks.of(copy, original, progress)
 
     def _called(self, target: Callable[..., Any], arguments: Arguments) -> Effects:
         """A module that refuses its arguments gets them on its own device, and in its own type."""

@@ -1,0 +1,120 @@
+"""One quick walk of the reference, which shows whether a set is fit to try, and what it reaches."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from leantensor.arrays.dtypes import FLOAT64, kind_of
+from leantensor.auditor.explore.space import RefusedError
+from leantensor.auditor.numerics.deviation import is_float, is_half
+from leantensor.auditor.numerics.noise import rerun
+from leantensor.auditor.subject import Step, Subject, explaining_failure
+from leantensor.auditor.walk import Walk
+from leantensor.program.dtypes import value_range
+from leantensor.program.error_models import Arithmetic
+from leantensor.program.errors import LimitError
+from leantensor.program.hard_cases import HardCase
+from leantensor.program.values import Value, count_bytes
+
+_USUAL_EXTENT, _MOST_GROWTH = 2**22, 64
+
+
+@dataclass
+class Sight:
+    cases: dict[tuple[str, HardCase], bool] = field(default_factory=dict)  # by operator
+    troubles: set[str] = field(default_factory=set)
+    extents: dict[str, float] = field(default_factory=dict)  # that each node is asked to make
+    result_bytes: int = 0
+    does_run: bool = True
+
+    @property
+    def reached(self) -> set[tuple[str, HardCase]]:
+        return {key for key, is_reached in self.cases.items() if is_reached}
+
+
+def look(subjects: Sequence[Subject], usual: Sight | None) -> Sight:
+    """Raises RefusedError for trouble in the first subject that the `usual` inputs did not have."""
+    sight = Sight()
+    try:
+        for at, subject in enumerate(subjects):
+            _Looker(subject, sight, usual, is_judge=not at).walk()
+    except (MemoryError, LimitError):
+        raise RefusedError("it needs too much memory or time") from None
+    return sight
+
+
+@dataclass
+class _Looker:
+    subject: Subject
+    sight: Sight
+    usual: Sight | None
+    is_judge: bool
+
+    def walk(self) -> None:
+        subject, sight, has_overflowed = self.subject, self.sight, False
+        data, walk = set(subject.given.keys() - subject.constants), Walk(subject, self._compute)
+        for step in walk:
+            sight.result_bytes += count_bytes(step.outputs)
+            if step.results is None and step.operands:
+                sight.does_run &= not self.is_judge or step.operator is None
+                self._trouble(f"{step.node.name!r} cannot run")
+            if step.model.reads_shape or data.isdisjoint(step.node.reads):
+                continue
+            data.update(step.node.writes)
+            has_overflowed |= any(is_half(x) and np.isinf(x).any() for x in step.outputs)
+            if _wraps_around(step):
+                self._trouble(f"{step.node.name!r} overflows its integers")
+            operands = [
+                x for n, x in step.values.items() if n in data and isinstance(x, np.ndarray)
+            ]
+            for case in step.model.hard:
+                key = step.node.op_type, case
+                if not sight.cases.get(key) and (is_reached := case.test(operands)) is not None:
+                    sight.cases[key] = is_reached
+        # What overflows only because its type is narrow is a fault, and for the audit to name.
+        for name, x in walk.known(subject.outputs).items() if not has_overflowed else ():
+            if is_float(x) and not np.isfinite(x).all():
+                self._trouble(f"output {name!r} is not finite")
+
+    def _compute(self, step: Step) -> None:
+        if step.model.sizes:
+            asked = [x for at, x in enumerate(step.operands) if at in step.model.sizes]
+            self.sight.extents[step.node.name] = extent = math.prod(map(_extent, asked))
+            usual = self.usual.extents.get(step.node.name, 0) if self.usual else math.inf
+            if not extent <= max(_USUAL_EXTENT, _MOST_GROWTH * usual):
+                raise RefusedError(f"{step.node.name!r} would make a huge tensor")
+        if not (self.subject.is_exact and step.operator) or step.has_bodies:
+            return self.subject.compute(step)
+        with explaining_failure(step):
+            step.settle(step.operator.run(step.operands))
+        return None
+
+    def _trouble(self, text: str) -> None:
+        if self.is_judge and self.usual and text not in self.usual.troubles:
+            raise RefusedError(text)
+        self.sight.troubles.add(text)
+
+
+def _extent(x: Value) -> float:
+    return float(np.abs(x.astype(FLOAT64)).clip(min=1).prod()) if isinstance(x, np.ndarray) else 1
+
+
+def _wraps_around(step: Step) -> bool:
+    """No format defines that."""
+    results = [x for x in step.outputs if _is_integer(x)]
+    if not results or step.model.arithmetic is not Arithmetic.ROUNDS or step.has_bodies:
+        return False
+    wide = [x.astype(FLOAT64) if _is_integer(x) and x.ndim != 1 else x for x in step.operands]
+    wide[0] = step.operands[0].astype(FLOAT64)
+    low, high = value_range(results[0].dtype)
+    for x in (rerun(Step(step.node, step.operator, wide, step.constants)) or ())[:1]:
+        with suppress(TypeError, ValueError):
+            return bool((np.isfinite(x) & ((x < low) | (x > high))).any())
+    return False
+
+
+def _is_integer(x: Value) -> bool:
+    return isinstance(x, np.ndarray) and kind_of(x.dtype) == "integer"

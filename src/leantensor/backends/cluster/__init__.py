@@ -1,0 +1,1 @@
+"""Backends on the workers of a Dask cluster."""

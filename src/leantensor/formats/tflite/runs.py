@@ -1,0 +1,86 @@
+"""Runs of the whole file: as it is shipped, and with every tensor kept."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from leantensor.arrays.dtypes import FLOAT32
+from leantensor.auditor.checks.taps import referee
+from leantensor.auditor.findings import Finding
+from leantensor.auditor.subject import Step, explaining_failure
+from leantensor.auditor.time_limit import end_if_abandoned
+from leantensor.backends.phone import Phone
+from leantensor.formats.tflite.file import TfliteFile
+from leantensor.formats.tflite.subject import LiteRtOperator, TfliteSubject, program_of
+from leantensor.program.dtypes import value_range
+from leantensor.program.error_models import Arithmetic
+from leantensor.program.values import Value, Values
+
+_SPREAD = 0.6  # steps. Rounding is off by 0.29, and a kernel in fixed point by up to one more.
+
+
+@dataclass
+class TfliteRuns:
+    file: TfliteFile
+    phone: Phone
+
+    def __post_init__(self) -> None:
+        self.program = program_of(self.file, self.phone)
+
+    def subject(self, feeds: Values) -> TfliteSubject:
+        weights = self.program.weights
+        return TfliteSubject(
+            self.program, {**weights, **feeds}, frozenset(weights), lambda: self.outputs(feeds)
+        )
+
+    def outputs(self, feeds: Values) -> dict[str, Value]:
+        results = self.phone.run(self.file.content, self._stored(feeds), self.phone.kernels)
+        places = zip(self.program.output_names, self.file.outputs.values(), results, strict=True)
+        return {name: self._numbers(at, x) for name, at, x in places}
+
+    def refereed(self, feeds: Values) -> Iterator[Finding]:
+        """Each operator on the inputs that it really got, against its plain kernel in float32."""
+        taps = self.phone.run(self.file.content, self._stored(feeds), self.phone.kernels, taps=True)
+        taps = {**self.file.constants, **taps}
+        for node in (x for x in self.program.nodes if isinstance(x.payload, LiteRtOperator)):
+            end_if_abandoned()
+            stored = node.payload.stored
+            operands = [None if at < 0 else self._numbers(at, taps.get(at)) for at in stored.inputs]
+            step = Step(node, LiteRtOperator(self.file, stored, self.phone), operands, frozenset())
+            with explaining_failure(step):
+                self._compute(step, stored.outputs[0])
+            yield from referee(
+                step, [self._numbers(x, taps[x]) for x in stored.outputs], "in the file", ""
+            )
+
+    def _compute(self, step: Step, at: int) -> None:
+        assert step.operator
+        first, *rest = step.operator.run(step.operands)
+        if scales := self.file.scales(at):
+            ends = np.array(value_range(self.file.dtype(at)), self.file.dtype(at))
+            first, spread = first.clip(*self._numbers(at, ends)), _SPREAD * scales.scale
+            step.operator.error_model = replace(
+                step.model,
+                arithmetic=Arithmetic.ROUNDS,
+                spread=lambda call: np.full(call.results[0].shape, spread, FLOAT32),
+            )
+        step.settle([first, *rest])
+        step.source = step.operator.source
+
+    def _stored(self, feeds: Values) -> list[Value]:
+        def stored(at: int, x: Value) -> Value:
+            if not (scales := self.file.scales(at)):
+                return x
+            levels = np.rint(x / scales.scale) + scales.zero
+            return levels.clip(*value_range(self.file.dtype(at))).astype(self.file.dtype(at))
+
+        return [stored(at, feeds[name]) for name, at in self.file.inputs.items()]
+
+    def _numbers(self, at: int, x: Value) -> Value:
+        if x is None or not (scales := self.file.scales(at)):
+            return x
+        shape = (-1, *[1] * (x.ndim - scales.axis - 1)) if scales.scale.ndim else ()
+        return np.asarray(
+            (x.astype(FLOAT32) - scales.zero.reshape(shape)) * scales.scale.reshape(shape), FLOAT32
+        )

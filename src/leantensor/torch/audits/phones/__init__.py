@@ -1,0 +1,1 @@
+"""The audit of a module on ExecuTorch or LiteRT."""

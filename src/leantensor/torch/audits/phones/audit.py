@@ -1,0 +1,248 @@
+"""A module on a phone's runtime: as the vendor converts it now, or as a `.pte` file holds it."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Generator, Hashable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from leantensor.auditor.checks.nodes import survey_nodes
+from leantensor.auditor.checks.outputs import run_whole
+from leantensor.auditor.driver import Audit, Checks, Heading
+from leantensor.auditor.explore.space import Space
+from leantensor.auditor.findings import (
+    Beside,
+    Fault,
+    Figure,
+    Finding,
+    Listed,
+    Progress,
+    Ran,
+    Remark,
+)
+from leantensor.auditor.numerics.deviation import output_error
+from leantensor.auditor.report.phrases import ORIGINAL
+from leantensor.backends.phone import Kernels, Phone
+from leantensor.files.destinations import replacing
+from leantensor.program.errors import BackendError, ModelError
+from leantensor.program.nodes import Program
+from leantensor.program.values import TensorSpec, Value, Values
+from leantensor.torch.audits.eager.invocation import Invocation, Modes, Recording
+from leantensor.torch.audits.exported.exporter import CalledAsGiven
+from leantensor.torch.audits.failures import blame_failure
+from leantensor.torch.audits.phones.converters import ConversionError, Converted, require_converter
+from leantensor.torch.audits.phones.stages import staged
+from leantensor.torch.audits.phones.subject import PhoneSubject
+from leantensor.torch.audits.sets import ArgumentSets, argument_sets, space_of
+from leantensor.torch.audits.values import Arguments, to_array
+
+_UNCONVERTED = "Write that line with operations that the converter takes."
+_AS_A_FRESH_ONE = (
+    "The file shows only its outputs. A fresh conversion of the module gives the same bits, so "
+    "the nodes were audited on pieces that were converted in that way."
+)
+_OUTPUTS_ONLY = (
+    "The file shows only its outputs, and a fresh conversion of the module gives others, as it "
+    "does for a quantised file. So no node was checked."
+)
+
+
+@dataclass
+class PhoneAudit(Audit):
+    """What all share. `file` is the one to audit."""
+
+    module: torch.nn.Module
+    arguments: Arguments
+    inputs: ArgumentSets | None
+    backend: str
+    file: Path | None = None
+
+    def open(self, stack: ExitStack) -> Heading:
+        if not isinstance(self.module, torch.nn.Module):
+            raise TypeError(
+                f"module is a {type(self.module).__name__}; it must be a torch.nn.Module"
+            )
+        module, name = getattr(self.module, "_orig_mod", self.module), type(self.module).__name__
+        self._example = Invocation(module, self.arguments, Modes.now()._replace(grad=False))
+        self._sets = argument_sets(module, self.arguments, self.inputs)
+        self._phone, self._checks = stack.enter_context(Phone(self.backend)), Checks()
+        self._heading = Heading(
+            model=os.fspath(self.file or f"{name}, converted"),
+            original=name,
+            backend=self._phone.engine.spec,
+            backend_version=self._phone.engine.version,
+            inputs=self._sets[0][1]().described(module),
+            input_sets=[label for label, _ in self._sets],
+        )
+        return self._heading
+
+    def check(self, at: int, progress: Progress) -> Iterator[Finding]:
+        return self._on(self._checks, self._call(self._sets[at][1]()), progress)
+
+    def space(self) -> Space:
+        """A converted model has fixed sizes, so only the values change."""
+
+        def check(arguments: Arguments, progress: Progress) -> Iterator[Finding]:
+            return self._on(Checks.brief(), self._call(arguments), progress)
+
+        return space_of(self._call(self._sets[0][1]()), check, lambda _: {})
+
+    def cancel(self) -> None:
+        self._phone.engine.discard_worker()
+
+    def _call(self, arguments: Arguments) -> Invocation:
+        return replace(self._example, arguments=arguments)
+
+    def _on(self, checks: Checks, call: Invocation, progress: Progress) -> Iterator[Finding]:
+        raise NotImplementedError
+
+
+@dataclass
+class ConvertedAudit(PhoneAudit):
+    """Its nodes are the module's own operations, so each has its module and its line."""
+
+    kept_at: str | os.PathLike[str] | None = None
+
+    def open(self, stack: ExitStack) -> Heading:
+        self._content = self.file and self.file.read_bytes()
+        if self._content is not None and self._content[4:6] != b"ET":
+            raise ModelError(f"{self.file}: it is not an ExecuTorch program")
+        heading = super().open(stack)
+        require_converter(self._phone.name)
+        self._converted: dict[Hashable, Converted] = {}
+        self._pieces: OrderedDict[Hashable, Converted] = OrderedDict()
+        self._kernels = self._phone.kernels
+        if self._content:
+            self._kernels = "xnnpack" if b"XnnpackBackend" in self._content else "plain"
+        return heading
+
+    def program(self) -> Program:
+        return Program(outputs=tuple(map(TensorSpec, self._example.run())))
+
+    def glance(self, at: int) -> Beside:
+        right = (call := self._call(self._sets[at][1]())).run()
+        return Beside(
+            dict(zip(right, self._shipped(call, self._kernels), strict=False)), right, ORIGINAL
+        )
+
+    def _on(self, checks: Checks, call: Invocation, progress: Progress) -> Iterator[Finding]:
+        progress("converting the module", 0, 1)
+        run = call.record()
+        subject = self._subject(run)
+        yield Listed(subject.nodes, subject.outputs)
+        if self._content:
+            is_alike = yield from self._beside_a_fresh_one(subject, run)
+            if not is_alike:
+                return
+        elif failure := self._failure(run):
+            yield failure
+            return
+        plain = replace(subject, kernels="plain")
+        is_right_without = cache(lambda: not run_whole(plain, survey_nodes(plain)).is_wrong)
+        blamed: set[str] = set()
+        for finding in self._as_of_the_module(checks.of(subject, None, progress), run):
+            blamed.update(finding.culprit.nodes if isinstance(finding, Fault) else ())
+            yield staged(finding, is_right_without) if isinstance(finding, Fault) else finding
+        if self._content or self._phone.choice:
+            return
+        progress("running it without XNNPACK", 0, 1)
+        for x in () if is_right_without() else checks.of(plain, None, progress):
+            if isinstance(x, Fault) and blamed.isdisjoint(x.culprit.nodes):
+                x = staged(x, is_right_without)
+                yield replace(
+                    x, culprit=replace(x.culprit, message=f"without XNNPACK, {x.culprit.message}")
+                )
+            elif isinstance(x, Remark) and x.allows == "unexplained" and not blamed:
+                yield x._replace(text=f"Without XNNPACK: {x.text}")
+
+    def _subject(self, run: Recording) -> PhoneSubject:
+        eager = run.subject(is_exact=True, is_pruned=True)
+        return PhoneSubject(
+            eager.program,
+            eager.given,
+            eager.constants,
+            True,
+            phone=self._phone,
+            kernels=self._kernels,
+            whole=partial(self._shipped, run.invocation),
+            kept=self._pieces,
+        )
+
+    def _fresh(self, call: Invocation) -> Converted:
+        if (key := tuple((x.shape, x.dtype) for x in _fed(call))) not in self._converted:
+            module = CalledAsGiven(call.target, call.arguments.copied())
+            self._converted = {
+                key: Converted(self._phone, module, [x.contiguous() for x in module.tensors])
+            }
+        return self._converted[key]
+
+    def _shipped(self, call: Invocation, kernels: Kernels) -> list[Value]:
+        if self._content and kernels == self._kernels:
+            return list(self._phone.run(self._content, _fed(call), kernels))
+        with call.state.preserved():
+            return self._fresh(call).run(_fed(call), kernels)
+
+    def _failure(self, run: Recording) -> Fault | None:
+        state = run.invocation.state
+        try:
+            with state.preserved():
+                content = self._fresh(run.invocation).content(self._kernels)
+        except ConversionError as error:
+            fault = blame_failure(error, "export", "the conversion", run.tape, state.locator)
+            return replace(
+                fault, culprit=replace(fault.culprit, stage="converter", advice=_UNCONVERTED)
+            )
+        if self.kept_at is not None:
+            with replacing(self.kept_at) as file:
+                file.write(content)
+            self.kept_at = None
+        return None
+
+    def _beside_a_fresh_one(
+        self, subject: PhoneSubject, run: Recording
+    ) -> Generator[Finding, None, bool]:
+        """Its runtime shows no inner tensor. The pieces stand for a file that is just like them."""
+        try:
+            (got,) = subject.run()
+        except BackendError as error:
+            raise ModelError(
+                f"{self.file} does not run on the module's arguments: {error}"
+            ) from None
+        with suppress(BackendError), run.invocation.state.preserved():
+            fresh = self._fresh(run.invocation).run(_fed(run.invocation), self._kernels)
+            if all(np.array_equal(a, b, True) for a, b in zip(got.values(), fresh, strict=False)):
+                yield Remark(_AS_A_FRESH_ONE)
+                return True
+        self._heading.evidence = "outputs"
+        yield from self._as_of_the_module([Ran(got)], run)
+        weights = sum(subject.given[x].nbytes for x in subject.constants)
+        if (
+            len(self._content or "") >= 0.75 * weights
+            and run_whole(subject, survey_nodes(subject)).is_wrong
+        ):
+            yield Remark(
+                "Its outputs are not the module's. Does it hold the same weights?", "unexplained"
+            )
+        yield Remark(_OUTPUTS_ONLY, "incomplete")
+        return False
+
+    @staticmethod
+    def _as_of_the_module(findings: Iterable[Finding], run: Recording) -> Iterator[Finding]:
+        for finding in findings:
+            yield finding
+            if isinstance(finding, Ran):
+                right: Values = {x: run.results[x] for x in finding.outputs}
+                yield Beside(finding.outputs, right, ORIGINAL)
+                for name, x in right.items():
+                    yield Figure(
+                        "error_to_original", name, output_error(finding.outputs, {name: x})
+                    )
+
+
+def _fed(call: Invocation) -> list[Value]:
+    return [np.asarray(to_array(x), order="C") for x in call.named().values() if torch.is_tensor(x)]
