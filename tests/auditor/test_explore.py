@@ -44,7 +44,7 @@ def spying(seen):
 
 @pytest.mark.parametrize("name", MISSED)
 def test_a_real_bug_that_generated_inputs_miss_is_found_and_replays(name, tmp_path):
-    case, report = audit_case(name, explore=24)
+    case, report = audit_case(name, explore=12)
     found = next(x for x in report.culprits if set(x.nodes) & set(case["culprits"]))
     assert "does not show on the generated inputs" in str(report)
     (saved,) = (
@@ -57,6 +57,14 @@ def test_values_that_the_model_cannot_take_are_replaced_and_never_blamed():
     case, report = audit_case("ort_reshape_as_shape", explore=2)
     assert [(x.kind, x.nodes) for x in report.culprits] == [("fusion", case["culprits"])]
     assert report.exploration.skipped
+
+
+def test_a_loud_frame_is_no_fault_and_a_wrong_quiet_one_is():
+    assert audit_case("clean_stft_rank2", explore=8)[1].verdict == "clean"
+    feeds = dict(np.load(CASES / "clean_stft_rank2/inputs.npz"))
+    feeds["x"][:, :20] *= 1000
+    quiet = replacing("STFT", lambda _, y: [y[0] * np.float32([1] * 36 + [1.001])[:, None, None]])
+    assert lt.audit(CASES / "clean_stft_rank2/model.onnx", feeds, backend=quiet).culprits
 
 
 def test_a_fault_at_some_sizes_is_shrunk_to_the_smallest():

@@ -90,5 +90,7 @@ def _train() -> None:
             lt.masked.mean(losses, torch.ones_like(losses, dtype=torch.bool)).backward()
             optimiser.step()
     scores = torch.ones(4, 32, requires_grad=True)
-    for function in (lt.masked.sum, lt.masked.mean, lt.masked.softmax):
-        function(scores, scores > 0, axis=-1).square().sum().backward()
+    for mask in (scores > 0, (scores > 0).long()):  # Tokenizers give integers.
+        for function in (lt.masked.sum, lt.masked.mean, lt.masked.softmax):
+            function(scores, mask, axis=-1).square().sum().backward()
+        lt.masked.mean(scores[:, :1] * 1, mask[:, :1].contiguous()).backward()

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from leantensor.auditor.checks.original import Counterpart
-from leantensor.auditor.driver import Audit, Checks
+from leantensor.auditor.checks.suite import Checks
+from leantensor.auditor.driver import Audit
 from leantensor.auditor.explore.space import Space
 from leantensor.auditor.findings import (
     Beside,
@@ -61,8 +62,8 @@ class LanguageAudit(Audit):
         return self._examiner.findings(passage, is_first=is_first)
 
     def space(self) -> Space:
-        def check(passage: Passage, progress: Progress) -> Iterator[Finding]:
-            examiner = _Examiner(self.model, self.original, self.material, progress, Checks.brief())
+        def check(checks: Checks, passage: Passage, progress: Progress) -> Iterator[Finding]:
+            examiner = _Examiner(self.model, self.original, self.material, progress, checks)
             return examiner.findings(passage, is_first=True)
 
         return self.material.space(check)

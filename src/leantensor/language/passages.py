@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from leantensor.auditor.checks.suite import Checks
 from leantensor.auditor.explore.space import Axes, Space
 from leantensor.auditor.findings import Finding, Progress
 from leantensor.auditor.report.evidence import FoundInputs
@@ -74,7 +75,9 @@ class Material:
         return replace(passage, tokens=[*passage.tokens, best, *task])
 
     def space(
-        self, check: Callable[[Passage, Progress], Iterable[Finding]], longest: int | None = None
+        self,
+        check: Callable[[Checks, Passage, Progress], Iterable[Finding]],
+        longest: int | None = None,
     ) -> Space:
         """Around the first passage. Tokens go by way of their text, which a file can replay."""
         first = self.passages[0]
@@ -84,7 +87,9 @@ class Material:
             return Space(
                 source,
                 axes,
-                lambda feeds, progress: check(replace(first, source=feeds), progress),
+                lambda checks, feeds, progress: check(
+                    checks, replace(first, source=feeds), progress
+                ),
                 longest=longest,
                 kept=lambda feeds: FoundInputs(feeds, None),
             )
@@ -100,7 +105,7 @@ class Material:
         return Space(
             {"tokens": np.array(first.tokens[:longest])},
             {"tokens": [("tokens", 0)]},
-            lambda feeds, progress: check(passage(feeds), progress),
+            lambda checks, feeds, progress: check(checks, passage(feeds), progress),
             longest=longest,
             kept=lambda feeds: FoundInputs(text(feeds), "text"),
         )

@@ -34,4 +34,4 @@ def test_faults_that_cost_less_than_the_types_do_are_named(tmp_path):
 
     epsilon = "llama.attention.layer_norm_rms_epsilon"
     path = edited(llama_cpp.smollm2("Q4_K_M"), tmp_path / "f.gguf", {epsilon: 1e-6}, zero)
-    assert [x.nodes for x in audit(path).culprits] == [["blk.17.ffn_down.weight"], [epsilon]]
+    assert sorted(x.nodes for x in audit(path).culprits) == [["blk.17.ffn_down.weight"], [epsilon]]

@@ -1,7 +1,7 @@
 """Check a backend on one set of inputs: each node, the untouched model, then groups of nodes."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -26,7 +26,10 @@ _UNEXPLAINED = "No culprit accounts for all that is wrong with the outputs."
 
 
 def check_backend(
-    subject: Subject, progress: Progress, repeat_seconds: float = outputs.REPEAT_SECONDS
+    subject: Subject,
+    progress: Progress,
+    repeat_seconds: float = outputs.REPEAT_SECONDS,
+    known: Collection[str] = (),
 ) -> Iterator[Finding]:
     """With the strongest evidence that the runtime offers."""
     has_pieces = subject.offers == "pieces"
@@ -43,7 +46,7 @@ def check_backend(
     yield Beside(trial.got or {}, {x: survey.expected[x] for x in trial.outcomes}, REFERENCE)
     yield from survey.over_nan
 
-    blamed = set(survey.faulty)
+    blamed = {*survey.faulty, *known}
     if survey.has_infinite_halves:
         yield from _noting(blamed, check_overflow(subject, survey.expected, trial.got, progress))
     if not has_pieces:
@@ -65,6 +68,8 @@ def check_backend(
         if not (again := run_whole(undeclared, survey)).is_wrong:
             yield from _blame_declarations(subject, survey)
             subject, trial = undeclared, again
+    if known and subject.program.downstream(known) >= trial.wrong:
+        trial = trial._replace(varies=False)  # If that is a race, it has been named.
     if trial.is_wrong or trial.far_off or _differs_in_doubt(subject, survey, trial):
         yield from _search(subject, survey, trial, blamed, progress)
     if survey.is_coarse and trial.got is not None:

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ Variation = OtherSizes | OtherValues
 
 _ROOM_BYTES = 2**28  # Sizes grow until the nodes' results take about this, or else twofold.
 _LIGHT_BYTES = 2**24  # A model that computes less has several drafts of a set compared.
-_DRAFTS, _DRAFTS_OF_A_START = 6, 200
+_DRAFTS, _DRAFTS_OF_A_START, _DRAFTS_OF_A_CALM = 6, 400, 512
 _RETRIES = 2  # of a variation whose aim is still unreached
 _MOST_FRUITLESS = 40  # turns in a row
 _REFUSALS_OF_AN_AXIS = 4
@@ -37,7 +38,10 @@ class SetPlanner:
         self.refusals = Counter[str]()
         self._seen = {_digest(space.example)}
         self._turns, self._stiffness = Counter[Variation](), Counter[Hashable]()
-        self._usual = look(space.subjects(space.example), None)
+        try:
+            self._usual = look(space.subjects(space.example), None, is_resized=False)
+        except RefusedError as error:  # The user has given these.
+            raise error.__cause__ or ValueError(f"the first set of inputs: {error}") from None
         self.start = None if self._usual.does_run or not space.is_generated else self._other_start()
         self.cases = {k: x for k, x in self._usual.cases.items() if space.free or not k[1].is_size}
         self.is_light = 0 < self._usual.result_bytes < _LIGHT_BYTES
@@ -51,7 +55,9 @@ class SetPlanner:
             chosen = min(variations, key=self._rank)
             is_alone = not self._turns[chosen]
             self._turns[chosen] += 1
-            if isinstance(chosen, OtherSizes):
+            if isinstance(chosen, OtherValues) and chosen.seeks_calm:
+                attempt = self._best(self._calmest(chosen), chosen) if is_alone else None
+            elif isinstance(chosen, OtherSizes):
                 other = None if is_alone or not values else values[self._rng.integers(len(values))]
                 attempt = self._best(self._drafts(chosen, other, is_alone), chosen)
             else:
@@ -67,21 +73,23 @@ class SetPlanner:
     def look_at(self, feeds: Values) -> Sight:
         """Raises RefusedError."""
         end_if_abandoned()
-        return look(self.space.subjects(feeds), self._usual)
+        is_resized = self.space.sizes_of(feeds) != self.space.sizes_of(self.space.example)
+        return look(self.space.subjects(feeds), self._usual, is_resized=is_resized)
 
     def _other_start(self) -> Attempt | None:
         """The generated values may not suit the model, as when an input is a shape."""
         self._usual.troubles.clear()
         options = [x for x in VALUES if self._targets(x) and "integers" in x.uses]
         for turn in range(_DRAFTS_OF_A_START * bool(options)):
-            change = options[turn % 8 == 7]
+            change = options[turn > 0]  # Zeros and ones fit any table.
             attempt = Attempt(self._changed(self.space.example, change, True), change.label)
             try:
                 self._usual = self.look_at(attempt.feeds)
             except RefusedError:
                 continue
             self.refusals["the generated values do not suit it"] += 1
-            return attempt
+            self.space.example = dict(attempt.feeds)
+            return attempt._replace(how=f"the first set, with integers {change.label}")
         return None
 
     def _unreached(self, variation: Variation) -> set[tuple[str, HardCase]]:
@@ -109,11 +117,21 @@ class SetPlanner:
         free = {x: n for x, n in space.free.items() if self._stiffness[x] < _REFUSALS_OF_AN_AXIS}
         options = list(sizes.drafts(free, self._rng)) if sizes and free else [{}] * _DRAFTS
         for at, wanted in enumerate(map(self._affordable, options)):
-            feeds = space.resized(self.start.feeds if self.start else space.example, wanted)
+            feeds = space.resized(space.example, wanted)
             if change:
                 yield Attempt(self._changed(feeds, change, is_alone and not at), change.label), {}
             else:
-                yield Attempt(feeds, self.start.how if self.start else ""), wanted
+                yield Attempt(feeds), wanted
+
+    def _calmest(self, change: OtherValues) -> Iterator[tuple[Attempt, Sizes]]:
+        count = min(_DRAFTS_OF_A_CALM, _ROOM_BYTES // max(self._usual.result_bytes, 1) + 1)
+        best, seen = (math.inf, self.space.example), set[bytes]()
+        for feeds in (self._changed(self.space.example, change, False) for _ in range(count)):
+            with suppress(RefusedError):
+                if (digest := _digest(feeds)) not in seen:
+                    seen.add(digest)
+                    best = min(best, (self.look_at(feeds).output_size, feeds), key=lambda x: x[0])
+        yield Attempt(best[1], change.label), {}
 
     def _affordable(self, sizes: Sizes) -> Sizes:
         """Attention costs the square of a length, so little more than the room's root is taken."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, tee
 
+from leantensor.auditor.checks.suite import Checks
 from leantensor.auditor.explore.plan import Attempt, SetPlanner
 from leantensor.auditor.explore.shrinking import shrunk
 from leantensor.auditor.explore.space import RefusedError, Space
@@ -37,15 +38,15 @@ class InputSearch:
         space, planner = self._space, self._planner
         self._note(earlier)
         if start := planner.start:
-            found = list(space.check(start.feeds, self._progress))
+            found = list(space.check(self._checks(), start.feeds, self._progress))
             yield from (x for x in found if not (isinstance(x, Fault) or _is_unexplained(x)))
             yield from self._of_one(start, found)
         attempts, ahead = tee(islice(planner.attempts(), self._count - bool(start)))
         sets = (x.feeds for x in ahead)
         checks = (
-            space.check_all(sets)
+            space.check_all(self._checks, sets)
             if space.check_all
-            else (space.check(x, self._quiet) for x in sets)
+            else (space.check(self._checks(), x, self._quiet) for x in sets)
         )
         yield self._so_far()
         for attempt, findings in zip(attempts, checks, strict=True):
@@ -53,20 +54,25 @@ class InputSearch:
             yield from self._of_one(attempt, list(findings))
         yield self._so_far()
 
+    def _checks(self) -> Checks:
+        return Checks.brief(x for x in self._blamed if isinstance(x, str))
+
     def _quiet(self, *_: object) -> None:
         self._progress("searching for inputs", len(self._labels), self._count)
 
     def _of_one(self, attempt: Attempt, found: list[Finding]) -> Iterator[Finding]:
         space, faults = self._space, [x for x in found if isinstance(x, Fault)]
-        if unfit := next(filter(_is_unfit, faults), None):
+        fresh = (x for x in faults if self._blamed.isdisjoint(x.culprit.nodes))
+        if unfit := next(filter(_is_unfit, fresh), None):
             self._planner.refusals[f"{unfit.culprit.nodes[0]!r} cannot take its values"] += 1
             return
-        self._labels.append(space.label_of(*attempt))
+        self._labels.append(space.label_of(*attempt) or attempt.how)
         for dim, sizes in self._sizes.items():
             sizes.add(space.sizes_of(attempt.feeds)[dim])
         if news := self._news(found):
             feeds = attempt.feeds
-            if len(self._failing) < _MOST_SHRUNK_SETS:
+            is_steady = all(x.culprit.cause != "race" for x in news if isinstance(x, Fault))
+            if is_steady and len(self._failing) < _MOST_SHRUNK_SETS:
                 feeds, found = self._shrunk(feeds, found, _marks(news))
             yield from self._reported(Attempt(feeds, attempt.how), found)
         yield self._so_far()
@@ -85,7 +91,7 @@ class InputSearch:
                 self._planner.look_at(other)
             except RefusedError:
                 return False
-            again = list(self._space.check(other, lambda *_: None))
+            again = list(self._space.check(self._checks(), other, lambda *_: None))
             is_same = _marks(self._news(again)) == marks
             found = again if is_same else found
             return is_same
@@ -93,7 +99,7 @@ class InputSearch:
         return shrunk(self._space, feeds, fails), found
 
     def _reported(self, attempt: Attempt, found: list[Finding]) -> Iterator[Finding]:
-        label = self._space.label_of(*attempt) or "the first set, audited again"
+        label = self._space.label_of(*attempt) or attempt.how or "the first set"
         label += f" ({len(self._failing) + 1})" * any(x.label == label for x, _ in self._failing)
         self._failing.append((FailingSet(label=label), self._space.kept(attempt.feeds)))
         for x in (news := self._news(found)):

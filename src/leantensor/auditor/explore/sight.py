@@ -20,6 +20,7 @@ from leantensor.program.hard_cases import HardCase
 from leantensor.program.values import Value, count_bytes
 
 _USUAL_EXTENT, _MOST_GROWTH = 2**22, 64
+_LARGEST_HALF = 2**10  # Inputs up to this, such as pixels, ought not to overflow a narrow model.
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Sight:
     troubles: set[str] = field(default_factory=set)
     extents: dict[str, float] = field(default_factory=dict)  # that each node is asked to make
     result_bytes: int = 0
+    output_size: float = 0.0
     does_run: bool = True
 
     @property
@@ -35,12 +37,12 @@ class Sight:
         return {key for key, is_reached in self.cases.items() if is_reached}
 
 
-def look(subjects: Sequence[Subject], usual: Sight | None) -> Sight:
+def look(subjects: Sequence[Subject], usual: Sight | None, *, is_resized: bool = True) -> Sight:
     """Raises RefusedError for trouble in the first subject that the `usual` inputs did not have."""
     sight = Sight()
     try:
         for at, subject in enumerate(subjects):
-            _Looker(subject, sight, usual, is_judge=not at).walk()
+            _Looker(subject, sight, usual, not at, is_resized).walk()
     except (MemoryError, LimitError):
         raise RefusedError("it needs too much memory or time") from None
     return sight
@@ -52,6 +54,7 @@ class _Looker:
     sight: Sight
     usual: Sight | None
     is_judge: bool
+    is_resized: bool  # Then a declaration that turns out false is the model's fault.
 
     def walk(self) -> None:
         subject, sight, has_overflowed = self.subject, self.sight, False
@@ -61,6 +64,8 @@ class _Looker:
             if step.results is None and step.operands:
                 sight.does_run &= not self.is_judge or step.operator is None
                 self._trouble(f"{step.node.name!r} cannot run")
+            for name in () if self.is_resized else subject.contradictions(step, {}):
+                self._trouble(f"{name!r} gets another shape than is declared")
             if step.model.reads_shape or data.isdisjoint(step.node.reads):
                 continue
             data.update(step.node.writes)
@@ -74,10 +79,18 @@ class _Looker:
                 key = step.node.op_type, case
                 if not sight.cases.get(key) and (is_reached := case.test(operands)) is not None:
                     sight.cases[key] = is_reached
+        fed = (x for n, x in subject.given.items() if n not in subject.constants and is_float(x))
+        if (
+            has_overflowed
+            and self.usual
+            and any(np.abs(x).max(initial=0) > _LARGEST_HALF for x in fed)
+        ):
+            raise RefusedError("its values are too large for 16 bits")
         # What overflows only because its type is narrow is a fault, and for the audit to name.
         for name, x in walk.known(subject.outputs).items() if not has_overflowed else ():
             if is_float(x) and not np.isfinite(x).all():
                 self._trouble(f"output {name!r} is not finite")
+            sight.output_size += float(np.abs(x).sum(dtype=FLOAT64)) if is_float(x) else 0
 
     def _compute(self, step: Step) -> None:
         if step.model.sizes:

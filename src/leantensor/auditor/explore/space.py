@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from leantensor.arrays.dtypes import Array, kind_of
+from leantensor.auditor.checks.suite import Checks
 from leantensor.auditor.findings import Finding, Progress
 from leantensor.auditor.report.evidence import FoundInputs
 from leantensor.auditor.subject import Subject
@@ -45,7 +46,7 @@ class Space:
     """All that is tried is made from `example`. If that `is_generated`, values may go far from it.
 
     Attributes:
-        check: The audit on one set. It remembers nothing of earlier sets.
+        check: The audit on one set. It remembers no more of earlier sets than its checks do.
         subjects: For the reference to walk: first the original if there is one, then the model.
         uses: Of the inputs whose values and names do not tell.
         longest: The most that any free size may be.
@@ -54,13 +55,15 @@ class Space:
 
     example: dict[str, Value]
     axes: Axes
-    check: Callable[[Values, Progress], Iterable[Finding]]
+    check: Callable[[Checks, Values, Progress], Iterable[Finding]]
     subjects: Callable[[Values], Sequence[Subject]] = lambda _: ()
     is_generated: bool = False
     uses: dict[str, Use] = field(default_factory=dict)
     longest: int | None = None
     kept: Callable[[Values], FoundInputs] = FoundInputs
-    check_all: Callable[[Iterable[Values]], Iterator[Iterable[Finding]]] | None = None
+    check_all: (
+        Callable[[Callable[[], Checks], Iterable[Values]], Iterator[Iterable[Finding]]] | None
+    ) = None
 
     def __post_init__(self) -> None:
         self.uses = {name: _use_of(name, x) for name, x in self.example.items()} | self.uses

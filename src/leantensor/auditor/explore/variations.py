@@ -24,6 +24,7 @@ class OtherValues(NamedTuple):
     make: Callable[[Array, Generator], Any]  # Floats come in float64.
     aims: tuple[HardCase, ...] = ()
     is_near: bool = False
+    seeks_calm: bool = False  # Of many drafts, the one that leaves the outputs smallest is taken.
 
     def of(self, x: Array, use: Use, rng: Generator) -> Array:
         made = np.asarray(self.make(x.astype(FLOAT64) if use == "floats" else x, rng))
@@ -139,6 +140,14 @@ VALUES = (
     OtherValues(
         "with an outlier", _F, lambda x, rng: _one_channel(x, rng, 2**12), (cases.OUTLIER,)
     ),
+    # Elsewhere, its own share of the results would hide what it does to its neighbours.
+    OtherValues(
+        "with an outlier where it counts least",
+        _F,
+        lambda x, rng: _one_channel(x, rng, 2**12),
+        (cases.OUTLIER,),
+        seeks_calm=True,
+    ),
     OtherValues("scaled by 16", _F, _by(16), (cases.FAR_BELOW,)),
     OtherValues("scaled by 1/16", _F, _by(1 / 16)),
     OtherValues(
@@ -153,7 +162,12 @@ VALUES = (
     OtherValues(
         "in halves", _F, lambda x, _: np.rint(3 * x) / 2, (cases.HALVES, cases.TIES, cases.ZEROS)
     ),
-    OtherValues("in zeros and ones", _F, lambda x, rng: rng.random(x.shape) < 0.75, (cases.ZEROS,)),
+    OtherValues(
+        "in zeros and ones",
+        ("floats", "integers"),
+        lambda x, rng: rng.random(x.shape) < 0.75,
+        (cases.ZEROS,),
+    ),
     OtherValues("negated", _F, _by(-1)),
     OtherValues("made positive", _F, lambda x, _: abs(x) + 1),
     OtherValues("made negative", _F, lambda x, _: -abs(x) - 1, (cases.NEGATIVE,)),

@@ -1,5 +1,6 @@
 """An audit's connection to a Dask cluster. Workers share no disk with it, and may die."""
 
+import importlib
 import os
 import threading
 import time
@@ -10,8 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
-
-import distributed
 
 from leantensor.backends.cluster import home
 from leantensor.backends.cluster.parcels import Shelf, pack, weight_references
@@ -30,7 +29,11 @@ class Cluster:
     """Any thread may `call`. Trouble with it is a ChildProcessError, which blames no node."""
 
     def __init__(self, scheduler: object, spec: str) -> None:
-        if not isinstance(scheduler, str | distributed.Client):
+        try:
+            self._dask = importlib.import_module("distributed")
+        except ModuleNotFoundError:
+            raise ImportError('scheduler needs Dask: pip install "leantensor[cluster]"') from None
+        if not isinstance(scheduler, str | self._dask.Client):
             raise TypeError(f"scheduler is {scheduler!r:.80}; it must be an address or a Client")
         self._scheduler, self._spec, self._name = scheduler, spec, uuid.uuid4().hex
         self._shelf, self._is_cancelled = Shelf(), False
@@ -47,7 +50,7 @@ class Cluster:
             self._client: Any = self._scheduler
             if isinstance(self._scheduler, str):
                 options = {"timeout": _PATIENCE_SECONDS / 3, "set_as_default": False}
-                self._client = distributed.Client(self._scheduler, **options)
+                self._client = self._dask.Client(self._scheduler, **options)
         except (OSError, ValueError) as error:
             raise ValueError(
                 f"scheduler is {self._scheduler!r}, where none answers: {one_line(error)}"

@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from distributed import get_worker
 from llvmlite import binding
 
 import leantensor
@@ -62,6 +61,8 @@ class Home:
 
 
 def perform(audit: str, spec: str, numbers: Sequence[int], parcel: bytes) -> Reply:
+    from distributed import get_worker
+
     worker = get_worker()
     home = _home_of(audit, worker)
     if lacks := [x for x in numbers if x not in home.shelf.graphs]:

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
+from leantensor.backends.cluster.client import Cluster
 from leantensor.backends.deadline import Deadline
 from leantensor.backends.node_providers import FALLBACK
 from leantensor.backends.runner import BackendFunction, Runner
@@ -11,12 +12,9 @@ from leantensor.backends.worker.process import BackendHangError
 from leantensor.graph.structure import Graph
 from leantensor.program.values import Value
 
-if TYPE_CHECKING:
-    from leantensor.backends.cluster.client import Cluster
-
 
 class ClusterRunner(Runner):
-    def __init__(self, spec: str, cluster: "Cluster") -> None:
+    def __init__(self, spec: str, cluster: Cluster) -> None:
         super().__init__(spec)
         self.cluster = cluster
         self._providers: dict[str, str] = {}
@@ -25,10 +23,6 @@ class ClusterRunner(Runner):
     def at(cls, scheduler: object, backend: str | BackendFunction, stack: ExitStack) -> Self:
         if callable(backend):
             raise ValueError("scheduler needs a backend that workers know by name, and no function")
-        try:
-            from leantensor.backends.cluster.client import Cluster
-        except ModuleNotFoundError:
-            raise ImportError('scheduler needs Dask: pip install "leantensor[cluster]"') from None
         return cls(backend, stack.enter_context(Cluster(scheduler, backend)))
 
     def __enter__(self) -> Self:

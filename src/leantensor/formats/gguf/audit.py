@@ -124,7 +124,7 @@ class GgufAudit(Audit):
     def space(self) -> Space | None:
         """Weights and settings are what they are on any input, so only the kernels are tried."""
 
-        def check(passage: Passage, progress: Progress) -> Iterator[Finding]:
+        def check(_: object, passage: Passage, progress: Progress) -> Iterator[Finding]:
             return self._refereed(Referee(self.file.tensors), passage.tokens, progress)
 
         return None if self._refusal else self.material.space(check, _WATCHED_TOKENS)

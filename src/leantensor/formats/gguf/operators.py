@@ -198,7 +198,7 @@ def _from_a_table(shape: Callable[[Computation], Computation]) -> ErrorModel:
 
     def spread(setup: Setup, _: Array, *sources: Array) -> Array:
         size = shape(
-            lambda x: np.abs(x) * (x > -4) + np.abs(gelu(x, approximate="tanh")) + 2.0**-13
+            lambda x: np.abs(x) * (x > -4) + np.abs(gelu(x.clip(-8), approximate="tanh")) + 2.0**-13
         )(setup, *sources)
         return np.asarray(np.abs(size) * 2.0**-11 / 2)
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from leantensor.auditor.align.ends import pair_outputs
 from leantensor.auditor.checks.original import Counterpart
-from leantensor.auditor.driver import Audit, Checks, Heading
+from leantensor.auditor.checks.suite import Checks
+from leantensor.auditor.driver import Audit, Heading
 from leantensor.auditor.explore.space import Space
 from leantensor.auditor.findings import Beside, Finding, Listed, Progress
 from leantensor.auditor.report.phrases import ORIGINAL, REFERENCE
@@ -17,6 +18,7 @@ from leantensor.auditor.subject import Subject
 from leantensor.backends.runner import BackendFunction
 from leantensor.feeds.sets import Inputs
 from leantensor.formats.onnx.inputs import (
+    as_both_take,
     axes_and_uses,
     feeds_for,
     input_sets,
@@ -72,21 +74,21 @@ class OnnxAudit(Audit):
         if self._stays_here or len(sets) < 2:
             return super().check_all(sets, progress)
         progress("auditing on the cluster", 0, 1)
-        return self._pair.spread(self._runtimes, self._checks, map(self._feeds, sets))
+        return self._pair.spread(self._runtimes, lambda: self._checks, map(self._feeds, sets))
 
     def space(self) -> Space:
         example, is_generated = self._feeds(0), self.inputs is None
-        axes, uses = axes_and_uses(self._graph, example, is_generated=is_generated)
+        axes, uses = axes_and_uses(
+            as_both_take(*self._pair[:2]), example, is_generated=is_generated
+        )
         return Space(
             example,
             axes,
-            lambda feeds, progress: self._on(Checks.brief(), feeds, progress),
+            self._on,
             self._subjects,
             is_generated,
             uses,
-            check_all=None
-            if self._stays_here
-            else partial(self._pair.spread, self._runtimes, None),
+            check_all=None if self._stays_here else partial(self._pair.spread, self._runtimes),
         )
 
     def glance(self, at: int) -> Beside:

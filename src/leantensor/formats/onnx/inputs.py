@@ -29,11 +29,30 @@ def input_sets(
 ) -> list[tuple[str, Callable[[], Feeds]]]:
     """Given floats may be as wide as the original takes them."""
     if inputs is None:
-        feeds = generate_inputs(graph, shapes, seed)
+        feeds = generate_inputs(as_both_take(graph, original), shapes, seed)
         return [("generated", lambda: feeds)]
     if shapes:
         raise ValueError("shapes are for generated inputs; they cannot be given with inputs")
     return given_sets(_with_wider_inputs(graph, original) if original else graph, inputs)
+
+
+def as_both_take(copy: Graph, original: Graph | None) -> Graph:
+    """With those of its open sizes fixed that the original fixes."""
+    if original is None:
+        return copy
+    pairs, theirs = paired_inputs(copy, original), input_specs(original)
+
+    def fixed(spec: TensorSpec) -> TensorSpec:
+        other = theirs[pairs[spec.name]].shape if spec.name in pairs else None
+        if spec.shape is None or other is None or len(other) != len(spec.shape):
+            return spec
+        sizes = zip(spec.shape, other, strict=True)
+        return replace(
+            spec,
+            shape=tuple(a if isinstance(a, int) or not isinstance(b, int) else b for a, b in sizes),
+        )
+
+    return replace(copy, inputs=tuple(map(fixed, copy.inputs)))
 
 
 def axes_and_uses(

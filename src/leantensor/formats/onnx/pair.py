@@ -2,14 +2,14 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from itertools import islice
 from typing import Any, NamedTuple
 
 from leantensor.auditor.checks.original import Counterpart
-from leantensor.auditor.driver import Checks
+from leantensor.auditor.checks.suite import Checks
 from leantensor.auditor.findings import Finding
 from leantensor.auditor.time_limit import Helpers
 from leantensor.auditor.verdict import collect
@@ -40,12 +40,12 @@ class GraphPair(NamedTuple):
         )
 
     def spread(
-        self, runtimes: Runtimes, checks: Checks | None, sets: Iterable[Values]
+        self, runtimes: Runtimes, checks: Callable[[], Checks], sets: Iterable[Values]
     ) -> Iterator[list[Finding]]:
-        """Each set's findings, in order. Without `checks`, each set has brief ones of its own.
+        """Each set's findings, in order.
 
-        A set that began before an earlier one changed what `checks` remembers is audited again, so
-        that the report is the one that a single machine gives.
+        A set that began before an earlier one changed what the checks remember is audited again,
+        so that the report is the one that a single machine gives.
         """
         cluster, sets = runtimes.cluster, iter(sets)
         assert cluster
@@ -55,18 +55,22 @@ class GraphPair(NamedTuple):
 
         with Helpers(cluster.width, cluster.cancel) as helpers:
 
-            def begin(feeds: Values) -> tuple[Values, Future[Any]]:
-                given = copy.deepcopy(checks or Checks.brief())
-                return feeds, helpers.start(cluster.call, _audit_set, self, specs, given, feeds)
+            def begin(feeds: Values) -> tuple[Values, Checks, Future[Any]]:
+                given = copy.deepcopy(checks())
+                return (
+                    feeds,
+                    given,
+                    helpers.start(cluster.call, _audit_set, self, specs, given, feeds),
+                )
 
             begun = deque(map(begin, islice(sets, cluster.width + 1)))
             while begun:
-                findings, after = helpers.wait(begun.popleft()[1])
-                if checks and checks != after:
-                    vars(checks).update(vars(after))
-                    for _, stale in begun:
+                if begun[0][1] != checks():
+                    for *_, stale in begun:
                         stale.cancel()
                     begun = deque(begin(x[0]) for x in begun)
+                findings, after = helpers.wait(begun.popleft()[2])
+                vars(checks()).update(vars(after))
                 begun.extend(map(begin, islice(sets, 1)))
                 yield findings
 

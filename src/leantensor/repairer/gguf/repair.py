@@ -30,6 +30,7 @@ from leantensor.repairer.trials import Clock
 
 _MOST_TOKENS, _CALIBRATED_TOKENS = 640, 128
 _MOST_TRIALS = 6
+_ROOM = 0.9  # The final audit also has the tokens that were held out, and they tend to cost more.
 _CLOSE = 0.93  # A file that uses this share of the budget is as small as is worth seeking.
 _ASSUMED = "The types, and the rounding within them, suit text like this. Other text may cost more."
 
@@ -90,9 +91,10 @@ class _GgufMender:
         self.progress("trying each type on each tensor", 0, 1)
         start, total, upgrades = self._quantiser.plan()
         expected = np.maximum(total - np.cumsum([0, *(x.gain for x in upgrades)]), 1e-12)
-        bound, tried = self.budget.bound or 0.0, dict[int, tuple[float, dict[str, GgmlType], int]]()
+        bound = _ROOM * (self.budget.bound or 0.0)
+        tried: dict[int, tuple[float, dict[str, GgmlType], int]] = {}
         limit = self.budget.gate.max_kl
-        aim, low, high = total / 2 if limit is None else 0.9 * limit, -1, len(upgrades) + 1
+        aim, low, high = total / 2 if limit is None else 0.85 * limit, -1, len(upgrades) + 1
         while high - low > 1 and len(tried) < _MOST_TRIALS * (1 + (high > len(upgrades))):
             count = int(np.clip(np.count_nonzero(expected > aim), low + 1, high - 1))
             types = start | {x.name: x.storage for x in upgrades[:count]}
@@ -110,7 +112,7 @@ class _GgufMender:
                 break
             aim = expected[count] * (0.97 * bound / seen.loss if seen.loss else 4)
         best = high if high in tried else max(tried)
-        is_sound = not self.found.flaws and self._loss_as_given <= bound
+        is_sound = not self.found.flaws and self._loss_as_given <= bound / _ROOM
         if is_sound and before.size <= tried[best][2]:
             return {}
         log.trade[list(tried).index(best)] = replace(

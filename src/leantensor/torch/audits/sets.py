@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from leantensor.auditor.checks.suite import Checks
 from leantensor.auditor.explore.space import Axes, Space, declared_axes, refusing
 from leantensor.auditor.findings import Finding, Progress
 from leantensor.feeds.sets import Feeds, Inputs, given_sets
@@ -60,7 +61,7 @@ def _like(example: Tensor, value: Any) -> Tensor:
 
 def space_of(
     example: Invocation,
-    check: Callable[[Arguments, Progress], Iterable[Finding]],
+    check: Callable[[Checks, Arguments, Progress], Iterable[Finding]],
     axes: Callable[[Values], Axes] | None = None,
 ) -> Space:
     """`example` is of the code that decides what may be given. By default any size may change."""
@@ -73,7 +74,9 @@ def space_of(
     return Space(
         arrays,
         axes(arrays) if axes else declared_axes(map(TensorSpec, arrays), arrays),
-        lambda feeds, progress: check(with_feeds(example, feeds).arguments, progress),
+        lambda checks, feeds, progress: check(
+            checks, with_feeds(example, feeds).arguments, progress
+        ),
         lambda feeds: [recording_on(example, feeds).subject()],
     )
 

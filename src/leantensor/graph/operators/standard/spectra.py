@@ -3,9 +3,10 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from leantensor.arrays.dtypes import Array
+from leantensor.arrays.dtypes import FLOAT64, Array
 from leantensor.graph.operators.registry import operator
 from leantensor.program.error_models import Call, ErrorModel
+from leantensor.program.hard_cases import OUTLIER
 from leantensor.program.manner import as_terms, sums_plainly
 
 
@@ -32,7 +33,22 @@ def _transformed(frames: Array) -> Array:
     return np.asarray(spectrum, np.result_type(frames, np.complex64))
 
 
-@operator("STFT", ErrorModel(growth=_frame_length, sums=True))
+def _frame_spread(call: Call) -> Array:
+    """A wrong angle leaks a share of a frame's own size into each bin, however loud the others."""
+    spectrum = call.results[0]
+    size = np.sqrt(np.square(spectrum.astype(FLOAT64)).sum(3, keepdims=True).mean(2, keepdims=True))
+    share = (
+        np.pi
+        * _frame_length(call)
+        * np.finfo(np.float32 if spectrum.itemsize < 8 else float).eps
+        / 2
+    )
+    return np.broadcast_to(share * size, spectrum.shape).astype(spectrum.dtype)
+
+
+@operator(
+    "STFT", ErrorModel(growth=_frame_length, sums=True, spread=_frame_spread, hard=(OUTLIER,))
+)
 def stft(
     signal: Array,
     step: Array,

@@ -75,7 +75,7 @@ class CompileAudit(Audit):
         return _Compilation(invocation, self._compiler, progress).findings(self._later is None)
 
     def space(self) -> Space:
-        def check(arguments: Arguments, progress: Progress) -> Iterator[Finding]:
+        def check(_: object, arguments: Arguments, progress: Progress) -> Iterator[Finding]:
             invocation = replace(self._example, arguments=arguments)
             return _Compilation(invocation, self._compiler, progress).findings(False)
 

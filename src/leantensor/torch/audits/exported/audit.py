@@ -16,7 +16,8 @@ import torch
 
 from leantensor.auditor.align.ends import pair_inputs, pair_outputs
 from leantensor.auditor.checks.original import align_with
-from leantensor.auditor.driver import Audit, Checks, Heading
+from leantensor.auditor.checks.suite import Checks
+from leantensor.auditor.driver import Audit, Heading
 from leantensor.auditor.explore.space import Space, declared_axes
 from leantensor.auditor.findings import Begun, Beside, Fault, Finding, Listed, Progress, Remark
 from leantensor.auditor.numerics.deviation import output_error
@@ -133,10 +134,10 @@ class ExportAudit(Audit):
         self._runtimes.cancel()
 
     def _space_around(self, call: Invocation) -> Space:
-        def check(arguments: Arguments, progress: Progress) -> Iterator[Finding]:
+        def check(checks: Checks, arguments: Arguments, progress: Progress) -> Iterator[Finding]:
             run = replace(call, arguments=arguments).record()
             original = replace(self._original(run), blamed=set(self._blamed))
-            return Checks.brief().of(self._subject(run.invocation), original, progress)
+            return checks.of(self._subject(run.invocation), original, progress)
 
         def kept(feeds: Values) -> FoundInputs:
             """As `inputs` names them."""

@@ -13,7 +13,8 @@ import torch
 
 from leantensor.auditor.checks.nodes import survey_nodes
 from leantensor.auditor.checks.outputs import run_whole
-from leantensor.auditor.driver import Audit, Checks, Heading
+from leantensor.auditor.checks.suite import Checks
+from leantensor.auditor.driver import Audit, Heading
 from leantensor.auditor.explore.space import Space
 from leantensor.auditor.findings import (
     Beside,
@@ -87,8 +88,8 @@ class PhoneAudit(Audit):
     def space(self) -> Space:
         """A converted model has fixed sizes, so only the values change."""
 
-        def check(arguments: Arguments, progress: Progress) -> Iterator[Finding]:
-            return self._on(Checks.brief(), self._call(arguments), progress)
+        def check(checks: Checks, arguments: Arguments, progress: Progress) -> Iterator[Finding]:
+            return self._on(checks, self._call(arguments), progress)
 
         return space_of(self._call(self._sets[0][1]()), check, lambda _: {})
 

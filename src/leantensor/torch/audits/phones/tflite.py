@@ -8,7 +8,8 @@ import torch
 
 from leantensor.auditor.align.breaks import Break
 from leantensor.auditor.align.ends import pair_inputs, pair_outputs
-from leantensor.auditor.driver import Checks, Heading
+from leantensor.auditor.checks.suite import Checks
+from leantensor.auditor.driver import Heading
 from leantensor.auditor.findings import Beside, Checked, Fault, Finding, Progress
 from leantensor.auditor.numerics.deviation import cast_like, furthest
 from leantensor.auditor.report.phrases import ORIGINAL

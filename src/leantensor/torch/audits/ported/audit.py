@@ -10,7 +10,8 @@ import torch
 from leantensor.auditor.align.breaks import Break
 from leantensor.auditor.align.ends import pair_outputs
 from leantensor.auditor.checks.original import Counterpart
-from leantensor.auditor.driver import Audit, Checks, Heading
+from leantensor.auditor.checks.suite import Checks
+from leantensor.auditor.driver import Audit, Heading
 from leantensor.auditor.explore.space import Space
 from leantensor.auditor.findings import (
     Beside,
@@ -86,7 +87,7 @@ class PortAudit(Audit):
 
     def space(self) -> Space:
         example = self._called(self.original, self._sets[0][1]()).invocation
-        return space_of(replace(example, with_state=False), lambda *x: self._on(Checks.brief(), *x))
+        return space_of(replace(example, with_state=False), self._on)
 
     def _on(self, checks: Checks, arguments: Arguments, progress: Progress) -> Iterator[Finding]:
         progress("running the modules", 0, 1)

@@ -1,0 +1,137 @@
+"""ExecuTorch and LiteRT, with their own converters and runtimes."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from benchmarks.phone_models import MODELS
+from leantensor.torch import audit_export
+from tests.cli.conftest import command  # noqa: F401
+from tests.phones.slow.operations import OPERATIONS, Sweep, image
+from tests.torch_audit.modules import line_of, reproduce
+
+VENDORS = {"executorch": ".pte", "litert": ".tflite"}
+BUILD = "from tests.phones.slow.test_phones import {0} as make"
+
+
+class Upsampling(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x):
+        return F.interpolate(x, scale_factor=self.factor, mode="bilinear")
+
+
+def network(factor=2.0):
+    torch.manual_seed(0)
+    stem = nn.Sequential(nn.Conv2d(3, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.ReLU())
+    head = nn.Conv2d(16, 16, 3), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 5)
+    return nn.Sequential(stem, Upsampling(factor), *head).eval(), (torch.randn(1, 3, 14, 14),)
+
+
+def assert_clean(report):
+    assert (report.verdict, report.unchecked) == ("clean", []), str(report)
+
+
+@pytest.mark.parametrize(("vendor", "stage"), [("executorch", "delegate"), ("litert", "converter")])
+def test_the_resize_fault_is_named_alone_and_reproduces(vendor, stage, tmp_path):
+    file = tmp_path / f"model{VENDORS[vendor]}"
+    reports = [audit_export(*network(1.5), backend=vendor, f=file)]
+    reports += [audit_export(*network(1.5), file)] * (vendor == "litert")
+    place = "1", line_of(Upsampling.forward, "return"), stage
+    for report in reports:
+        assert [(x.module, x.source, x.stage) for x in report.culprits] == [place], str(report)
+    shown = reproduce(*reports[-1].write_reproducers(tmp_path))
+    assert (shown.returncode, "The fault shows." in shown.stdout) == (1, True), shown.stderr
+
+
+@pytest.mark.parametrize(("vendor", "evidence"), [("executorch", "pieces"), ("litert", "taps")])
+def test_a_sound_file_is_clean_and_one_with_other_weights_is_not(vendor, evidence, command):  # noqa: F811
+    file, (module, args) = Path(f"model{VENDORS[vendor]}"), network()
+    assert_clean(
+        report := audit_export(module, args, backend=vendor, f=file, explore=3, max_error=1e-4)
+    )
+    assert (report.ok, len(report.exploration.sets)) == (True, 3)
+    Path("build.py").write_text(BUILD.format("network"))
+    status, out, _ = command(
+        "audit", file, "--module", "build.py:make", "--json", "r.json", "--html", "r.html"
+    )
+    assert (status, f'"evidence": "{evidence}"' in Path("r.json").read_text()) == (0, True), out
+    module[2].weight.data[3] *= -1
+    report = audit_export(module, args, file)
+    assert report.verdict == ("faulty" if vendor == "litert" else "unexplained")
+    assert [x.module for x in report.culprits] == ["2"] * (vendor == "litert")
+    assert audit_export(module, args, file, time_limit=1e-6).partial
+
+
+def test_an_int8_file_gets_its_losses_ranked(tmp_path):
+    import litert_torch
+    from ai_edge_quantizer import quantizer, recipe
+
+    module, args = network()
+    litert_torch.convert(module, args).export(str(tmp_path / "float.tflite"))
+    sets = [(torch.randn(1, 3, 14, 14),) for _ in range(8)]
+    made = quantizer.Quantizer(str(tmp_path / "float.tflite"), recipe.static_wi8_ai8())
+    ranges = made.calibrate({"serving_default": [{"args_0": x.numpy()} for (x,) in sets]})
+    made.quantize(ranges).export_model(str(tmp_path / "int8.tflite"))
+    assert_clean(
+        report := audit_export(module, args, tmp_path / "int8.tflite", inputs=sets, deep=1)
+    )
+    assert report.conversion.losses[0].impact is not None
+    assert any(x.nodes[0].startswith("CONV_2D") for x in report.conversion.losses)
+    assert (report.outputs[0].samples, 0 < report.outputs[0].error_to_original < 0.1) == (8, True)
+    module[2].weight.data[:8] *= -1
+    assert [x.module for x in audit_export(module, sets[0], tmp_path / "int8.tflite").culprits] == [
+        "2"
+    ]
+
+
+@pytest.mark.parametrize("vendor", VENDORS)
+@pytest.mark.parametrize("name", MODELS)
+def test_real_models_are_clean(name, vendor, tmp_path):
+    file, built = tmp_path / f"model{VENDORS[vendor]}", MODELS[name]()
+    assert_clean(audit_export(*built, backend=f"{vendor}:xnnpack=on", f=file))
+    if vendor == "litert":
+        assert_clean(audit_export(*built, file))
+
+
+# Each is confirmed below by the vendor's packages alone.
+FAULTS = {
+    "executorch": {},
+    "litert": {},
+}
+
+
+@pytest.mark.parametrize("vendor", VENDORS)
+def test_a_hundred_operations(vendor):
+    report = audit_export(Sweep(OPERATIONS), image(), backend=vendor)
+    print(report, [(x.module, x.stage, x.message) for x in report.culprits], report.unchecked)
+    assert len(OPERATIONS) >= 100
+    assert {x.module.split(".")[1]: x.stage for x in report.culprits} == FAULTS[vendor]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("foreign.tflite --module build.py:make", "not a LiteRT model"),
+        ("cut.tflite --module build.py:make", "truncated or damaged"),
+        ("foreign.pte --module build.py:make", "not an ExecuTorch program"),
+        ("absent.pte --module build.py:make", "absent.pte"),
+        ("foreign.pte", "--module"),
+        ("foreign.pte --module build.py:make --backend litert", "does not run"),
+        ("--module build.py:make --backend litert:xnnpack=maybe", "xnnpack"),
+    ],
+)
+def test_trouble_is_one_line(arguments, message, command):  # noqa: F811
+    Path("build.py").write_text(BUILD.format("network"))
+    Path("cut.tflite").write_bytes(b"\x20\0\0\0TFL3" + np.arange(9).tobytes()[:20])
+    for name in ("foreign.tflite", "foreign.pte"):
+        Path(name).write_text("Some words of text.")
+    status, out, err = command("audit", *arguments.split())
+    assert (status, out, len(err)) == (2, [], 1)
+    assert message in err[0]
