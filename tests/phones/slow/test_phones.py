@@ -86,9 +86,8 @@ def test_an_int8_file_gets_its_losses_ranked(tmp_path):
     assert any(x.nodes[0].startswith("CONV_2D") for x in report.conversion.losses)
     assert (report.outputs[0].samples, 0 < report.outputs[0].error_to_original < 0.1) == (8, True)
     module[2].weight.data[:8] *= -1
-    assert [x.module for x in audit_export(module, sets[0], tmp_path / "int8.tflite").culprits] == [
-        "2"
-    ]
+    report = audit_export(module, sets[0], tmp_path / "int8.tflite")
+    assert [x.module for x in report.culprits] == ["2"], str(report)
 
 
 @pytest.mark.parametrize("vendor", VENDORS)

@@ -42,7 +42,7 @@ from leantensor.torch.audits.phones.subject import PhoneSubject
 from leantensor.torch.audits.sets import ArgumentSets, argument_sets, space_of
 from leantensor.torch.audits.values import Arguments, to_array
 
-_UNCONVERTED = "Write that line with operations that the converter takes."
+_UNCONVERTED = "Write that line with operations that torch.export takes."
 _AS_A_FRESH_ONE = (
     "The file shows only its outputs. A fresh conversion of the module gives the same bits, so "
     "the nodes were audited on pieces that were converted in that way."
@@ -189,12 +189,17 @@ class ConvertedAudit(PhoneAudit):
             return self._fresh(call).run(_fed(call), kernels)
 
     def _failure(self, run: Recording) -> Fault | None:
-        state = run.invocation.state
+        """Of `torch.export`. An operation that only the vendor refuses shows among the pieces."""
+        state, fresh = run.invocation.state, self._fresh(run.invocation)
         try:
             with state.preserved():
-                content = self._fresh(run.invocation).content(self._kernels)
+                try:
+                    content = fresh.content(self._kernels)
+                except ConversionError:
+                    fresh.exported()
+                    return None
         except ConversionError as error:
-            fault = blame_failure(error, "export", "the conversion", run.tape, state.locator)
+            fault = blame_failure(error, "export", "torch.export", run.tape, state.locator)
             return replace(
                 fault, culprit=replace(fault.culprit, stage="converter", advice=_UNCONVERTED)
             )

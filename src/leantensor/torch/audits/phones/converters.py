@@ -49,12 +49,16 @@ class Converted:
             return bytes(self._once("file", self._to_litert))
         return bytes(self._once(kernels, lambda: self._edge(kernels).to_executorch().buffer))
 
+    def exported(self) -> Any:
+        """Both converters start with this."""
+        return self._once("exported", lambda: torch.export.export(self._module, self._example))
+
     def _to_litert(self) -> Any:
         litert = importlib.import_module("litert_torch")
         return litert.convert(self._module, self._example).model_content()
 
     def _edge(self, kernels: Kernels) -> Any:
-        exported = self._once("exported", lambda: torch.export.export(self._module, self._example))
+        exported = self.exported()
 
         def lower() -> Any:
             xnnpack = "executorch.backends.xnnpack.partition.xnnpack_partitioner"
@@ -66,7 +70,12 @@ class Converted:
 
     def _once(self, key: str, make: Callable[[], Any]) -> Any:
         if key not in self._made:
-            self._made[key] = self._guarded(make)
+            try:
+                self._made[key] = self._guarded(make)
+            except ConversionError as error:
+                self._made[key] = error
+        if isinstance(self._made[key], ConversionError):
+            raise self._made[key]
         return self._made[key]
 
     @staticmethod
