@@ -4,10 +4,13 @@ BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-# These spend their time in Triton's compiler, in XLA, and in compiling kernels for many ranks and modes.
-COMPILING := tests/gpu/test_compilation.py tests/jax_front_end tests/distributed/test_sharding.py tests/tables/test_transforms.py
+# These spend their time in the compilers of Triton, XLA and PyTorch, and in compiling kernels for many ranks and modes.
+COMPILING := tests/gpu/test_compilation.py tests/jax_front_end tests/distributed/test_sharding.py tests/tables/test_transforms.py \
+	tests/distributed/test_two_ranks.py tests/dispatch/test_shipping.py tests/masked/test_torch.py \
+	tests/segment/test_gradients.py tests/segment/test_torch.py
+SMALL := --ignore-glob="*/test_real_models.py"
 
-.PHONY: demo test test-compilers test-nodes test-keras test-torch-audit test-language test-gguf test-portability lint check-repairs check-wheel check-oldest check-windows check-arm check-git bench zoo bench-gpu examples
+.PHONY: check-models demo test test-compilers test-nodes test-keras test-torch-audit test-language test-gguf test-phones bench-phones test-portability lint check-repairs check-wheel check-oldest check-windows check-arm check-git bench zoo bench-gpu examples
 
 demo: .venv/has-onnxruntime
 	$(BIN)/leantensor demo
@@ -26,11 +29,29 @@ test-torch-audit: .venv/has-models
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/torch_audit/slow
 
 test-language: .venv/has-models
-	$(BIN)/pytest -q -n 2 --dist worksteal tests/language/slow
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/language/slow $(SMALL)
 
 # This needs micromamba, for three builds of llama.cpp.
 test-gguf: .venv/has-models
-	$(BIN)/pytest -q -n 2 --dist worksteal tests/gguf_audit/slow
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/gguf_audit/slow $(SMALL)
+
+test-phones: .venv/phones/ready
+	.venv/phones/bin/python -m pytest -q -n 2 --dist worksteal tests/phones/slow $(SMALL)
+
+# Pretrained models through their exporters. That takes 20 minutes, for which CI has no room.
+check-models: .venv/has-bench .venv/phones/ready
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/language/slow/test_real_models.py tests/gguf_audit/slow/test_real_models.py
+	.venv/phones/bin/python -m pytest -q -n 2 tests/phones/slow/test_real_models.py
+
+bench-phones: .venv/phones/ready
+	.venv/phones/bin/python -m benchmarks phones
+
+# The vendors' pins clash with ours. Only pip finds a build of PyTorch that is on disk.
+.venv/phones/ready: pyproject.toml .ci/phones.txt .venv/uv/bin/uv
+	$(PYTHON) -m venv .venv/phones
+	.venv/phones/bin/pip install --quiet --no-deps --constraint constraints.txt torch
+	.venv/uv/bin/uv pip install --quiet --python .venv/phones --requirement .ci/phones.txt --editable ".[executorch,litert]"
+	@touch $@
 
 # Keras picks its backend at import, so each has a process of its own.
 test-keras: .venv/has-dev
@@ -97,4 +118,5 @@ $(BIN)/python:
 # One stamp per extra, so that the demo does not wait for PyTorch.
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/python -m compileall -q src # as pip does for others; the tests start many processes
 	@touch $@

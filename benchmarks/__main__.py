@@ -13,6 +13,7 @@ from benchmarks.publishing import HEADER, format_row, publish
 
 SUITES = (
     "audit",
+    "large_audits",
     "ports",
     "repair",
     "shipping",
@@ -35,11 +36,12 @@ SUITES = (
     "rounding",
     "sharding",
 )
+APART = ("phones",)  # These need the environment of `make test-phones`.
 
 
 def main() -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-    if unknown := set(sys.argv[1:]) - set(SUITES):
+    if unknown := set(sys.argv[1:]) - {*SUITES, *APART}:
         sys.exit(f"no benchmark {unknown.pop()!r}; there are {', '.join(SUITES)}")
     # As pip does for the peers. An editable install would be compiled in each timed process.
     compileall.compile_dir(leantensor.__path__[0], quiet=1)

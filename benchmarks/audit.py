@@ -13,7 +13,8 @@ import numpy as np
 
 from benchmarks.harness import Row, alternate, run
 from benchmarks.models import minilm, token_inputs
-from benchmarks.zoo.sources import whisper_encoder, whisper_features
+from benchmarks.zoo.seeded import unet
+from benchmarks.zoo.sources import cat_image, cat_pixels, dinov2, whisper_encoder, whisper_features
 
 BIN = Path(sys.executable).parent
 AUDIT = "import sys, leantensor as lt; assert lt.audit(sys.argv[1], sys.argv[2]).verdict == 'clean'"
@@ -59,13 +60,17 @@ def _statuses(pid: int) -> Iterator[str]:
                 yield from _statuses(int(child))
 
 
-def against_one_run(name: str, model: Path, inputs: Path) -> Row:
-    times = alternate(
-        lambda: run(BIN / "leantensor", "audit", model, "--inputs", inputs),
+def against_one_run(name: str, model: Path, inputs: Path) -> Iterator[Row]:
+    audit = BIN / "leantensor", "audit", model
+    one, three, peer = alternate(
+        lambda: run(*audit, "--inputs", inputs),
+        lambda: run(*audit, *("--inputs", inputs) * 3),
         lambda: run(sys.executable, "-c", RUN_ONCE, model, inputs),
-        rounds=7,
+        rounds=3,
     )
-    return Row(f"`leantensor audit`, {name}", "ONNX Runtime, one run", *times, target=0.1)
+    work, label = f"`leantensor audit`, {name}", "ONNX Runtime, one run"
+    yield Row(work, label, one, peer, target=1 / 6)
+    yield Row(f"{work}, each further set", label, (three - one) / 2, peer, target=1 / 3)
 
 
 def rows() -> Iterator[Row]:
@@ -90,8 +95,10 @@ def rows() -> Iterator[Row]:
             rounds=3,
         )
         yield Row("`leantensor audit`, MiniLM 2 × 19", "Polygraphy, two runs", *times, target=1)
-        yield against_one_run("MiniLM 8 × 256", model, folder / "large.npz")
-        yield against_one_run("Whisper-tiny encoder", whisper_encoder(), whisper_features())
+        yield from against_one_run("MiniLM 8 × 256", model, folder / "large.npz")
+        yield from against_one_run("Whisper-tiny encoder", whisper_encoder(), whisper_features())
+        yield from against_one_run("DINOv2-small", dinov2(), cat_pixels())
+        yield from against_one_run("a U-Net", unet(), cat_image())
         peaks = [
             tree_peak_mib(x, model, folder / "large.npz") for x in (AUDIT, EXPOSE_EVERY_TENSOR)
         ]

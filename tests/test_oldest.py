@@ -32,6 +32,8 @@ def test_every_module_imports():
     optional = re.compile(r"leantensor\.(keras|__main__|.*jax|.*xla)")
     if not importlib.util.find_spec("triton"):  # which is only for Linux
         optional = re.compile(rf"{optional.pattern}|leantensor\.kernels\.gpu")
+    if not importlib.util.find_spec("gguf"):
+        optional = re.compile(rf"{optional.pattern}|leantensor\.\w+\.gguf\b")
     for module in pkgutil.walk_packages(lt.__path__, "leantensor.", onerror=lambda _: None):
         if not optional.match(module.name):
             assert importlib.import_module(module.name).__name__ == module.name

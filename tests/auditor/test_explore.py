@@ -44,7 +44,7 @@ def spying(seen):
 
 @pytest.mark.parametrize("name", MISSED)
 def test_a_real_bug_that_generated_inputs_miss_is_found_and_replays(name, tmp_path):
-    case, report = audit_case(name, explore=12)
+    case, report = audit_case(name, explore=24 if "softplus" in name else 8)
     found = next(x for x in report.culprits if set(x.nodes) & set(case["culprits"]))
     assert "does not show on the generated inputs" in str(report)
     (saved,) = (

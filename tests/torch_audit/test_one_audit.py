@@ -141,6 +141,17 @@ def test_the_time_limit_ends_a_slow_module():
     assert report.partial
 
 
+def test_an_export_that_is_abandoned_does_not_swallow_the_report(capfd):
+    def slow(x):
+        time.sleep(4 * torch.jit.is_tracing())
+        return x
+
+    report = audit_export(Around(slow), rows(), backend="numpy", dynamo=False, time_limit=1)
+    print(report)
+    assert "partial" in capfd.readouterr().out
+    time.sleep(2.5)  # The exporter cannot be entered twice.
+
+
 def test_a_file_that_lacks_an_output_of_its_module(tmp_path):
     module = Doing(lambda x: (x.sin(), x.cos()))
     for lost in (0, 1):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -116,7 +116,7 @@ class Subject(abc.ABC):
     The methods that have a body are optional.
     """
 
-    offers: Strength = "outputs"
+    offers: ClassVar[Strength] = "outputs"
     has_names = False  # whether its tensors' names may mean the same in another model
     is_exact = True  # whether the reference computes in float64
     converts_pieces = False  # If so, each piece costs seconds, and none is run for a mere figure.

@@ -1,6 +1,5 @@
 """The audit's only door to a backend."""
 
-import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -40,7 +39,6 @@ class Runner:
         self.deadline = Deadline()
         self._has_worked = self._has_been_tried = False
         self._served: tuple[Graph, Session] | None = None
-        self._turn = threading.Lock()
 
     def __enter__(self) -> Self:
         if self._remote:
@@ -68,7 +66,7 @@ class Runner:
     @property
     def width(self) -> int:
         """How many graphs it can run at once, while this process goes on with other work."""
-        return int(self._remote is not None)
+        return 0  # On one machine the two would only take the cores from each other.
 
     @property
     def providers(self) -> dict[str, str]:
@@ -152,13 +150,8 @@ class Runner:
     def _guarded(
         self, graph: Graph, run: Callable[[], list[dict[str, Value]]]
     ) -> list[dict[str, Value]]:
-        with self._turn:
-            return self._run_in_worker(graph, run) if self._remote else run()
-
-    def _run_in_worker(
-        self, graph: Graph, run: Callable[[], list[dict[str, Value]]]
-    ) -> list[dict[str, Value]]:
-        assert self._remote
+        if self._remote is None:
+            return run()
         self._remote.deadline = self.deadline
         if self.is_costly and not self._has_been_tried:
             self._has_been_tried = True
@@ -174,7 +167,7 @@ class Runner:
                 raise
             # An earlier graph may have damaged the heap, so only a fresh process convicts a node.
             self._remote.discard_worker()
-            return self._run_in_worker(graph, run)
+            return self._guarded(graph, run)
         except BackendError as error:
             if type(error) is BackendError and not self._has_worked:
                 require_working(self._engine)

@@ -20,12 +20,14 @@ def gguf_audit(
 ) -> GgufAudit:
     """`like` is that of a file with the same original, which is then not loaded again."""
     path, original, request = os.fspath(given.model), given.original, given.request
-    others = {"inputs": given.inputs is not None, "expected": has_expected, "shapes": given.shapes}
-    others |= {
+    others = {
+        "inputs": given.inputs is not None,
+        "expected": has_expected,
+        "shapes": given.shapes,
         "reference": given.reference != "exact",
         "deep": gate.deep,
         "scheduler": given.scheduler,
-    }  # type: ignore[dict-item]
+    }
     for name in (x for x, is_given in others.items() if is_given):
         raise ValueError(f"{name} cannot be given with a GGUF file, which takes prompts and text")
     file = GgufFile(path)

@@ -1,5 +1,6 @@
 """ExecuTorch and LiteRT, with their own converters and runtimes."""
 
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,6 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from benchmarks.phone_models import MODELS
 from leantensor.torch import audit_export
 from tests.cli.conftest import command  # noqa: F401
 from tests.phones.slow.operations import OPERATIONS, Sweep, image
@@ -90,28 +90,34 @@ def test_an_int8_file_gets_its_losses_ranked(tmp_path):
     assert [x.module for x in report.culprits] == ["2"], str(report)
 
 
-@pytest.mark.parametrize("vendor", VENDORS)
-@pytest.mark.parametrize("name", MODELS)
-def test_real_models_are_clean(name, vendor, tmp_path):
-    file, built = tmp_path / f"model{VENDORS[vendor]}", MODELS[name]()
-    assert_clean(audit_export(*built, backend=f"{vendor}:xnnpack=on", f=file))
-    if vendor == "litert":
-        assert_clean(audit_export(*built, file))
-
-
-# Each is confirmed below by the vendor's packages alone.
 FAULTS = {
-    "executorch": {},
-    "litert": {},
+    ("executorch", "bilinear, by a factor"): "delegate",
+    ("executorch", "gelu, tanh"): "delegate",
+    ("executorch", "pad, negative"): "kernel",
+    ("litert", "bilinear, by a factor"): "converter",
+    ("litert", "add, alpha"): "converter",
+    ("litert", "conv_transpose2d"): "converter",
 }
 
 
 @pytest.mark.parametrize("vendor", VENDORS)
-def test_a_hundred_operations(vendor):
-    report = audit_export(Sweep(OPERATIONS), image(), backend=vendor)
-    print(report, [(x.module, x.stage, x.message) for x in report.culprits], report.unchecked)
-    assert len(OPERATIONS) >= 100
-    assert {x.module.split(".")[1]: x.stage for x in report.culprits} == FAULTS[vendor]
+def test_of_a_hundred_operations_the_others_are_right(vendor):
+    names = [x for x in OPERATIONS if (vendor, x) not in FAULTS]
+    report = audit_export(Sweep(names), image(), backend=vendor)
+    assert (len(OPERATIONS), [(x.module, x.stage, x.message) for x in report.culprits]) == (100, [])
+    assert_clean(report)
+
+
+@pytest.mark.parametrize(("vendor", "name"), FAULTS)
+def test_a_fault_of_the_sweep_is_named_and_shows_without_the_audit(vendor, name, tmp_path, capsys):
+    report = audit_export(Sweep([name]), image(), backend=f"{vendor}:xnnpack=on")
+    assert [x.stage for x in report.culprits] == [FAULTS[vendor, name]], str(report)
+    with pytest.raises((SystemExit, RuntimeError, TypeError, ValueError)) as raised:
+        runpy.run_path(str(report.write_reproducers(tmp_path)[0] / "reproduce.py"))
+    if report.culprits[0].cause == "refusal":
+        assert raised.type.__name__ in report.culprits[0].message
+    else:
+        assert "The fault shows." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

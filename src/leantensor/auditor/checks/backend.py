@@ -30,11 +30,17 @@ def check_backend(
     progress: Progress,
     repeat_seconds: float = outputs.REPEAT_SECONDS,
     known: Collection[str] = (),
+    with_drift: bool = True,
 ) -> Iterator[Finding]:
     """With the strongest evidence that the runtime offers."""
     has_pieces = subject.offers == "pieces"
     if has_pieces:
-        survey = yield from check_nodes(subject, progress, partial(_search_body, progress))
+        survey = yield from check_nodes(
+            subject,
+            progress,
+            partial(_search_body, progress),
+            with_drift=with_drift and not subject.converts_pieces,
+        )
     else:
         survey = survey_nodes(subject)
     # Only now is it known how long the reference took, and so how long to wait.

@@ -107,7 +107,11 @@ BodySearch = Callable[[Sequence[Subject], Survey, bool], Iterator[Finding]]
 
 
 def check_nodes(
-    subject: Subject, progress: Progress, search: BodySearch | None, seconds: float = 0.0
+    subject: Subject,
+    progress: Progress,
+    search: BodySearch | None,
+    seconds: float = 0.0,
+    with_drift: bool = False,
 ) -> Generator[Finding, None, Survey]:
     """With `seconds`, nodes are run again and again, and must be right each time.
 
@@ -116,9 +120,7 @@ def check_nodes(
     check, walk = _NodeCheck(seconds, search), Walk(subject)
     sizes: dict[Any, int] = {}
     progress("replaying nodes", done := 0, len(subject.nodes))
-    with closing(
-        replayed(subject, walk, seconds, with_drift=bool(search) and not subject.converts_pieces)
-    ) as items:
+    with closing(replayed(subject, walk, seconds, with_drift=with_drift)) as items:
         for item in items:
             if isinstance(item, Figure):
                 yield item

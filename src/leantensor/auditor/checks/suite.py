@@ -29,18 +29,26 @@ class Checks:
     ranked: set[str] = field(default_factory=set)  # the nodes whose impact has been measured
     repeat_seconds: float = REPEAT_SECONDS
     known: frozenset[str] = frozenset()  # culprits, for which no search is made again
+    with_drift: bool = True
 
     @classmethod
     def brief(cls, known: Iterable[str]) -> "Checks":
         """For a set that the search has made up, whose losses nobody reads."""
-        return cls(ranked={""}, repeat_seconds=REPEAT_SECONDS / 12, known=frozenset(known))
+        return cls(
+            ranked={""},
+            repeat_seconds=REPEAT_SECONDS / 12,
+            known=frozenset(known),
+            with_drift=False,
+        )
 
     def of(
         self, subject: Subject, original: Counterpart | None, progress: Progress
     ) -> Iterator[Finding]:
         seen = Behaviour(ranked=self.ranked)
         yield Listed(subject.nodes, subject.outputs)
-        for finding in check_backend(subject, progress, self.repeat_seconds, self.known):
+        for finding in check_backend(
+            subject, progress, self.repeat_seconds, self.known, self.with_drift
+        ):
             if isinstance(finding, Fault):
                 self.faulty_levels.update(filter(None, [finding.culprit.optimization_level]))
                 # Only the comparison can tell whether the model's own faults came with the copying.

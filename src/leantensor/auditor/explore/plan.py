@@ -125,7 +125,8 @@ class SetPlanner:
 
     def _calmest(self, change: OtherValues) -> Iterator[tuple[Attempt, Sizes]]:
         count = min(_DRAFTS_OF_A_CALM, _ROOM_BYTES // max(self._usual.result_bytes, 1) + 1)
-        best, seen = (math.inf, self.space.example), set[bytes]()
+        best: tuple[float, Values] = math.inf, self.space.example
+        seen = set[bytes]()
         for feeds in (self._changed(self.space.example, change, False) for _ in range(count)):
             with suppress(RefusedError):
                 if (digest := _digest(feeds)) not in seen:

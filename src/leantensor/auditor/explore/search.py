@@ -110,7 +110,7 @@ class InputSearch:
         yield from (x for x in found if isinstance(x, SafeLevels))
         self._note(news)
 
-    def _news(self, found: Iterable[Finding]) -> list[Fault | Remark]:
+    def _news(self, found: Iterable[Finding]) -> Sequence[Fault | Remark]:
         found = list(found)
         faults = [x for x in found if isinstance(x, Fault) and not x.is_provisional]
         if faults or self._is_explained:

@@ -29,9 +29,8 @@ class OtherValues(NamedTuple):
     def of(self, x: Array, use: Use, rng: Generator) -> Array:
         made = np.asarray(self.make(x.astype(FLOAT64) if use == "floats" else x, rng))
         if use == "integers":
-            made = made.clip(
-                *(int(np.clip(end, -(2.0**62), 2.0**62)) for end in value_range(x.dtype))
-            )
+            low, high = value_range(x.dtype)
+            made = made.astype(np.int64).clip(int(low), min(int(high), 2**62))
         with np.errstate(all="ignore"):
             return np.broadcast_to(made, x.shape).astype(x.dtype)
 
@@ -61,7 +60,7 @@ def _some_of(x: Array, rng: Generator, count: int) -> Array:
     return np.asarray(rng.choice(rng.choice(x.ravel(), count), x.shape))
 
 
-def _half(x: Array, rng: Generator, other: Any) -> Array:
+def _half(x: Any, rng: Generator, other: Any) -> Array:
     return np.where(rng.random(x.shape) < 0.5, other, x)
 
 

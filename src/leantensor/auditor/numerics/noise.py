@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -331,7 +332,7 @@ def _stepped(x: Array, bits: int | None, run: int) -> Array:
         return _as_operand(jitter(x, 2 * roundoff(x.dtype), np.random.default_rng(run)), x, False)
     rng, period = np.random.default_rng(x.size), 2 * LEVEL_RUNS
 
-    def moved(levels: Array, least: float, most: float) -> Array:
+    def moved(levels: Array, least: Any, most: Any) -> Array:
         draws = rng.integers(period, size=x.shape, dtype=np.int8) - np.int8(2 * run % period)
         steps = (draws == 0).astype(np.int8) - (draws == 1)
         wide = levels.astype(np.int32 if x.itemsize <= 2 else np.int64)

@@ -1,6 +1,7 @@
 """Prove the binding to a build of llama.cpp on a tiny model, before anything is believed of it."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,7 @@ def prove_binding(llama: Llama, folder: Path) -> None:
     """Its layer adds nothing to the embedding, so its logits are plain to see."""
     table = np.random.default_rng(0).standard_normal((_WORDS, _WIDTH), FLOAT32)
     products = "attn_q attn_k attn_v attn_output ffn_gate ffn_up ffn_down".split()  # noqa: SIM905
-    weights = {f"blk.0.{x}": np.zeros((_WIDTH, _WIDTH), FLOAT32) for x in products}
+    weights: dict[str, Any] = {f"blk.0.{x}": np.zeros((_WIDTH, _WIDTH), FLOAT32) for x in products}
     weights |= dict.fromkeys(
         ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"), np.ones(_WIDTH, FLOAT32)
     )

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 from leantensor.auditor.numerics.deviation import furthest, is_float, roundoff
+from leantensor.auditor.report.data import Strength
 from leantensor.auditor.report.evidence import Evidence
 from leantensor.auditor.subject import Results, Rule, Step, Subject, explaining_failure
 from leantensor.auditor.walk import outputs_of
@@ -15,7 +16,7 @@ from leantensor.program.values import Value, Values
 
 @dataclass(eq=False)
 class EagerSubject(Subject):
-    offers = "taps"
+    offers: ClassVar[Strength] = "taps"
 
     program: Program
     given: Values

@@ -40,7 +40,7 @@ from leantensor.program.values import TensorSpec, Value, Values, format_shape
 from leantensor.torch.audits.eager.invocation import Invocation, Modes, Recording
 from leantensor.torch.audits.exported import usual_sets
 from leantensor.torch.audits.exported.blame import ExportedModule
-from leantensor.torch.audits.exported.exporter import check_options, export
+from leantensor.torch.audits.exported.exporter import break_silence, check_options, export
 from leantensor.torch.audits.exported.names import find_swap, keyed_names
 from leantensor.torch.audits.sets import ArgumentSets, argument_sets, space_of
 from leantensor.torch.audits.values import Arguments, to_array
@@ -111,9 +111,8 @@ class ExportAudit(Audit):
             )
 
     def space(self) -> Space | None:
-        return self._graph and self._space_around(
-            replace(self._example, arguments=self._sets[0][1]())
-        )
+        call = replace(self._example, arguments=self._sets[0][1]())
+        return self._space_around(call) if self._graph else None
 
     def glance(self, at: int) -> Beside:
         graph, call = self.program(), replace(self._example, arguments=self._sets[at][1]())
@@ -131,6 +130,7 @@ class ExportAudit(Audit):
         return [*self._known, *self._runtimes.remarks()]
 
     def cancel(self) -> None:
+        break_silence()
         self._runtimes.cancel()
 
     def _space_around(self, call: Invocation) -> Space:

@@ -36,6 +36,7 @@ _WITHOUT_CACHE = (
     "set it in the model's config. That has not been tried on this model."
 )
 _UNPLACED = "The error names no line of yours. Try the other exporter, which dynamo= chooses."
+_silences: list[ExitStack] = []
 
 
 def check_options(options: Mapping[str, Any], is_exported: bool) -> None:
@@ -110,7 +111,9 @@ def _attempt(
 @contextmanager
 def silenced() -> Iterator[None]:
     """A failed export prints its whole graph: by logging, from Python, and from C++."""
-    with ExitStack() as stack, open(os.devnull, "w", encoding="utf-8") as nowhere:
+    with open(os.devnull, "w", encoding="utf-8") as nowhere, ExitStack() as stack:
+        _silences.append(stack)
+        stack.callback(_silences.remove, stack)
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.CRITICAL)
         with suppress(OSError, ValueError, AttributeError):  # It may have no terminal.
@@ -119,5 +122,12 @@ def silenced() -> Iterator[None]:
                 stack.callback(os.close, kept := os.dup(descriptor))
                 stack.callback(os.dup2, kept, descriptor)
                 os.dup2(nowhere.fileno(), descriptor)
-        with redirect_stdout(nowhere), redirect_stderr(nowhere):
-            yield
+        stack.enter_context(redirect_stdout(nowhere))
+        stack.enter_context(redirect_stderr(nowhere))
+        yield
+
+
+def break_silence() -> None:
+    """An export that the time limit has abandoned must not swallow the report."""
+    for stack in _silences[::-1]:
+        stack.close()

@@ -34,7 +34,7 @@ from leantensor.program.errors import BackendError, ModelError
 from leantensor.program.nodes import Program
 from leantensor.program.values import TensorSpec, Value, Values
 from leantensor.torch.audits.eager.invocation import Invocation, Modes, Recording
-from leantensor.torch.audits.exported.exporter import CalledAsGiven
+from leantensor.torch.audits.exported.exporter import CalledAsGiven, break_silence
 from leantensor.torch.audits.failures import blame_failure
 from leantensor.torch.audits.phones.converters import ConversionError, Converted, require_converter
 from leantensor.torch.audits.phones.stages import staged
@@ -94,6 +94,7 @@ class PhoneAudit(Audit):
         return space_of(self._call(self._sets[0][1]()), check, lambda _: {})
 
     def cancel(self) -> None:
+        break_silence()
         self._phone.engine.discard_worker()
 
     def _call(self, arguments: Arguments) -> Invocation:
@@ -110,7 +111,7 @@ class ConvertedAudit(PhoneAudit):
     kept_at: str | os.PathLike[str] | None = None
 
     def open(self, stack: ExitStack) -> Heading:
-        self._content = self.file and self.file.read_bytes()
+        self._content = self.file.read_bytes() if self.file else None
         if self._content is not None and self._content[4:6] != b"ET":
             raise ModelError(f"{self.file}: it is not an ExecuTorch program")
         heading = super().open(stack)

@@ -113,7 +113,7 @@ class _PieceModule(torch.nn.Module):
     def __init__(self, excerpt: Excerpt, are_constant: Sequence[bool]) -> None:
         super().__init__()
         self.body, self._are_constant = torch.fx.GraphModule({}, excerpt.graph), are_constant
-        for at in np.flatnonzero(are_constant):
+        for at in np.flatnonzero(are_constant).tolist():
             self.register_buffer(f"constant_{at}", excerpt.inputs[at].contiguous())
 
     def forward(self, *fed: torch.Tensor) -> tuple[torch.Tensor, ...]:
