@@ -139,6 +139,36 @@ def test_what_the_model_cannot_take_is_skipped_and_counted(nodes, dtype, reason)
     assert f"{report.exploration.skipped} skipped" in str(report)
 
 
+@pytest.mark.parametrize(
+    ("made", "inputs", "given"),
+    [
+        (node("Pow", ["a", "b"], ["y"]), [tensor(x, [4], np.int64) for x in "ab"], None),
+        (node("Mod", ["a", "b"], ["y"]), [tensor(x, [9], np.int64) for x in "ab"], None),
+        (
+            node("AveragePool", ["x"], ["y"], kernel_shape=[2], strides=[2]),
+            [tensor("x", [1, 1, "n"])],
+            None,
+        ),
+        (node("Pad", ["x", "pads"], ["y"], mode="reflect"), [tensor("x", [1, 1, "n"])], None),
+        (
+            node("Resize", ["x", "", "scales"], ["y"], mode="linear"),
+            [tensor("x", [1, 1, 2, 3]), tensor("scales", [4])],
+            {
+                "x": np.arange(6, dtype=np.float32).reshape(1, 1, 2, 3),
+                "scales": np.float32([1, 1, 2, 3]),
+            },
+        ),
+    ],
+    ids=["Pow", "Mod", "AveragePool", "Pad", "Resize"],
+)
+def test_a_runtime_is_not_blamed_for_what_no_format_defines(made, inputs, given):
+    output = tensor("y", None, np.int64 if made.op_type in ("Pow", "Mod") else np.float32)
+    report = lt.audit(
+        model([made], inputs, [output], {"pads": [0, 0, 4, 0, 0, 4]}), given, explore=8
+    )
+    assert report.verdict == "clean", str(report)
+
+
 def test_a_search_that_is_cut_short_is_not_clean():
     report = lt.audit(
         dense_layer(), backend=computing(lambda _, x, run: run(x)), explore=10**6, time_limit=1

@@ -6,6 +6,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import leantensor as lt
 from benchmarks import llama_cpp
@@ -135,6 +136,19 @@ def test_a_fault_is_named_alone_and_mended(made, fault, kind, tmp_path):
             for x in (made.home / f"{family}-{kind}.gguf", tmp_path / "mended.gguf")
         )
         assert {x.name for x in mended.tensors} == {x.name for x in sound.tensors}
+
+
+@pytest.mark.parametrize(
+    ("factor", "noise", "words"), [(1.06, 0, "times"), (1, 0.135, "throughout")]
+)
+def test_a_weight_that_is_a_little_off_everywhere_is_named(made, factor, noise, words, tmp_path):
+    shutil.copytree(made.home / "llama", folder := tmp_path / "other")
+    weights = load_file(folder / "model.safetensors")
+    x = weights["model.layers.0.mlp.up_proj.weight"]
+    x += (factor - 1) * x + noise * x.std() * np.random.default_rng(0).standard_normal(x.shape)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (culprit,) = audit(made, "llama", "Q4_K_M", original=folder).culprits
+    assert (culprit.nodes, words in culprit.message) == ([UP], True)
 
 
 def test_all_faults_show_in_one_run(made, tmp_path):

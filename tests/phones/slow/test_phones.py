@@ -1,6 +1,7 @@
 """ExecuTorch and LiteRT, with their own converters and runtimes."""
 
 import runpy
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +70,30 @@ def test_a_sound_file_is_clean_and_one_with_other_weights_is_not(vendor, evidenc
     assert audit_export(module, args, file, time_limit=1e-6).partial
 
 
+@dataclass
+class Holder:
+    x: torch.Tensor
+
+
+class Awkward(nn.Module):
+    def forward(self, a, b, *, ids, scale):
+        total = (a.mul_(scale) - b.T).tanh()
+        return {"total": total, "again": total, "ids": ids + 1}
+
+
+@pytest.mark.parametrize("vendor", VENDORS)
+def test_arguments_as_people_pass_them(vendor, tmp_path):
+    args, kwargs = (torch.randn(3, 5), torch.randn(3, 5).T), {"ids": torch.arange(4), "scale": 2.0}
+    file = tmp_path / f"model{VENDORS[vendor]}"
+    assert_clean(
+        audit_export(Awkward(), args, kwargs=kwargs, backend=f"{vendor}:xnnpack=on", f=file)
+    )
+    if vendor == "litert":
+        assert_clean(audit_export(Awkward(), args, file, kwargs=kwargs))
+    with pytest.raises(TypeError, match="inside an object"):
+        audit_export(Awkward(), (Holder(args[0]),), backend=vendor)
+
+
 def test_an_int8_file_gets_its_losses_ranked(tmp_path):
     import litert_torch
     from ai_edge_quantizer import quantizer, recipe
@@ -87,7 +112,8 @@ def test_an_int8_file_gets_its_losses_ranked(tmp_path):
     assert (report.outputs[0].samples, 0 < report.outputs[0].error_to_original < 0.1) == (8, True)
     module[2].weight.data[:8] *= -1
     report = audit_export(module, sets[0], tmp_path / "int8.tflite")
-    assert [x.module for x in report.culprits] == ["2"], str(report)
+    # The scale of the output was calibrated for the other weights.
+    assert [x.module for x in report.culprits if x.cause != "saturation"] == ["2"], str(report)
 
 
 FAULTS = {
@@ -96,6 +122,10 @@ FAULTS = {
     ("executorch", "pad, negative"): "kernel",
     ("litert", "bilinear, by a factor"): "converter",
     ("litert", "add, alpha"): "converter",
+    ("litert", "flip"): "converter",
+    ("litert", "topk"): "converter",
+    ("litert", "nearest"): "converter",
+    ("litert", "nearest, by a factor"): "converter",
     ("litert", "conv_transpose2d"): "converter",
 }
 

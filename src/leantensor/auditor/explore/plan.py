@@ -42,6 +42,8 @@ class SetPlanner:
             self._usual = look(space.subjects(space.example), None, is_resized=False)
         except RefusedError as error:  # The user has given these.
             raise error.__cause__ or ValueError(f"the first set of inputs: {error}") from None
+        for name in self._usual.settings & space.uses.keys():
+            space.uses[name] = "integers" if space.uses[name] == "integers" else "setting"
         self.start = None if self._usual.does_run or not space.is_generated else self._other_start()
         self.cases = {k: x for k, x in self._usual.cases.items() if space.free or not k[1].is_size}
         self.is_light = 0 < self._usual.result_bytes < _LIGHT_BYTES
@@ -81,7 +83,7 @@ class SetPlanner:
         self._usual.troubles.clear()
         options = [x for x in VALUES if self._targets(x) and "integers" in x.uses]
         for turn in range(_DRAFTS_OF_A_START * bool(options)):
-            change = options[turn > 0]  # Zeros and ones fit any table.
+            change = options[(0, 2, 1)[min(turn, 2)]]  # as for an index, a divisor or a shape
             attempt = Attempt(self._changed(self.space.example, change, True), change.label)
             try:
                 self._usual = self.look_at(attempt.feeds)

@@ -14,6 +14,7 @@ from leantensor.auditor.report.evidence import FoundInputs
 from leantensor.program.values import Values
 
 _SHRINKS, _SHRINKS_IF_HEAVY, _MOST_SHRUNK_SETS = 24, 5, 4
+_SHORT = 64
 # A quantised model is calibrated on real inputs, and cannot take others of another size.
 _OUT_OF_RANGE = ("saturation", "wiped_out")
 
@@ -27,7 +28,7 @@ class InputSearch:
         self._labels: list[str] = []
         self._sizes = {dim: {size} for dim, size in space.free.items()}
         self._failing: list[tuple[FailingSet, FoundInputs]] = []
-        self._is_explained = False
+        self._has_unexplained = False
 
     @property
     def has_other_start(self) -> bool:
@@ -63,12 +64,16 @@ class InputSearch:
     def _of_one(self, attempt: Attempt, found: list[Finding]) -> Iterator[Finding]:
         space, faults = self._space, [x for x in found if isinstance(x, Fault)]
         fresh = (x for x in faults if self._blamed.isdisjoint(x.culprit.nodes))
-        if unfit := next(filter(_is_unfit, fresh), None):
-            self._planner.refusals[f"{unfit.culprit.nodes[0]!r} cannot take its values"] += 1
+        sizes = space.sizes_of(attempt.feeds)
+        # Runtimes rightly refuse much that is too short, such as to be padded by reflection.
+        is_short = any(sizes[dim] < min(size, _SHORT) for dim, size in space.free.items())
+        refused = (x for x in fresh if _is_unfit(x) or (is_short and x.culprit.cause == "refusal"))
+        if unfit := next(refused, None):
+            self._planner.refusals[f"{unfit.culprit.nodes[0]!r} cannot take them"] += 1
             return
         self._labels.append(space.label_of(*attempt) or attempt.how)
-        for dim, sizes in self._sizes.items():
-            sizes.add(space.sizes_of(attempt.feeds)[dim])
+        for dim, seen in self._sizes.items():
+            seen.add(sizes[dim])
         if news := self._news(found):
             feeds = attempt.feeds
             is_steady = all(x.culprit.cause != "race" for x in news if isinstance(x, Fault))
@@ -113,13 +118,14 @@ class InputSearch:
     def _news(self, found: Iterable[Finding]) -> Sequence[Fault | Remark]:
         found = list(found)
         faults = [x for x in found if isinstance(x, Fault) and not x.is_provisional]
-        if faults or self._is_explained:
-            return [x for x in faults if self._blamed.isdisjoint(_places(x)) and not _is_unfit(x)]
+        news = [x for x in faults if self._blamed.isdisjoint(_places(x)) and not _is_unfit(x)]
+        if news or self._has_unexplained:
+            return news
         return [x for x in found if isinstance(x, Remark) and _is_unexplained(x)][:1]
 
     def _note(self, found: Iterable[Finding]) -> None:
         for x in found:
-            self._is_explained |= isinstance(x, Fault) or _is_unexplained(x)
+            self._has_unexplained |= _is_unexplained(x)
             self._blamed.update([*_places(x), *x.culprit.span] if isinstance(x, Fault) else ())
 
     def _so_far(self) -> Explored:
@@ -130,6 +136,7 @@ class InputSearch:
         )
         result = Exploration(
             sets=list(self._labels),
+            replaces_first=self.has_other_start,
             skipped=self._planner.refusals.total(),
             reasons=[reason for reason, _ in self._planner.refusals.most_common(3)],
             sizes=dict(zip(names, map(sorted, self._sizes.values()), strict=True)),

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT64, kind_of
+from leantensor.auditor.checks.nodes import is_empty
 from leantensor.auditor.explore.space import RefusedError
 from leantensor.auditor.numerics.deviation import is_float, is_half
 from leantensor.auditor.numerics.noise import rerun
@@ -20,6 +21,7 @@ from leantensor.program.hard_cases import HardCase
 from leantensor.program.values import Value, count_bytes
 
 _USUAL_EXTENT, _MOST_GROWTH = 2**22, 64
+_SMALL = 16  # elements, of an input that may be a shape
 _LARGEST_HALF = 2**10  # Inputs up to this, such as pixels, ought not to overflow a narrow model.
 
 
@@ -28,7 +30,8 @@ class Sight:
     cases: dict[tuple[str, HardCase], bool] = field(default_factory=dict)  # by operator
     troubles: set[str] = field(default_factory=set)
     extents: dict[str, float] = field(default_factory=dict)  # that each node is asked to make
-    result_bytes: int = 0
+    settings: set[str] = field(default_factory=set)  # the inputs that are sizes or scales
+    result_bytes: int = 0  # with the inputs
     output_size: float = 0.0
     does_run: bool = True
 
@@ -59,6 +62,10 @@ class _Looker:
     def walk(self) -> None:
         subject, sight, has_overflowed = self.subject, self.sight, False
         data, walk = set(subject.given.keys() - subject.constants), Walk(subject, self._compute)
+        self._origins = {
+            x: {x} for x in data if getattr(subject.given[x], "size", math.inf) <= _SMALL
+        }
+        sight.result_bytes += count_bytes([subject.given[x] for x in data])
         for step in walk:
             sight.result_bytes += count_bytes(step.outputs)
             if step.results is None and step.operands:
@@ -70,6 +77,12 @@ class _Looker:
                 continue
             data.update(step.node.writes)
             has_overflowed |= any(is_half(x) and np.isinf(x).any() for x in step.outputs)
+            if step.undefined is not None:
+                sight.does_run &= not all(map(_is_integer, step.operands))  # as for a zero divisor
+                self._trouble(f"{step.node.name!r} has results that are not defined")
+            if any(map(is_empty, step.outputs)) and self.is_resized:
+                self._trouble(f"{step.node.name!r} is left with nothing")
+            self._note_settings(step)
             if _wraps_around(step):
                 self._trouble(f"{step.node.name!r} overflows its integers")
             operands = [
@@ -105,6 +118,15 @@ class _Looker:
             step.settle(step.operator.run(step.operands))
         return None
 
+    def _note_settings(self, step: Step) -> None:
+        model, names = step.model, step.node.inputs
+        for at, origins in ((at, self._origins.get(x, ())) for at, x in enumerate(names)):
+            self.sight.settings.update(origins if at in model.sizes else ())
+            if origins and (model.converts or model.arithmetic is Arithmetic.MOVES):
+                self._origins.update(
+                    (x, {*origins, *self._origins.get(x, ())}) for x in step.node.writes
+                )
+
     def _trouble(self, text: str) -> None:
         if self.is_judge and self.usual and text not in self.usual.troubles:
             raise RefusedError(text)
@@ -125,7 +147,7 @@ def _wraps_around(step: Step) -> bool:
     low, high = value_range(results[0].dtype)
     for x in (rerun(Step(step.node, step.operator, wide, step.constants)) or ())[:1]:
         with suppress(TypeError, ValueError):
-            return bool((np.isfinite(x) & ((x < low) | (x > high))).any())
+            return bool(((x < low) | (x > high)).any())
     return False
 
 

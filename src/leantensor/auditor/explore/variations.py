@@ -136,9 +136,6 @@ VALUES = (
         "at its extremes", _DATA, lambda x, rng: rng.choice([x.min(), x.max()], x.shape), (), True
     ),
     OtherValues("rescaled a little", _F, _by(0.25, 0.5, 2), (), True),
-    OtherValues(
-        "with an outlier", _F, lambda x, rng: _one_channel(x, rng, 2**12), (cases.OUTLIER,)
-    ),
     # Elsewhere, its own share of the results would hide what it does to its neighbours.
     OtherValues(
         "with an outlier where it counts least",
@@ -146,6 +143,9 @@ VALUES = (
         lambda x, rng: _one_channel(x, rng, 2**12),
         (cases.OUTLIER,),
         seeks_calm=True,
+    ),
+    OtherValues(
+        "with an outlier", _F, lambda x, rng: _one_channel(x, rng, 2**12), (cases.OUTLIER,)
     ),
     OtherValues("scaled by 16", _F, _by(16), (cases.FAR_BELOW,)),
     OtherValues("scaled by 1/16", _F, _by(1 / 16)),

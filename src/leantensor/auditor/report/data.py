@@ -260,6 +260,7 @@ class Exploration:
 
     Attributes:
         sets: How each set that was audited differs from the first.
+        replaces_first: Whether the model could not take the generated set, so that was left out.
         skipped: How many more were made up that the model itself cannot take.
         reasons: The commonest reasons for that.
         sizes: Those that each free axis has had.
@@ -267,6 +268,7 @@ class Exploration:
     """
 
     sets: list[str]
+    replaces_first: bool
     skipped: int
     reasons: list[str]
     sizes: dict[str, list[int]]

@@ -38,6 +38,9 @@ def origin(culprit: Culprit, report: ReportData) -> str:
     own = "the generated inputs" if report.generated_inputs else "your own inputs"
     if culprit.found_on is None:
         return f"It shows on {own}." * (report.exploration is not None)
+    if report.exploration and report.exploration.replaces_first:
+        return f"The search found it, on {culprit.found_on}."
+    own = "the sets that --deep chose" if report.deep_sets else own
     return f"The search found it, on {culprit.found_on}. It does not show on {own}."
 
 
@@ -50,8 +53,12 @@ def with_saved_inputs(report: Report, folder: str | os.PathLike[str], replay: Re
     saved = replace(report, exploration=replace(report.exploration, failing=failing))
     new = [x.found_on for x in report.culprits if not x.is_accepted] or [failing[0].label]
     command = next((x.replay for x in failing if x.label == new[0]), None)
-    if None in new or report.ok or not command:
+    if None in new or report.ok:
         return saved
+    if not command:
+        return replace(
+            saved, next_step="No file can replay these inputs. The same search finds them again."
+        )
     text = "This replays the fault, and then says how to mend it. It has not been run."
     return replace(saved, next_step=text, command=command)
 

@@ -9,6 +9,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -41,7 +42,7 @@ class Cluster:
         self._lock = threading.Lock()
         self._kinds: dict[str, str] = {}  # by address
         self._worked: set[str] = set()
-        self._chosen: list[str] | None = None
+        self._chosen: list[str] = []
 
     def __enter__(self) -> Self:
         # A piece carries its inputs, so that it can be run again when its worker dies.
@@ -80,14 +81,17 @@ class Cluster:
         """`function` gets the worker's `Home` first."""
         parcel, numbers = self._shelf.pack((function, *arguments)), list(self._shelf.graphs)
         for _ in range(_MOST_TRIES):
-            reply = self._reply(self._begin(numbers, parcel, self._chosen))
-            if not reply.lacks:
+            chosen = self._chosen
+            reply = self._reply(self._begin(numbers, parcel, chosen), chosen)
+            if reply and not reply.lacks:
                 self._kinds[reply.address] = reply.kind
                 self._worked.add(reply.address)
                 return self._opened(reply)
             with self._lock, suppress(OSError, KeyError):  # If it dies, another will ask.
-                for number in reply.lacks:
-                    self._send(number, reply.address)
+                if reply:
+                    self._send(reply)
+                elif chosen is self._chosen:
+                    self._choose_workers()
         raise ChildProcessError("the cluster's workers do not take the model; is their disk full?")
 
     def notes(self) -> list[str]:
@@ -102,62 +106,67 @@ class Cluster:
         return [f"The workers are not alike: {'; '.join(texts)}."] * (len(groups) > 1)
 
     def _choose_workers(self) -> None:
-        """Those of the commonest kind. Others step in only if all of these are gone."""
-        self._wait_for_a_worker()
-        threads, parcel = self._client.nthreads(), pack((id,), {})
-        replies = [self._reply(x) for x in [self._begin([], parcel, [x]) for x in sorted(threads)]]
+        """Those of the commonest kind. Others get a turn only when all of these are gone."""
+        replies, parcel = list[home.Reply](), pack((id,), {})
+        while not replies:
+            threads = self._workers()
+            begun = {x: self._begin([], parcel, [x]) for x in sorted(threads)}
+            replies += filter(None, (self._reply(x, [address]) for address, x in begun.items()))
         if not any(x.kind for x in replies):
             self._opened(replies[0])
-        self._kinds = {x.address: x.kind or "no working runtime" for x in replies}
+        self._kinds |= {x.address: x.kind or "no working runtime" for x in replies}
         ((kind, _),) = Counter(x.kind for x in replies if x.kind).most_common(1)
-        chosen = [address for address, x in self._kinds.items() if x == kind]
-        self._chosen = chosen if len(chosen) < len(self._kinds) else None
-        self.width = sum(threads.get(x, 1) for x in chosen)
+        self._chosen = [x.address for x in replies if x.kind == kind]
+        self.width = sum(threads[x] for x in self._chosen)
 
-    def _begin(self, numbers: list[int], parcel: bytes, workers: list[str] | None) -> Any:
-        where = {"workers": workers, "allow_other_workers": True} if workers else {}
+    def _begin(self, numbers: list[int], parcel: bytes, workers: list[str]) -> Any:
         given = self._name, self._spec, numbers, parcel
-        return self._client.submit(home.perform, *given, pure=False, **where)
+        return self._client.submit(home.perform, *given, pure=False, workers=workers)
 
-    def _reply(self, future: Any) -> home.Reply:
-        while not self._is_cancelled:
+    def _reply(self, future: Any, workers: list[str]) -> home.Reply | None:
+        """None if all that may do it are gone."""
+        while True:
             try:
                 return home.Reply(*future.result(_POLL_SECONDS))
             except TimeoutError:
-                self._wait_for_a_worker()
+                if self._workers().keys().isdisjoint(workers):
+                    future.cancel()
+                    return None
             except Exception as error:  # Dask's own, such as for a task that outlived 3 workers
                 raise ChildProcessError(f"the cluster failed: {one_line(error)}") from error
-        future.cancel()
-        raise ChildProcessError("the audit was cancelled")
 
     def _opened(self, reply: home.Reply) -> Any:
         if isinstance(result := self._shelf.unpack(reply.parcel), Exception):
             raise result
         return result
 
-    def _wait_for_a_worker(self) -> None:
+    def _workers(self) -> dict[str, int]:
+        """With their threads. It waits for one."""
         end = time.monotonic() + _PATIENCE_SECONDS
-        while not (self._is_cancelled or self._client.nthreads()):
+        while not self._is_cancelled:
+            if found := self._client.nthreads():
+                return dict(found)
             if time.monotonic() > end:
                 raise ChildProcessError(
                     f"the cluster has had no worker for {_PATIENCE_SECONDS:g} s; "
                     "start one with: dask worker ADDRESS"
                 )
             time.sleep(_POLL_SECONDS)
+        raise ChildProcessError("the audit was cancelled")
 
-    def _send(self, number: int, address: str) -> None:
-        if (address, number) in self._sent:
-            return
-        graph, name = self._shelf.graphs[number], None
-        for path in files_of_model(graph.path) if graph.path else ():
-            assert graph.path
-            place = Path(str(number), os.path.relpath(path, graph.path.parent)).as_posix()
-            for offset, data in _chunks(path):
-                self._client.run(home.store, self._name, place, offset, data, workers=[address])
-            name = f"{number}/{graph.path.name}"
-        parcel = pack(graph, weight_references(number, graph) if name else {})
-        self._client.run(home.shelve, self._name, number, name, parcel, workers=[address])
-        self._sent.add((address, number))
+    def _send(self, to: home.Reply) -> None:
+        run = partial(self._client.run, workers=[to.address])
+        for number in (x for x in to.lacks if (to.home, x) not in self._sent):
+            graph, name = self._shelf.graphs[number], None
+            for path in files_of_model(graph.path) if graph.path else ():
+                assert graph.path
+                place = Path(str(number), os.path.relpath(path, graph.path.parent)).as_posix()
+                for offset, data in _chunks(path):
+                    run(home.store, self._name, place, offset, data)
+                name = f"{number}/{graph.path.name}"
+            parcel = pack(graph, weight_references(number, graph) if name else {})
+            run(home.shelve, self._name, number, name, parcel)
+            self._sent.add((to.home, number))
 
 
 def _chunks(path: Path) -> Iterator[tuple[int, bytes]]:

@@ -26,6 +26,7 @@ class Reply(NamedTuple):
     kind: str = ""  # its runtime and its processor
     parcel: bytes = b""
     lacks: Sequence[int] = ()  # the graphs without which it could not begin
+    home: str = ""  # A worker that restarts may keep its address.
 
 
 class Home:
@@ -66,7 +67,7 @@ def perform(audit: str, spec: str, numbers: Sequence[int], parcel: bytes) -> Rep
     worker = get_worker()
     home = _home_of(audit, worker)
     if lacks := [x for x in numbers if x not in home.shelf.graphs]:
-        return Reply(worker.address, lacks=lacks)
+        return Reply(worker.address, lacks=lacks, home=home.folder.name)
     kind = ""
     try:
         kind, (function, *arguments) = home.kind(spec), home.shelf.unpack(parcel)

@@ -66,11 +66,11 @@ class LiteRt(PhoneBackend):
             experimental_preserve_all_tensors=taps,
         )
         given, wanted = interpreter.get_input_details(), interpreter.get_output_details()
-        for name in list(interpreter.get_signature_list())[:1]:
+        for name in interpreter.get_signature_list():
             runner = interpreter.get_signature_runner(name)
-            given, wanted = map(
-                _in_order, (runner.get_input_details(), runner.get_output_details())
-            )
+            if runner._subgraph_index == 0:  # which `invoke` runs
+                ends = runner.get_input_details(), runner.get_output_details()
+                given, wanted = map(_in_order, ends)
             del runner  # The interpreter refuses to run while one is alive.
         for spec, x in zip(given, inputs):
             if tuple(spec["shape"]) != x.shape and len(spec["shape"]) == x.ndim:

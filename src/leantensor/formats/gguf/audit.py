@@ -291,6 +291,11 @@ class GgufAudit(Audit):
             yield OutputResult(
                 name=self.output, status="rounding" if error else "matches", error=error
             )
+            if error > _SAME_RUN:
+                text = f"The unwatched run is {number(error)} from the refereed ones."
+                yield Remark(
+                    f"{text} Rounding to 8 bits may explain that, or a fused kernel.", "incomplete"
+                )
             return
         reason = (
             "it is not finite"

@@ -21,7 +21,7 @@ from leantensor.formats.gguf.ideal import IdealSubject, ideal_subject
 from leantensor.formats.gguf.original import HubOriginal
 from leantensor.formats.gguf.partners import Partner
 from leantensor.formats.gguf.session import Llama, LlamaModel
-from leantensor.formats.gguf.settings import flattened, wrong_settings
+from leantensor.formats.gguf.settings import flattened, lost_window, wrong_settings
 from leantensor.formats.gguf.tokens import wrong_tokens
 from leantensor.formats.gguf.weights import Weights
 from leantensor.program.errors import BackendError, list_names
@@ -97,6 +97,18 @@ class Inspection:
         )
         changes = {key: x for each in settings for key, x in each.changes.items()}
         subject = self._ideal(tokens, changes)
+        unseen = (x.name for x in self.weights.unpaired if not x.name.startswith("cls"))
+        if left := [x for x in unseen if x not in subject.constants]:
+            yield Remark(
+                f"Neither the original nor this text says if {list_names(left)} is right.",
+                "incomplete",
+            )
+        if window := lost_window(self.file, self._config):
+            yield Remark(
+                f"The original attends to the last {window:,} tokens, and the file has no window. "
+                "Past that length they may differ.",
+                "incomplete",
+            )
         tried = []
         for each in self._arrangements():
             tried.append((each, errors := self._errors(subject, each, right)))

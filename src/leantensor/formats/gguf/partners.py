@@ -88,7 +88,9 @@ class Matcher:
     def named(self, name: str, shape: tuple[int, ...]) -> Iterator[Partner]:
         """Each way in which the weight of that name may have become it."""
         count, width = (shape[0], 1) if len(shape) == 1 else (int(np.prod(shape[:-1])), shape[-1])
-        for weight in (x for x, known in self.names.items() if known == name):
+        is_tied = name == "output.weight" and name not in self.names.values()
+        wanted = "token_embd.weight" if is_tied else name
+        for weight in (x for x, known in self.names.items() if known == wanted):
             array = self._weights[weight]
             for is_transposed in (False, True)[: min(array.ndim, 2)]:
                 table = as_rows(array, is_transposed)

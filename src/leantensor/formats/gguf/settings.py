@@ -62,6 +62,18 @@ def wrong_settings(file: GgufFile, config: Mapping[str, Any]) -> Iterator[Flaw]:
     yield from _wrong_scaling(file, config)
 
 
+def lost_window(file: GgufFile, config: Mapping[str, Any]) -> int | None:
+    """The original's, if it uses one of which the file says nothing."""
+    window, layers = config.get("sliding_window"), config.get("layer_types") or ["sliding"]
+    is_used = config.get("use_sliding_window", True) and any("sliding" in x for x in layers)
+    is_short = isinstance(window, int) and window < (file.setting("context_length") or math.inf)
+    return (
+        window
+        if is_used and is_short and file.setting("attention.sliding_window") is None
+        else None
+    )
+
+
 def _wrong_scaling(file: GgufFile, config: Mapping[str, Any]) -> Iterator[Flaw]:
     kind = config.get("rope_type") or config.get("type")
     theirs = (kind, float(config.get("factor") or 1)) if kind in _SCALINGS else (None, 1.0)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +18,7 @@ from leantensor.formats.gguf.partners import Matcher, Partner, as_rows
 _ROUNDINGS = {"F32": 2.0**-22, "F16": 2.0**-10, "BF16": 2.0**-7}
 _GROUP = 32  # No type has a scale for more elements, apart from a second one.
 _STEPS = 0.75  # Rounding is off by 0.29 of a step on average, and a search for scales clips a few.
+_TYPICAL_STEPS, _TILT = 0.42, 0.015
 _SMALLEST_SCALE = 2.0**-24  # in float16
 _CHUNK = 2**20
 
@@ -82,7 +83,8 @@ class Weights:
         ours, right = (x[: len(right)].reshape(-1, tensor.shape[-1]) for x in (rows, right))
         step = max(_CHUNK // ours.shape[1], 1)
         parts = [(ours[at : at + step], right[at : at + step]) for at in range(0, len(ours), step)]
-        is_wrong = np.concatenate([_wrong_blocks(*x, tensor.storage) for x in parts])
+        blocks, steps = zip(*(_wrong_blocks(*x, tensor.storage) for x in parts), strict=True)
+        is_wrong = np.concatenate(blocks)
         by_row, by_column = np.zeros(0, FLOAT32), np.zeros(ours.shape[1], FLOAT32)
         with np.errstate(all="ignore"):
             for squares in (np.square(a - b) for a, b in parts):
@@ -90,7 +92,21 @@ class Weights:
             error = math.sqrt(by_row.sum(dtype=float)) / (float(np.linalg.norm(right)) or 1)
         self.errors[tensor.name] = error = math.inf if math.isnan(error) else error
         if not is_wrong.any():
-            self.squares[tensor.name] = by_row, by_column
+            if text := tensor.storage.block > 1 and _as_a_whole(
+                parts, error, float(np.mean(steps))
+            ):
+                self.flaws.append(
+                    Flaw(
+                        [tensor.name],
+                        "weight",
+                        text,
+                        error,
+                        _shapes(tensor),
+                        originals=partner.weights,
+                    )
+                )
+            else:
+                self.squares[tensor.name] = by_row, by_column
             return
         size, (row, block) = ours.shape[1] // is_wrong.shape[1], np.argwhere(is_wrong)[0]
         first = ours[row, block * size : (block + 1) * size]
@@ -188,14 +204,17 @@ class Weights:
                 del self.tensors[name]
 
 
-def _wrong_blocks(ours: Array, right: Array, storage: GgmlType) -> Array:
-    """A block's error may be a share of one step, which its largest element sets."""
+def _wrong_blocks(ours: Array, right: Array, storage: GgmlType) -> tuple[Array, float]:
+    """A block's error may be a share of one step, which its largest element sets.
+
+    It also gives the typical error, in such steps.
+    """
     with np.errstate(all="ignore"):
         if storage.block == 1:
             allowed = np.abs(right) * _ROUNDINGS.get(storage.name, 0) + _SMALLEST_SCALE
             is_wrong = ~(np.abs(ours - right) <= allowed)
             size = _GROUP if ours.shape[1] % _GROUP == 0 else ours.shape[1]
-            return np.asarray(is_wrong.reshape(len(ours), -1, size).any(-1))
+            return np.asarray(is_wrong.reshape(len(ours), -1, size).any(-1)), 0.0
         shape = len(ours), -1, max(storage.block // _GROUP, 1), min(storage.block, _GROUP)
         gaps, sizes = (
             np.sqrt(np.einsum("...i,...i", x, x) / shape[-1])
@@ -207,7 +226,20 @@ def _wrong_blocks(ours: Array, right: Array, storage: GgmlType) -> Array:
         floor = _SMALLEST_SCALE * 2**bits * (64 if storage.block > _GROUP else 1)
         is_far = ~(gaps <= _STEPS * peaks * 2.0 ** (1 - bits) + floor)
         is_lost = ~ours.reshape(len(ours), -1, storage.block).any(-1) & (sizes.max(-1) > floor)
-    return np.asarray(is_far.any(-1) | is_lost)
+    typical = float(np.mean(gaps / (peaks * 2.0 ** (1 - bits) + floor)))
+    return np.asarray(is_far.any(-1) | is_lost), typical
+
+
+def _as_a_whole(parts: Sequence[tuple[Array, Array]], error: float, steps: float) -> str:
+    """What is wrong with a tensor of which each block might pass."""
+    size = sum(float(np.vdot(right, right)) for _, right in parts)
+    slope = sum(float(np.vdot(*x)) for x in parts) / size if size else 1.0
+    # Fitting scales shrinks a tensor by up to the square of its error.
+    if abs(slope - 1) > _TILT + 2 * error**2 + 4 * error / math.sqrt(sum(x.size for x, _ in parts)):
+        return f"it is {slope:.3g} times the original's"
+    return f"it is off by {steps:.2g} of a step throughout, and rounding gives 0.29" * (
+        steps > _TYPICAL_STEPS
+    )
 
 
 def _kind(name: str) -> str:

@@ -24,7 +24,7 @@ class Scales(NamedTuple):
 
 
 class TfliteFile:
-    """Only its first signature counts. Tensors go by their numbers."""
+    """Only its first graph counts. Tensors go by their numbers."""
 
     def __init__(self, path: Path) -> None:
         self.content = path.read_bytes()
@@ -34,7 +34,7 @@ class TfliteFile:
         self._schema = schema = import_runtime("ai_edge_litert.schema_py_generated", "litert")
         try:
             self._model = model = schema.ModelT.InitFromPackedBuf(self.content)
-            signature = min(model.signatureDefs or (), key=lambda x: x.signatureKey, default=None)
+            signature = min(model.signatureDefs or (), key=lambda x: x.subgraphIndex, default=None)
             self._graph = graph = model.subgraphs[signature.subgraphIndex if signature else 0]
             self.tensors, self.operators = graph.tensors, graph.operators or []
             self.inputs = self._ends(signature and signature.inputs, graph.inputs)

@@ -10,7 +10,7 @@ from leantensor.auditor.checks.taps import referee
 from leantensor.auditor.findings import Finding
 from leantensor.auditor.subject import Step, explaining_failure
 from leantensor.auditor.time_limit import end_if_abandoned
-from leantensor.backends.phone import Phone
+from leantensor.backends.phone import Kernels, Phone
 from leantensor.formats.tflite.file import TfliteFile
 from leantensor.formats.tflite.subject import LiteRtOperator, TfliteSubject, program_of
 from leantensor.program.dtypes import value_range
@@ -39,9 +39,9 @@ class TfliteRuns:
         places = zip(self.program.output_names, self.file.outputs.values(), results, strict=True)
         return {name: self._numbers(at, x) for name, at, x in places}
 
-    def refereed(self, feeds: Values) -> Iterator[Finding]:
+    def refereed(self, feeds: Values, kernels: Kernels) -> Iterator[Finding]:
         """Each operator on the inputs that it really got, against its plain kernel in float32."""
-        taps = self.phone.run(self.file.content, self._stored(feeds), self.phone.kernels, taps=True)
+        taps = self.phone.run(self.file.content, self._stored(feeds), kernels, taps=True)
         taps = {**self.file.constants, **taps}
         for node in (x for x in self.program.nodes if isinstance(x.payload, LiteRtOperator)):
             end_if_abandoned()

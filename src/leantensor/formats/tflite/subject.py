@@ -6,6 +6,7 @@ around it with ONNX's QuantizeLinear and DequantizeLinear, which the audit alrea
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import Any, Self
 
 from onnx import helper
@@ -79,6 +80,10 @@ class LiteRtOperator(Operator):
         return [widen(x, FLOAT64) for x in results], list(map(dtype_of, results))
 
 
+def _identity() -> Operator:
+    return bind(helper.make_node("Identity", ["x"], ["y"]), _OPSETS)
+
+
 def program_of(file: TfliteFile, phone: Phone) -> Program:
     """A tensor `tN` always holds numbers. Its levels, if it has some, are `tN/levels`."""
     weights: dict[str, Any] = {}
@@ -113,7 +118,7 @@ def program_of(file: TfliteFile, phone: Phone) -> Program:
         if kind in ("QUANTIZE", "DEQUANTIZE") and any(
             map(file.scales, (*stored.inputs, *stored.outputs))
         ):
-            operator = bind(helper.make_node("Identity", ["x"], ["y"]), _OPSETS)
+            operator = _identity()
         else:
             operator = LiteRtOperator(file, stored, phone)
         writes = tuple(name_of(x) + "/unrounded" * bool(file.scales(x)) for x in stored.outputs)
@@ -131,9 +136,9 @@ def program_of(file: TfliteFile, phone: Phone) -> Program:
     weights |= {
         name_of(at): file.constants[at] for at in file.outputs.values() if at in file.constants
     }
-    inputs, outputs = (
-        tuple(spec(name_of(x), x) for x in each.values()) for each in (file.inputs, file.outputs)
-    )
+    for name, at in (x for x in file.outputs.items() if x[0] != name_of(x[1])):  # given twice
+        nodes.append(Node(name, "Identity", (name_of(at),), (name,), payload=_identity()))
+    inputs, outputs = (tuple(starmap(spec, x.items())) for x in (file.inputs, file.outputs))
     return Program(tuple(nodes), inputs, outputs, weights)
 
 

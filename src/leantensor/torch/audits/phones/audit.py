@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from leantensor.arrays.torch_internals import pytree
 from leantensor.auditor.checks.nodes import survey_nodes
 from leantensor.auditor.checks.outputs import run_whole
 from leantensor.auditor.checks.suite import Checks
@@ -26,7 +27,7 @@ from leantensor.auditor.findings import (
     Ran,
     Remark,
 )
-from leantensor.auditor.numerics.deviation import output_error
+from leantensor.auditor.numerics.deviation import is_float, output_error
 from leantensor.auditor.report.phrases import ORIGINAL
 from leantensor.backends.phone import Kernels, Phone
 from leantensor.files.destinations import replacing
@@ -42,6 +43,7 @@ from leantensor.torch.audits.phones.subject import PhoneSubject
 from leantensor.torch.audits.sets import ArgumentSets, argument_sets, space_of
 from leantensor.torch.audits.values import Arguments, to_array
 
+_FEW_VALUES = 4
 _UNCONVERTED = "Write that line with operations that torch.export takes."
 _AS_A_FRESH_ONE = (
     "The file shows only its outputs. A fresh conversion of the module gives the same bits, so "
@@ -116,11 +118,21 @@ class ConvertedAudit(PhoneAudit):
             raise ModelError(f"{self.file}: it is not an ExecuTorch program")
         heading = super().open(stack)
         require_converter(self._phone.name)
+        reached = sum(map(torch.is_tensor, pytree.tree_leaves(tuple(self.arguments))))
+        if reached < len(_fed(self._example)):
+            raise TypeError(
+                "args holds tensors inside an object, which a converter would take for constants; "
+                "pass them directly, or in tuples, lists and dicts"
+            )
         self._converted: dict[Hashable, Converted] = {}
         self._pieces: OrderedDict[Hashable, Converted] = OrderedDict()
         self._kernels = self._phone.kernels
         if self._content:
             self._kernels = "xnnpack" if b"XnnpackBackend" in self._content else "plain"
+            if self._phone.choice and self._kernels != self._phone.kernels:
+                raise ValueError(
+                    f"backend is {self.backend!r}, but {self.file} itself decides on XNNPACK"
+                )
         return heading
 
     def program(self) -> Program:
@@ -129,7 +141,9 @@ class ConvertedAudit(PhoneAudit):
     def glance(self, at: int) -> Beside:
         right = (call := self._call(self._sets[at][1]())).run()
         return Beside(
-            dict(zip(right, self._shipped(call, self._kernels), strict=False)), right, ORIGINAL
+            dict(zip(right, self._shipped(call, len(right), self._kernels), strict=False)),
+            right,
+            ORIGINAL,
         )
 
     def _on(self, checks: Checks, call: Invocation, progress: Progress) -> Iterator[Finding]:
@@ -144,6 +158,10 @@ class ConvertedAudit(PhoneAudit):
         elif failure := self._failure(run):
             yield failure
             return
+        elif self.kept_at is not None:
+            yield Remark(
+                f"Nothing was written to {os.fspath(self.kept_at)}, as the conversion fails."
+            )
         plain = replace(subject, kernels="plain")
         is_right_without = cache(lambda: not run_whole(plain, survey_nodes(plain)).is_wrong)
         blamed: set[str] = set()
@@ -171,23 +189,27 @@ class ConvertedAudit(PhoneAudit):
             True,
             phone=self._phone,
             kernels=self._kernels,
-            whole=partial(self._shipped, run.invocation),
+            whole=partial(self._shipped, run.invocation, len(run.results)),
             kept=self._pieces,
         )
 
     def _fresh(self, call: Invocation) -> Converted:
-        if (key := tuple((x.shape, x.dtype) for x in _fed(call))) not in self._converted:
-            module = CalledAsGiven(call.target, call.arguments.copied())
-            self._converted = {
-                key: Converted(self._phone, module, [x.contiguous() for x in module.tensors])
-            }
+        """Numbers among the arguments are baked in, as sizes are."""
+        if (key := str(call.arguments.described(call.target))) not in self._converted:
+            # Each its own, since one tensor may be given twice.
+            apart = pytree.tree_map_only(torch.Tensor, _plain_copy, tuple(call.arguments))
+            module = CalledAsGiven(call.target, Arguments(*apart))
+            self._converted = {key: Converted(self._phone, module, module.tensors)}
         return self._converted[key]
 
-    def _shipped(self, call: Invocation, kernels: Kernels) -> list[Value]:
+    def _shipped(self, call: Invocation, count: int, kernels: Kernels) -> list[Value]:
+        """ExecuTorch gives the inputs that were changed in place before the `count` outputs."""
         if self._content and kernels == self._kernels:
-            return list(self._phone.run(self._content, _fed(call), kernels))
-        with call.state.preserved():
-            return self._fresh(call).run(_fed(call), kernels)
+            results = list(self._phone.run(self._content, _fed(call), kernels))
+        else:
+            with call.state.preserved():
+                results = self._fresh(call).run(_fed(call), kernels)
+        return results[-count:] if self._phone.name == "executorch" else results
 
     def _failure(self, run: Recording) -> Fault | None:
         """Of `torch.export`. An operation that only the vendor refuses shows among the pieces."""
@@ -222,7 +244,11 @@ class ConvertedAudit(PhoneAudit):
             ) from None
         with suppress(BackendError), run.invocation.state.preserved():
             fresh = self._fresh(run.invocation).run(_fed(run.invocation), self._kernels)
-            if all(np.array_equal(a, b, True) for a, b in zip(got.values(), fresh, strict=False)):
+            pairs = zip(got.values(), fresh[-len(got) :], strict=False)
+            # A few labels would be the same for many other files too.
+            is_telling = any(is_float(x) and len(np.unique(x)) > _FEW_VALUES for x in got.values())
+            is_same = self._content == self._fresh(run.invocation).content(self._kernels)
+            if is_same or (is_telling and all(np.array_equal(*x, True) for x in pairs)):
                 yield Remark(_AS_A_FRESH_ONE)
                 return True
         self._heading.evidence = "outputs"
@@ -249,6 +275,10 @@ class ConvertedAudit(PhoneAudit):
                     yield Figure(
                         "error_to_original", name, output_error(finding.outputs, {name: x})
                     )
+
+
+def _plain_copy(x: torch.Tensor) -> torch.Tensor:
+    return x.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _fed(call: Invocation) -> list[Value]:

@@ -1,5 +1,6 @@
 """A recorded run whose pieces a vendor converts, and a phone's runtime runs."""
 
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -95,7 +96,7 @@ class PhoneSubject(EagerSubject):
         flags = [name in self.constants for name in self.given]
         key = (
             str(graph),
-            *((n, x.shape, x.dtype, n in self.constants) for n, x in self.given.items()),
+            *(_mark(x, flag) for x, flag in zip(self.given.values(), flags, strict=True)),
         )
         if key not in self.kept:
             fed = [x.contiguous() for x, flag in zip(inputs, flags, strict=True) if not flag]
@@ -120,6 +121,10 @@ class _PieceModule(torch.nn.Module):
         rest, flags = iter(fed), enumerate(self._are_constant)
         inputs = [getattr(self, f"constant_{at}") if flag else next(rest) for at, flag in flags]
         return *self.body(*inputs), fed[-1] + 1
+
+
+def _mark(x: Value, is_constant: bool) -> Hashable:
+    return x.shape, x.dtype, zlib.crc32(x.ravel().view(np.uint8)) if is_constant else None
 
 
 def script_of(

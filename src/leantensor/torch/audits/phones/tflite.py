@@ -53,13 +53,18 @@ class TfliteAudit(PhoneAudit):
         progress("refereeing the operators", 0, 1)
         (feeds, paths), run = self._feeds(call), call.record()
         try:
-            refereed = list(self._runs.refereed(feeds))
+            refereed = list(self._runs.refereed(feeds, self._phone.kernels))
         except BackendError as error:
             raise ModelError(f"{self.file} does not run: {error}") from None
-        has_delegate = self._phone.kernels == "xnnpack"
+        again = (
+            self._runs.refereed(feeds, "plain")
+            if any(isinstance(x, Fault) for x in refereed)
+            else ()
+        )
+        without = {x.culprit.nodes[0] for x in again if isinstance(x, Fault)}
         for x in refereed:
             if isinstance(x, Fault):
-                yield with_stage(x, "delegate" if has_delegate else "kernel")
+                yield with_stage(x, "kernel" if x.culprit.nodes[0] in without else "delegate")
             elif isinstance(x, Checked) and x.result.status != "ok":
                 yield x  # To be right, it must match the module too.
         inputs = {name: run.tape.inputs[x] for name, x in paths.items() if x in run.tape.inputs}
