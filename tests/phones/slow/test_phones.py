@@ -91,7 +91,7 @@ def test_arguments_as_people_pass_them(vendor, tmp_path):
     if vendor == "litert":
         assert_clean(audit_export(Awkward(), args, file, kwargs=kwargs))
     with pytest.raises(TypeError, match="inside an object"):
-        audit_export(Awkward(), (Holder(args[0]),), backend=vendor)
+        audit_export(Awkward(), (Holder(args[0]), args[1]), kwargs=kwargs, backend=vendor)
 
 
 def test_an_int8_file_gets_its_losses_ranked(tmp_path):

@@ -61,7 +61,7 @@ def _some_of(x: Array, rng: Generator, count: int) -> Array:
 
 
 def _half(x: Any, rng: Generator, other: Any) -> Array:
-    return np.where(rng.random(x.shape) < 0.5, other, x)
+    return np.asarray(np.where(rng.random(x.shape) < 0.5, other, x))
 
 
 def _zero_in(x: Array) -> Any:

@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from llvmlite import binding
 
-import leantensor
 from leantensor.backends.cluster.parcels import Shelf, unpack
 from leantensor.backends.runner import Runner
 from leantensor.graph.loader import load_graph
@@ -56,7 +56,7 @@ class Home:
         if spec not in self._kinds:
             with self.runner(spec) as runner:
                 processor = f"{platform.machine()} {binding.get_host_cpu_name()}"
-                software = f"{runner.name} {runner.version} and leantensor {leantensor.__version__}"
+                software = f"{runner.name} {runner.version} and leantensor {version('leantensor')}"
                 self._kinds[spec] = f"{software} on {processor}"
         return self._kinds[spec]
 
