@@ -48,7 +48,7 @@ def test_a_model_runs_whatever_its_name(tmp_path, name, backend):
     ("content", "message"),
     [
         (POINTER, "Git LFS pointer"),
-        (gzip.compress(b"model"), "unpack it first"),
+        (gzip.compress(b"model", mtime=0), "unpack it first"),
         (b"<!DOCTYPE html><html>", "a web page"),
         (b"\2\0\0\0\0\0\0\0{}", "a safetensors file, not an ONNX model"),
         (b'{"a": 1}', "JSON, not an ONNX model"),

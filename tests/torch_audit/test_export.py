@@ -162,6 +162,12 @@ def test_a_length_that_stays_open_is_clean():
     assert (report.verdict, report.input_sets[1:]) == ("clean", ["x as [13, 8]", "x as [3, 8]"])
 
 
+@pytest.mark.parametrize("vendor", ["executorch", "litert"])
+def test_a_phones_runtime_that_is_missing_says_what_to_install(vendor):
+    with pytest.raises(ImportError, match=rf"pip install 'leantensor\[{vendor}\]'"):
+        audit_export(Around(), rows(), backend=vendor)
+
+
 def test_a_wrong_custom_symbolic():
     class Swish(torch.autograd.Function):
         @staticmethod

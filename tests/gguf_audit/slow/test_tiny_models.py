@@ -262,6 +262,14 @@ def test_a_prompt_needs_nothing_but_the_file_and_llama_cli(made, command, monkey
     assert f"writes    {report.language.text!r}" in out
 
 
+def test_the_library_is_found_where_llama_cpp_python_keeps_it(made, tmp_path, monkeypatch):
+    (package := tmp_path / "llama_cpp").mkdir()
+    (package / "__init__.py").touch()
+    (package / "lib").symlink_to(llama_cpp.build() / "lib")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert_clean(lt.audit(made.home / "llama-F16.gguf"))
+
+
 def test_split_files_are_one_model(made, tmp_path):
     llama_cpp.tool(
         "llama-gguf-split",
