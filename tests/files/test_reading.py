@@ -43,7 +43,9 @@ def safetensors_with(data=bytes(8), **fields):
 def zipped(name, content):
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        archive.writestr(name, content)
+        archive.writestr(
+            zipfile.ZipInfo(name), content
+        )  # with no time, which a test's name would show
     return buffer.getvalue()
 
 

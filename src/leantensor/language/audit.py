@@ -234,7 +234,9 @@ class _Examiner:
         way, (position, row) = found.way, found.worst
         how = f"fed {way.label}, its logits are up to a KL of {number(found.kl)} from those at once"
         if self.model.has_exact_cache and (case := self._earliest(found)):
-            fault = case.fault(f"{how}, from position {case.position} on", found.gaps[found.worst])
+            fault = case.fault(
+                f"{how}, from position {case.position} on", found.gaps[found.worst], self._blamed
+            )
             if fault and fault.culprit.nodes[0] not in self._blamed:
                 self._blamed.update(fault.culprit.nodes)
                 yield fault

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,10 +19,12 @@ from leantensor.auditor.align.original import is_telling
 from leantensor.auditor.align.regions import unrounded
 from leantensor.auditor.findings import Fault, culprit_of
 from leantensor.auditor.numerics.deviation import are_alike, furthest, is_float, is_half
+from leantensor.auditor.subject import Subject
 from leantensor.auditor.tasks import is_cache
 from leantensor.auditor.walk import Walk
 from leantensor.language.decoders import Feed, Look, OpenDecoder
 from leantensor.language.ways import Way, at_once, calls, logits_of
+from leantensor.program.error_models import Arithmetic
 from leantensor.program.errors import BackendError, list_names
 from leantensor.program.nodes import Node
 from leantensor.program.values import Values
@@ -83,10 +85,13 @@ class Inconsistency:
         limit = _SAME_IN_HALVES if self._has_halves else SAME_LOGITS
         return self.position in right and gap(got[self.position], right[self.position]) > limit
 
-    def fault(self, how: str, error: float) -> Fault | None:
+    def fault(self, how: str, error: float, blamed: Container[str]) -> Fault | None:
+        """None too if the node only shows what one of those `blamed` has handed it."""
         for look, whole, wrong, call in self._suspects():
             search = _Search(look, whole, *self._cuts(call))
             if node := search.first_to_part(wrong, bool(self.way.shift(self.row))):
+                if _is_fed_by(look.subject, node, blamed):
+                    return None
                 caches = search.caches_behind(node)
                 text = f"{how}: this is the first node whose result depends on the way of feeding"
                 text += f"; it reads the cache {list_names(caches)}" * bool(caches)
@@ -152,6 +157,20 @@ class Inconsistency:
             return [slice(None), *parts * (size == length)]
 
         return ours, theirs
+
+
+def _is_fed_by(subject: Subject, node: Node, blamed: Container[str]) -> bool:
+    """Directly, or through nodes that only move values."""
+    program = subject.program
+    computed = {
+        x
+        for y in program.nodes
+        if subject.model_of(y).arithmetic is not Arithmetic.MOVES
+        for x in y.writes
+    }
+    chain = [node, *program.upstream(set(node.reads) - computed, computed)]
+    writers = (program.writers.get(name) for x in chain for name in x.reads)
+    return any(x.name in blamed for x in writers if x)
 
 
 class _Search:

@@ -113,7 +113,7 @@ def test_a_sound_model_is_clean_and_writes_what_the_original_does(original):
 
 
 def test_the_search_finds_a_fault_past_the_prompt_and_its_text_replays_it(original, tmp_path):
-    model = tiny.decoder(FAULTS["positions that stop at twenty"][0])
+    model = tiny.decoder(*FAULTS["positions that stop at twenty"][0])
     report = audit(model, original, text="The keeper.", explore=8).save_inputs(tmp_path)
     assert [(x.nodes, bool(x.found_on)) for x in report.culprits] == [(["positions"], True)]
     assert audit(model, original, text=Path(report.exploration.failing[0].file)).culprits

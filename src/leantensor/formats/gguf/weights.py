@@ -19,6 +19,7 @@ _ROUNDINGS = {"F32": 2.0**-22, "F16": 2.0**-10, "BF16": 2.0**-7}
 _GROUP = 32  # No type has a scale for more elements, apart from a second one.
 _STEPS = 0.75  # Rounding is off by 0.29 of a step on average, and a search for scales clips a few.
 _TYPICAL_STEPS, _TILT = 0.42, 0.015
+_FINER = 0.85  # A second scale makes the steps smaller by at least about this.
 _SMALLEST_SCALE = 2.0**-24  # in float16
 _CHUNK = 2**20
 
@@ -226,7 +227,8 @@ def _wrong_blocks(ours: Array, right: Array, storage: GgmlType) -> tuple[Array, 
         floor = _SMALLEST_SCALE * 2**bits * (64 if storage.block > _GROUP else 1)
         is_far = ~(gaps <= _STEPS * peaks * 2.0 ** (1 - bits) + floor)
         is_lost = ~ours.reshape(len(ours), -1, storage.block).any(-1) & (sizes.max(-1) > floor)
-    typical = float(np.mean(gaps / (peaks * 2.0 ** (1 - bits) + floor)))
+    step = peaks * 2.0 ** (1 - bits) * (_FINER if storage.block > _GROUP else 1)
+    typical = float(np.mean(gaps / (step + floor)))
     return np.asarray(is_far.any(-1) | is_lost), typical
 
 
