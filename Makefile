@@ -38,7 +38,7 @@ test-gguf: .venv/has-models
 test-phones: .venv/phones/ready
 	.venv/phones/bin/python -m pytest -q -n 2 --dist worksteal tests/phones/slow $(SMALL)
 
-# Pretrained models through their exporters. That takes 20 minutes, for which CI has no room.
+# Pretrained models through their exporters. That takes too long for CI.
 check-models: .venv/has-bench .venv/phones/ready
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/language/slow/test_real_models.py tests/gguf_audit/slow/test_real_models.py
 	.venv/phones/bin/python -m pytest -q -n 2 tests/phones/slow/test_real_models.py

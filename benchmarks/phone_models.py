@@ -1,5 +1,6 @@
 """Modules for phones, each with its arguments."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 
 import torch
@@ -25,9 +26,15 @@ class _Encoder(torch.nn.Module):
         return self.model(ids, mask).last_hidden_state
 
 
+def _mobilenet() -> Built:
+    """ExecuTorch fails on a weight whose name starts with a digit, as a bare Sequential's do."""
+    network = untrained_mobilenet([_images(4).numpy()])
+    return torch.nn.Sequential(OrderedDict(network=network)).eval(), (_images(),)
+
+
 MODELS: dict[str, Callable[[], Built]] = {
     "ResNet-18": lambda: (resnet18_module(), (_images(),)),
-    "MobileNetV3": lambda: (untrained_mobilenet([_images(4).numpy()]).eval(), (_images(),)),
+    "MobileNetV3": _mobilenet,
     "MiniLM": lambda: (
         _Encoder().eval(),
         tuple(map(torch.tensor, token_inputs(2, 19).values()))[:2],

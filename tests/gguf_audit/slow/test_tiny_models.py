@@ -151,6 +151,21 @@ def test_a_weight_that_is_a_little_off_everywhere_is_named(made, factor, noise, 
     assert (culprit.nodes, words in culprit.message) == ([UP], True)
 
 
+def test_an_importance_matrix_excuses_a_blocks_scale_and_not_its_levels(made, tmp_path):
+    def rescale(raw):
+        raw[UP][5, :4].view(np.float16)[:] *= 1.6
+
+    def scramble(raw):
+        raw[UP][5, 16:48] = raw[UP][6, 16:48]
+
+    weighted = {"quantize.imatrix.dataset": "text"}
+    for keys, edit, count in ((weighted, rescale, 0), ({}, rescale, 1), (weighted, scramble, 1)):
+        path = edited(
+            made.home / "llama-Q4_K_M.gguf", tmp_path / f"{count}{edit.__name__}.gguf", keys, edit
+        )
+        assert len(audit(made, "llama", path).culprits) == count
+
+
 def test_all_faults_show_in_one_run(made, tmp_path):
     def several(raw):
         unpermute(raw), zero_a_block(raw), swapping(*OUTPUTS)["edit"](raw)

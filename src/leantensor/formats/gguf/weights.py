@@ -16,6 +16,8 @@ from leantensor.formats.gguf.flaws import Flaw
 from leantensor.formats.gguf.partners import Matcher, Partner, as_rows
 
 _ROUNDINGS = {"F32": 2.0**-22, "F16": 2.0**-10, "BF16": 2.0**-7}
+IMPORTANCE = "quantize.imatrix."  # the start of the keys that llama-quantize then writes
+_LEAST_GROUP = 16
 _GROUP = 32  # No type has a scale for more elements, apart from a second one.
 _STEPS = 0.75  # Rounding is off by 0.29 of a step on average, and a search for scales clips a few.
 _TYPICAL_STEPS, _TILT = 0.42, 0.015
@@ -32,6 +34,7 @@ class Weights:
     ) -> None:
         self.file, self.original, self.head = file, weights, head
         self._matcher = Matcher(file, weights, head)
+        self._is_weighted = any(key.startswith(IMPORTANCE) for key in file.metadata)
         self.tensors = dict(file.tensors)  # with those that are missing
         self.partners: dict[str, Partner] = {}
         self.errors: dict[str, float] = {}
@@ -84,7 +87,9 @@ class Weights:
         ours, right = (x[: len(right)].reshape(-1, tensor.shape[-1]) for x in (rows, right))
         step = max(_CHUNK // ours.shape[1], 1)
         parts = [(ours[at : at + step], right[at : at + step]) for at in range(0, len(ours), step)]
-        blocks, steps = zip(*(_wrong_blocks(*x, tensor.storage) for x in parts), strict=True)
+        blocks, steps = zip(
+            *(_wrong_blocks(*x, tensor.storage, self._is_weighted) for x in parts), strict=True
+        )
         is_wrong = np.concatenate(blocks)
         by_row, by_column = np.zeros(0, FLOAT32), np.zeros(ours.shape[1], FLOAT32)
         with np.errstate(all="ignore"):
@@ -205,7 +210,9 @@ class Weights:
                 del self.tensors[name]
 
 
-def _wrong_blocks(ours: Array, right: Array, storage: GgmlType) -> tuple[Array, float]:
+def _wrong_blocks(
+    ours: Array, right: Array, storage: GgmlType, is_weighted: bool
+) -> tuple[Array, float]:
     """A block's error may be a share of one step, which its largest element sets.
 
     It also gives the typical error, in such steps.
@@ -225,11 +232,23 @@ def _wrong_blocks(ours: Array, right: Array, storage: GgmlType) -> tuple[Array, 
         peaks = np.abs(right).reshape(len(ours), -1, storage.block).max(-1, keepdims=True)
         # A second scale of 6 bits may round a small block's own scale to nothing.
         floor = _SMALLEST_SCALE * 2**bits * (64 if storage.block > _GROUP else 1)
-        is_far = ~(gaps <= _STEPS * peaks * 2.0 ** (1 - bits) + floor)
+        allowed = np.broadcast_to(_STEPS * peaks * 2.0 ** (1 - bits) + floor, gaps.shape)
+        is_far = ~(gaps <= allowed)
+        if is_weighted and is_far.any():
+            left = _after_refitting(ours.reshape(shape)[is_far], right.reshape(shape)[is_far])
+            is_far[is_far] = ~(left <= allowed[is_far])
         is_lost = ~ours.reshape(len(ours), -1, storage.block).any(-1) & (sizes.max(-1) > floor)
     step = peaks * 2.0 ** (1 - bits) * (_FINER if storage.block > _GROUP else 1)
     typical = float(np.mean(gaps / (step + floor)))
     return np.asarray(is_far.any(-1) | is_lost), typical
+
+
+def _after_refitting(ours: Array, right: Array) -> Array:
+    """The error of each group's levels alone. A fit to important columns may bend its scale."""
+    a, b = (x.reshape(len(x), -1, _LEAST_GROUP).astype(float) for x in (ours, right))
+    a, b = a - a.mean(-1, keepdims=True), b - b.mean(-1, keepdims=True)
+    factor = (a * b).sum(-1, keepdims=True) / ((a * a).sum(-1, keepdims=True) + _SMALLEST_SCALE**2)
+    return np.asarray(np.sqrt(np.square(a * factor.clip(1 / 2, 2) - b).mean((1, 2))))
 
 
 def _as_a_whole(parts: Sequence[tuple[Array, Array]], error: float, steps: float) -> str:

@@ -15,6 +15,7 @@ from leantensor.formats.gguf.audit import GgufAudit
 from leantensor.formats.gguf.costs import Sensitivities
 from leantensor.formats.gguf.file import GgmlType
 from leantensor.formats.gguf.inspection import Inspection
+from leantensor.formats.gguf.weights import IMPORTANCE
 from leantensor.program.errors import BackendError
 from leantensor.program.nodes import Program
 from leantensor.program.plain_text import count_of
@@ -133,7 +134,9 @@ class _GgufMender:
         tensors = [
             x._replace(storage=types.get(n, x.storage)) for n, x in found.weights.tensors.items()
         ]
-        changes = found.changes | ({"general.file_type": None} if types else {})
+        changes = found.changes | (
+            {"general.file_type": None, f"{IMPORTANCE}dataset": "text"} if types else {}
+        )
         self.staged.unlink(missing_ok=True)  # The worker may have the last one mapped.
         found.file.write(
             self.staged,
