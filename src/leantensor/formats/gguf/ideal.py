@@ -84,13 +84,10 @@ class IdealSubject(Subject):
         constants: Collection[str],
         outputs: Sequence[str] | None = None,
     ) -> Self:
-        written = [name for node in nodes for name in node.writes]
-        reads = {name for node in nodes for name in node.reads}.difference(written)
-        program = Program(tuple(nodes), (), tuple(map(TensorSpec, outputs or written)))
-        given = {name: values[name] for name in reads}
-        return replace(
-            self, program=program, given=given, constants=frozenset(reads).intersection(constants)
-        )
+        program = Program.of_piece(nodes, outputs)
+        given = {x.name: values[x.name] for x in program.inputs}
+        kept = frozenset(given.keys() & constants)
+        return replace(self, program=program, given=given, constants=kept)
 
     def run(self, watched: Collection[str] = (), seconds: float = 0.0) -> list[dict[str, Value]]:
         return [outputs_of(self)]
