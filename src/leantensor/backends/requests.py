@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from leantensor.backends.hosted import Choice
-from leantensor.backends.model import Model
+from leantensor.backends.model import Model, Purpose
 from leantensor.backends.protocol import Backend
 from leantensor.backends.remote import RemoteEngine
 from leantensor.backends.specs import name_in, parse_options
@@ -22,13 +22,18 @@ def engine_of(spec: str, backend: type[Backend]) -> RemoteEngine:
 
 
 class Responder:
-    """What the backend makes of one `load`. The worker keeps it until another is asked."""
+    """What the backend makes of one `load`. The worker keeps it until another is asked.
+
+    Without a file there is nothing to keep, and the worker can go on to serve the next audit.
+    """
 
     def __init__(
-        self, engine: RemoteEngine, path: Path = Path(), names: Sequence[str] = ()
+        self, engine: RemoteEngine, path: Path | None = None, names: Sequence[str] = ()
     ) -> None:
         self._engine, self._number = engine, next(_numbers)
-        self._model = vars(Model(list(names), ["answer"], [], {}, "serving", str(path.absolute())))
+        purpose: Purpose = "serving" if path else "once"
+        file = str((path or Path()).absolute())
+        self._model = vars(Model(list(names), ["answer"], [], {}, purpose, file))
 
     def ask(self, request: Mapping[str, Any], seconds: float) -> Any:
         message = {"feeds": request, "watched": [], "seconds": 0.0}

@@ -49,10 +49,8 @@ def gguf_audit(
         )
     with loading("the original", original):
         require("torch")
-    from leantensor.torch.audits import hub
+    from leantensor.torch.audits.hub_weights import HubWeights
 
-    key = "last_hidden_state" if is_encoder_file(file) else "logits"
-    model = hub.load(original, ["input_ids"], [key])
-    audit.original, audit.label = hub.HubWeights(model, key), str(original)
-    audit.decoder = hub.HubDecoder(model) if key == "logits" else None
+    model = HubWeights(str(original), "last_hidden_state" if is_encoder_file(file) else "logits")
+    audit.original, audit.decoder, audit.label = model, model.decoder, str(original)
     return audit

@@ -113,7 +113,7 @@ class Homes:
             "tokenizer_config.json",
         )
         found = []
-        for file in filter(None, (_file(place, x) for place in self._places for x in names)):
+        for file in filter(None, (file_in(place, x) for place in self._places for x in names)):
             try:
                 settings = dict(json.loads(file.read_bytes()))
             except (ValueError, TypeError) as error:
@@ -126,13 +126,13 @@ class Homes:
 
     def _find(self, what: str, *names: str) -> tuple[str, Path]:
         for place in self._sources:
-            for file in filter(None, (_file(place, x) for x in names)):
+            for file in filter(None, (file_in(place, x) for x in names)):
                 return place, file
         where = " or ".join(map(repr, self._sources)) or "the model"
         raise ValueError(f"{where} does not have {what}; give its folder or id with --processor")
 
 
-def _file(place: str, name: str) -> Path | None:
+def file_in(place: str, name: str) -> Path | None:
     if os.path.isdir(place) or not names_hub_model(place):
         return path if (path := Path(place, name)).is_file() else None
     require("huggingface_hub")

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from leantensor.backends.phone import Phone
 from leantensor.torch import audit_export
 from tests.cli.conftest import command  # noqa: F401
 from tests.phones.slow.operations import OPERATIONS, Sweep, image
@@ -68,6 +69,32 @@ def test_a_sound_file_is_clean_and_one_with_other_weights_is_not(vendor, evidenc
     assert report.verdict == ("faulty" if vendor == "litert" else "unexplained")
     assert [x.module for x in report.culprits] == ["2"] * (vendor == "litert")
     assert audit_export(module, args, file, time_limit=1e-6).partial
+
+
+class Masked(nn.Module):
+    def forward(self, x, mask):
+        return (x.tanh() + mask).softmax(-1)
+
+
+def test_a_delegates_fault_in_a_file_is_told_from_an_infinite_mask(tmp_path, monkeypatch):
+    file, args = tmp_path / "model.tflite", (torch.randn(5, 5), torch.full((5, 5), -np.inf).triu(1))
+    audit_export(Masked(), args, backend="litert:xnnpack=on", f=file)
+    assert_clean(audit_export(Masked(), args, file))
+
+    def run(self, content, inputs, kernels, *, taps=False, real=Phone.run):
+        found = real(self, content, inputs, kernels, taps=taps)
+        for x in found.values() if taps and kernels == "xnnpack" else ():
+            x[0, 0] = -np.inf if np.isinf(x).any() and x[0, 0] else x[0, 0]
+        return found
+
+    monkeypatch.setattr(Phone, "run", run)
+    report = audit_export(Masked(), args, file)
+    assert (report.culprits[0].op_types, report.culprits[0].stage) == (["ADD"], "delegate")
+    folder = report.write_reproducers(tmp_path)[0]
+    assert reproduce(folder).returncode == 0  # LiteRT itself does not have that fault.
+    values = dict(np.load(folder / "values.npz"))
+    np.savez(folder / "values.npz", **{n: -x if "tensor" in n else x for n, x in values.items()})
+    assert "The fault shows." in reproduce(folder).stdout
 
 
 @dataclass

@@ -203,6 +203,8 @@ class Cursor:
         if self._is_trial and Trait.QUANTISED not in traits:
             limit = min(limit, _NEAR_IN_A_TRIAL)
         near = original.nearest(got, limit)
+        if Trait.QUANTISED in traits and is_float(got):
+            near |= original.nearest_by_outliers(got, limit)
         may_rearrange = not (original.subject.has_names or step.is_idle or step.is_constant)
         if not (near or named or name in self.outputs or (may_rearrange and misses < _MOST_MISSES)):
             return

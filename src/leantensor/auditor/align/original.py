@@ -20,6 +20,7 @@ from leantensor.program.values import Value
 _SKETCH = 128
 _LARGEST = 1e4  # converters clamp masks to this or more, and all of them mean the same
 _FEW_DISTINCT = 4
+_OUTLYING = 3  # times what its sample suggests, for the norm of a tensor
 _MOST_REARRANGED, _FURTHEST_AHEAD = 3, 128  # tensors; nodes
 
 
@@ -44,7 +45,8 @@ class Original:
             self.idle.update([step.node] * step.is_idle)
             for name, value in step.written.items():
                 self._remember(name, value)
-                if is_float(value) and not (step.node in self.idle or subject.has_names):
+                is_copy = step.node in self.idle and step.is_constant
+                if is_float(value) and not (is_copy or subject.has_names):
                     self._norms[value.size][name] = _norm(value)
             halves = list(filter(is_half, step.outputs))
             self.has_halves |= bool(halves)
@@ -85,12 +87,26 @@ class Original:
         rows = np.flatnonzero(gaps <= (most_error**2 + 1e-12) * squares)
         return _ranked({names[row]: table[row] for row in rows}, sketch, most_error)
 
+    def nearest_by_outliers(self, value: Array, most_error: float) -> dict[str, float]:
+        """A sample misses a few huge elements. Beside those, the others may be far off."""
+        norms, norm, sketch = self._norms[value.size], _norm(value), sketch_of(value)
+        if not norms or sketch is None or not 0 < norm < math.inf:
+            return {}
+        stretch = norm / (_norm(sketch) * math.sqrt(value.size / sketch.size) or norm)
+        found = self.nearest(value, most_error * stretch) if stretch > _OUTLYING else {}
+        return {
+            name: min(error, 1) if abs(norms[name] - norm) <= most_error * norm else 1 + error
+            for name, error in found.items()
+            if name in norms and (error <= most_error or abs(norms[name] - norm) <= norm / 20)
+        }
+
     def nearest_rearranged(self, value: Array, most_error: float, after: int) -> dict[str, float]:
         """The same in other layouts, among the results of the nodes soon `after` a position."""
         norm, position = _norm(value), self.program.position_of
         gaps = {name: abs(x - norm) for name, x in self._norms[value.size].items()}
         close = (x for x, gap in gaps.items() if gap <= most_error / 4 * norm)
         soon = [x for x in close if after < position(x) <= after + _FURTHEST_AHEAD]
+        soon = [x for x in soon if self.program.writers[x] not in self.idle]
         names = sorted(soon, key=gaps.__getitem__)[:_MOST_REARRANGED]
         found = {x: sketch_of(self.value(x)) for y in names for x in self.layouts(y, value.shape)}
         return _ranked(found, sketch_of(value), most_error)

@@ -148,15 +148,21 @@ def _search(
     for is_declared in (False, True) if trial.is_wrong else (False,):
         if (variant := subject.as_declared() if is_declared else subject) is None:
             continue
+        was_explained = bool(trial.far_off) and not trial.is_wrong
         search = FusionSearch(
-            variant, survey, is_usable, progress, failing_counts=has_failed, seconds=seconds
+            variant,
+            survey,
+            is_usable,
+            progress,
+            failing_counts=has_failed,
+            seconds=seconds,
+            is_hasty=was_explained and len(subject.nodes) > 4 * _FEW_NODES,
         )
         is_racing = trial.varies and bool(trial.wrong) and not is_declared
         if is_racing or (is_declared and not search.the_rest_is_right()):
             yield from noting(_look_again(variant, blamed, is_declared, seconds, progress))
         # Over a whole model, rounding may explain what it does not over a few nodes.
         if (trial.far_off and not is_declared) or not search.the_rest_is_right():
-            was_explained = bool(trial.far_off) and not trial.is_wrong
             yield from noting(search.groups(_FEW_NODES if was_explained else math.inf))
             is_rest_right &= was_explained or search.the_rest_is_right()
 

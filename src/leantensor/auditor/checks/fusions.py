@@ -39,8 +39,10 @@ class FusionSearch(GroupSearch[_WrongPiece]):
         *,
         failing_counts: bool = False,
         seconds: float = 0.0,
+        is_hasty: bool = False,
     ) -> None:
-        """With `failing_counts`, not running at all is wrong."""
+        """With `failing_counts`, not running at all is wrong. A hasty one skips like layers."""
+        self._is_hasty, self._tried = is_hasty, set[tuple[object, ...]]()
         self._subject, self._survey, self._recall = subject, survey, Recall(subject)
         self._failing_counts, self._seconds, self._progress = failing_counts, seconds, progress
         self._leeway = replace(survey.leeway, computed_in=survey.narrowed()[0])
@@ -74,6 +76,13 @@ class FusionSearch(GroupSearch[_WrongPiece]):
             reference_source="onnx.reference" if "onnx.reference" in sources else sources[0],
         )
         return Fault(culprit, piece.evidence(expected, shown.got))
+
+    def repeats(self, nodes: Nodes) -> bool:
+        kinds = [(x.op_type, self._survey.shapes.get(x.name)) for x in nodes]
+        half = self.first_window // 2
+        runs = {tuple(kinds[at : at + half]) for at in range(max(len(kinds) - half, 0) + 1)}
+        is_known, self._tried = runs <= self._tried, self._tried | runs
+        return self._is_hasty and is_known and len(nodes) <= self.first_window and not self.found
 
     def attempt(self, nodes: Nodes, most_runs: int) -> _WrongPiece | None:
         self._progress("searching for fused groups", self.position, len(self._subject.nodes))

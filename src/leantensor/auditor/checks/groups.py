@@ -34,6 +34,10 @@ class GroupSearch(abc.ABC, Generic[Shown]):
     def fault(self, nodes: Nodes, shown: Shown) -> Fault | None:
         """None if it turns out to do no harm."""
 
+    def repeats(self, nodes: Nodes) -> bool:
+        """Whether their like have been tried, so that they can wait for a longer window."""
+        return False
+
     def the_rest_is_right(self) -> bool:
         """Whether the model is right but for the nodes left out and the groups found."""
         rest = tuple(self._usable(self._nodes))
@@ -49,6 +53,8 @@ class GroupSearch(abc.ABC, Generic[Shown]):
             count_before = count
             for self.position in range(0, max(1, len(nodes) - size // 2), size // 2):
                 window = nodes[self.position : self.position + size]
+                if size < most_nodes and self.repeats(window):
+                    continue
                 while group := self._search(self._usable(window), is_known_wrong and not count):
                     self.found.update(group[0])
                     yield from filter(None, [self.fault(*group)])

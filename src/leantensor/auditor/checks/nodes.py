@@ -23,7 +23,12 @@ from leantensor.auditor.findings import (
 )
 from leantensor.auditor.numerics.deviation import Deviation, is_float, is_half, worst_of
 from leantensor.auditor.numerics.envelope import Leeway, judge_outputs
-from leantensor.auditor.numerics.judgement import Judgement, differs_only_through_nan, judge
+from leantensor.auditor.numerics.judgement import (
+    ONLY_THROUGH_NAN,
+    Judgement,
+    differs_only_through_nan,
+    judge,
+)
 from leantensor.auditor.numerics.noise import has_nan
 from leantensor.auditor.numerics.precision import (
     FORMATS,
@@ -222,11 +227,10 @@ class _NodeCheck:
                 return _result(step, "unchecked", reason=reason), None
             return _result(step, "ok", error=deviation.error, score=judgement.excess), None
         if not step.has_bodies and differs_only_through_nan(step, got):
-            reason = "its inputs hold NaN, and the results differ only where that reaches"
             if len(self.survey.over_nan) < _MOST_OVER_NAN:
                 fault = _fault(subject, step, "wrong_result", deviation.describe(), got=got)
                 self.survey.over_nan.append(OverNan(fault))
-            return _result(step, "unchecked", reason=reason), None
+            return _result(step, "unchecked", reason=ONLY_THROUGH_NAN), None
         varies = len(answer) > 1
         text = "varies from run to run, and once " * varies + deviation.describe()
         fault = _fault(

@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from leantensor.auditor.findings import Checked, Fault, Finding, culprit_of
-from leantensor.auditor.numerics.judgement import differs_only_through_nan, judge
+from leantensor.auditor.numerics.judgement import ONLY_THROUGH_NAN, differs_only_through_nan, judge
 from leantensor.auditor.report.data import NodeResult
 from leantensor.auditor.report.evidence import Evidence
 from leantensor.auditor.subject import Results, Step
 
 
-def referee(step: Step, got: Results, when: str, advice: str) -> Iterator[Finding]:
-    """`when` tells the call, as the start of a message."""
-    node, shapes = step.node, step.shapes
+def referee(
+    step: Step, got: Results, when: str, advice: str, shapes: str | None = None
+) -> Iterator[Finding]:
+    """`when` tells the call, as the start of a message. `shapes` are for a step that is a part."""
+    node, shapes = step.node, shapes or step.shapes
 
     def result(status: str, **fields: Any) -> Checked:
         known: dict[str, Any] = {"name": node.name, "op_type": node.op_type, "shapes": shapes}
@@ -26,10 +28,7 @@ def referee(step: Step, got: Results, when: str, advice: str) -> Iterator[Findin
     if judged.is_right:
         yield result("ok", **figures)
     elif differs_only_through_nan(step, got):
-        yield result(
-            "unchecked",
-            reason="its inputs hold NaN, and the results differ only where that reaches",
-        )
+        yield result("unchecked", reason=ONLY_THROUGH_NAN)
     else:
         text = f"{when}, it {judged.deviation.describe()}"
         yield result("faulty", reason=text, **figures)

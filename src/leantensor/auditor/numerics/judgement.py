@@ -35,6 +35,7 @@ from leantensor.program.values import Value
 # "floor": small beside 1 or the smallest normal number, though not beside the result itself.
 Plea = Literal["freedom", "floor"]
 
+ONLY_THROUGH_NAN = "its inputs hold NaN, and the results differ only where that reaches"
 _SMALLEST_STEP = 2.0**-40  # a float64 cannot be scaled by its own roundoff
 _TIE = 8 * 256 * 2.0**-24  # a few roundings of the largest 8-bit level, in steps
 _HOPELESS = 30  # times the limit; more draws do not widen an allowance that much

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from leantensor.arrays.heap import give_back_freed_memory
 from leantensor.backends.protocol import Backend
 from leantensor.backends.runtimes.llama_binding import EVALUATED, LOGGED, Libllama, LlamaBatch
 from leantensor.program.errors import BackendError
@@ -95,14 +96,14 @@ class _LoadedLlama:
         self._position, self._is_encoder = 0, False
 
     def close(self) -> None:
-        self._end()
+        self.end()
         self._library.llama_model_free(self._model)
 
     def begin(
         self, size: int, is_encoder: bool, is_watched: bool, changes: Mapping[str, str]
     ) -> None:
         """A context with an empty cache. `changes` go before the backend's own options."""
-        self._end()
+        self.end()
         options = {**self._backend.options, **changes}
         cache = options.get("cache_type", "f16")
         flash = {"on": True, "off": False}.get(options.get("flash_attn", "on" * (cache[0] == "q")))
@@ -193,11 +194,12 @@ class _LoadedLlama:
         )
         return stored
 
-    def _end(self) -> None:
+    def end(self) -> None:
         while self._watch:
             self.more()
         if self._context:
             self._library.llama_free(self._context)
+            give_back_freed_memory()
         self._context = None
 
     def _evaluated(self, tensor: Any, is_asking: bool, _: object) -> bool:

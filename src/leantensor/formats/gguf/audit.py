@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from leantensor.arrays.dtypes import Array
+from leantensor.arrays.heap import give_back_freed_memory
 from leantensor.auditor.driver import Audit, Heading
 from leantensor.auditor.explore.space import Space
 from leantensor.auditor.findings import (
@@ -112,6 +113,7 @@ class GgufAudit(Audit):
         if at:
             return
         has_faults = False
+        give_back_freed_memory()
         for finding in self._of_the_first(tokens, kl, progress):
             has_faults |= isinstance(finding, Fault)
             yield finding
@@ -243,7 +245,9 @@ class GgufAudit(Audit):
             yield Remark(f"While it was watched, {crash}.", "unexplained")
         if not self.original:
             return
+        give_back_freed_memory()
         found, remarks = self.inspect(tokens, progress)
+        give_back_freed_memory()
         yield from (x.fault() for x in found.flaws)
         yield from remarks
         if not found.flaws and (has_faults or not found.is_whole):

@@ -17,6 +17,7 @@ from leantensor.program.errors import ModelError, one_line
 gguf = import_extra("gguf", "gguf", "a GGUF file")
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+_DECODED = 2**17  # elements at a time, so that the temporaries stay in the cache
 _PLAIN = {
     "F32": "<f4",
     "F16": "<f2",
@@ -57,12 +58,14 @@ class GgmlType(NamedTuple):
         if self.name in _PLAIN:
             array = np.ndarray(tuple(shape), _PLAIN[self.name], raw, 0, steps and steps[:-1])
             return array.astype(FLOAT32, copy=False) if array.dtype.kind == "f" else array
-        rows = np.ascontiguousarray(np.ndarray(blocks, np.uint8, raw, 0, steps)).reshape(
-            *shape[:-1], -1
-        )
+        stored = np.ndarray(blocks, np.uint8, raw, 0, steps).reshape(-1, self.block_bytes)
+        found, step = np.empty((len(stored), self.block), FLOAT32), _DECODED // self.block
         with np.errstate(all="ignore"):
-            found = gguf.dequantize(rows, gguf.GGMLQuantizationType(self.code))
-        return np.asarray(found, FLOAT32).reshape(shape)
+            for at in range(0, len(stored), step):
+                some = np.ascontiguousarray(stored[at : at + step]).reshape(-1)
+                values = gguf.dequantize(some, gguf.GGMLQuantizationType(self.code))
+                found[at : at + step] = values.reshape(-1, self.block)
+        return found.reshape(shape)
 
 
 class GgufTensor(NamedTuple):
@@ -78,7 +81,7 @@ class GgufTensor(NamedTuple):
 
     def raw(self) -> Array:
         assert self.path
-        return np.fromfile(self.path, np.uint8, self.size, offset=self.offset)
+        return np.asarray(np.memmap(self.path, np.uint8, "c", self.offset, self.size))
 
     def values(self) -> Array:
         return self.storage.values(self.raw(), self.shape)

@@ -5,24 +5,23 @@ So the one matcher can find a fault in it that quantising would hide.
 """
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from leantensor.arrays.dtypes import Array, DType
-from leantensor.auditor.report.evidence import Evidence
-from leantensor.auditor.subject import Rule, Step, Subject, explaining_failure
-from leantensor.auditor.walk import outputs_of
+from leantensor.arrays.dtypes import FLOAT32, Array, DType
+from leantensor.auditor.plain_subject import PlainSubject
 from leantensor.formats.gguf.file import GgmlType
 from leantensor.formats.gguf.operators import GgmlOperator, places_of_rows
 from leantensor.formats.gguf.session import GgmlNode
 from leantensor.formats.gguf.taps import Described, Namer, setup_of, sources_of, writes_in_part
+from leantensor.program.dtypes import widen
 from leantensor.program.nodes import Node, Program
 from leantensor.program.operator import Operator
-from leantensor.program.values import TensorSpec, Value, Values
+from leantensor.program.values import TensorSpec
 
 
 class _OnWholeTensors(Operator):
@@ -47,9 +46,8 @@ class _OnWholeTensors(Operator):
         return self._placed(inputs, result), types
 
     def _views(self, inputs: Sequence[Any]) -> list[Any]:
-        return [
-            x and _view(root, x) for root, x in zip(inputs, sources_of(self._node), strict=False)
-        ]
+        pairs = zip(inputs, sources_of(self._node), strict=False)
+        return [x and _view(widen(root, FLOAT32), x) for root, x in pairs]
 
     def _placed(self, inputs: Sequence[Any], result: Array) -> list[Any]:
         target = self._node.result
@@ -61,47 +59,11 @@ class _OnWholeTensors(Operator):
         return [whole]
 
 
-@dataclass(eq=False)
-class IdealSubject(Subject):
-    program: Program
-    given: Values
-    constants: frozenset[str]
-    is_exact = False
+def ideal_subject(call: Iterable[GgmlNode], stand_ins: Mapping[str, str]) -> PlainSubject:
+    """Of a call that was watched without values. It lacks only its weights.
 
-    def start(self, node: Node, operands: list[Value], constants: frozenset[str]) -> Step:
-        return Step(node, node.payload, operands, constants)
-
-    def compute(self, step: Step, inside: Rule | None = None) -> None:
-        step.doubt = None if step.operator else f"the reference lacks {step.node.op_type}"
-        with explaining_failure(step):
-            if step.operator:
-                step.settle(step.operator.run(step.operands))
-
-    def piece(
-        self,
-        nodes: Sequence[Node],
-        values: Values,
-        constants: Collection[str],
-        outputs: Sequence[str] | None = None,
-    ) -> Self:
-        program = Program.of_piece(nodes, outputs)
-        given = {x.name: values[x.name] for x in program.inputs}
-        kept = frozenset(given.keys() & constants)
-        return replace(self, program=program, given=given, constants=kept)
-
-    def run(self, watched: Collection[str] = (), seconds: float = 0.0) -> list[dict[str, Value]]:
-        return [outputs_of(self)]
-
-    def evidence(self, expected: Values, got: Values | None, *, strictly: bool = False) -> Evidence:
-        return Evidence(expected, got)
-
-    def with_weights(self, weights: Mapping[str, Array]) -> Self:
-        known = {name: x for name, x in weights.items() if name in self.constants}
-        return replace(self, given={**self.given, **known})
-
-
-def ideal_subject(call: Iterable[GgmlNode]) -> IdealSubject:
-    """Of a call that was watched without values. It lacks only its weights."""
+    `stand_ins` are operations to compute in place of others.
+    """
     nodes, given, weights = list[Node](), dict[str, Array](), set[str]()
     for node, recorded in Namer().nodes(call):
         tensors = [*sources_of(recorded), recorded.result]
@@ -118,13 +80,14 @@ def ideal_subject(call: Iterable[GgmlNode]) -> IdealSubject:
                 x["root_data"], _short(x["root_shape"])
             )
         try:
-            operator = _OnWholeTensors(recorded)
+            operation = stand_ins.get(recorded.operation, recorded.operation)
+            operator = _OnWholeTensors(recorded._replace(operation=operation))
         except NotImplementedError:
             operator = None
         nodes.append(replace(node, payload=operator))
     whole = Program(tuple(nodes))
     program = Program(tuple(whole.upstream(nodes[-1].outputs)), (), (TensorSpec(nodes[-1].name),))
-    return IdealSubject(program, given, frozenset(weights))
+    return PlainSubject(program, given, frozenset(weights))
 
 
 def _short(shape: Sequence[int]) -> tuple[int, ...]:

@@ -13,17 +13,19 @@ from leantensor.arrays.dtypes import FLOAT32, Array
 from leantensor.auditor.checks.original import align_with
 from leantensor.auditor.findings import Fault, Finding, Progress, Remark
 from leantensor.auditor.numerics.deviation import furthest
-from leantensor.auditor.report.data import Cause
+from leantensor.auditor.plain_subject import PlainSubject
+from leantensor.auditor.report.data import Cause, Loss
 from leantensor.auditor.walk import outputs_of
 from leantensor.formats.gguf.file import GgufFile
 from leantensor.formats.gguf.flaws import Flaw
-from leantensor.formats.gguf.ideal import IdealSubject, ideal_subject
+from leantensor.formats.gguf.ideal import ideal_subject
 from leantensor.formats.gguf.original import HubOriginal
 from leantensor.formats.gguf.partners import Partner
 from leantensor.formats.gguf.session import Llama, LlamaModel
 from leantensor.formats.gguf.settings import flattened, lost_window, wrong_settings
 from leantensor.formats.gguf.tokens import wrong_tokens
 from leantensor.formats.gguf.weights import Weights
+from leantensor.program.dtypes import widen
 from leantensor.program.errors import BackendError, list_names
 
 _SAME = 1e-4  # between two runs in float32, at the worst position
@@ -41,6 +43,11 @@ _ORDERS = {
 _OFFSETS = {
     True: "it is the original's as it was, and this architecture needs 1 added to it",
     False: "it is the original's plus 1, and this architecture needs it as it was",
+}
+# For each form of GELU that an original may have, ggml's operations of the other, and of that one.
+_GELUS = {
+    "erf": {"GELU": "GELU_ERF", "GEGLU": "GEGLU_ERF"},
+    "tanh": {"GELU_ERF": "GELU", "GEGLU_ERF": "GEGLU"},
 }
 _ROTATED = re.compile(r"attn_[qk]\.")
 
@@ -65,7 +72,7 @@ class Inspection:
             self.file, {**self.original.weights, **derived}, self._config["head_dim"], self.progress
         )
         self.flaws += [*self.weights.flaws, *wrong_settings(self.file, self._config)]
-        self._copies = itertools.count()
+        self._copies, self._stand_ins = itertools.count(), _GELUS.get(self.original.gelu or "", {})
 
     @property
     def changes(self) -> dict[str, Any]:
@@ -91,12 +98,9 @@ class Inspection:
                 "incomplete",
             )
             return
-        right, settings = (
-            self.original.outputs(tokens),
-            [x for x in self.flaws if x.cause == "setting"],
-        )
+        settings = [x for x in self.flaws if x.cause == "setting"]
         changes = {key: x for each in settings for key, x in each.changes.items()}
-        subject = self._ideal(tokens, changes)
+        subject, right = self._ideal(tokens, changes), self.original.outputs(tokens)
         unseen = (x.name for x in self.weights.unpaired if not x.name.startswith("cls"))
         if left := [x for x in unseen if x not in subject.constants]:
             yield Remark(
@@ -125,13 +129,25 @@ class Inspection:
         self.is_whole = bool(errors.max() <= _SAME)
         if not self.is_whole and settings and self._fits_as_it_is(tokens, right):
             self.flaws, self.is_whole = [x for x in self.flaws if x not in settings], True
-        if not self.is_whole:
+        if self.is_whole:
+            yield from self._other_gelu(subject, tokens, changes, right)
+        else:
             first = int((errors > _SAME).argmax())
             yield from self._breaks(
                 tokens[: max(first + 4, _ALIGNED_TOKENS)] if not self.model.is_encoder else tokens,
                 changes,
                 first,
             )
+
+    def _other_gelu(
+        self, subject: PlainSubject, tokens: Sequence[int], changes: Mapping[str, Any], right: Array
+    ) -> Iterator[Loss]:
+        """llama.cpp has one form for each architecture, whatever the original has."""
+        if names := [x.name for x in subject.nodes if x.op_type in self._stand_ins]:
+            errors = self._errors(self._ideal(tokens, changes, as_it_runs=True), {}, right)
+            error = 0.0 if errors is None else float(np.sqrt(np.square(errors).mean()))
+            other = "tanh" if self.original.gelu == "erf" else "erf"
+            yield Loss(nodes=[f"GELU in its {other} form", *names], error=error)
 
     def _rotary_factors(self) -> Array | None:
         """Llama 3's scaling is a tensor that divides each rate."""
@@ -149,19 +165,19 @@ class Inspection:
         self.file.write(path, changes, list(tensors.values()), None)
         return self.llama.open(path, list(tensors), is_encoder=self.model.is_encoder)
 
-    def _ideal(self, tokens: Sequence[int], changes: Mapping[str, Any]) -> IdealSubject:
+    def _ideal(
+        self, tokens: Sequence[int], changes: Mapping[str, Any], *, as_it_runs: bool = False
+    ) -> PlainSubject:
         plain = {"flash_attn": "off", "cache_type": "f16"}
-        return ideal_subject(
-            self._opened(changes).watched(tokens, 0, [], with_values=False, **plain)
-        )
+        call = self._opened(changes).watched(tokens, 0, [], with_values=False, **plain)
+        return ideal_subject(call, {} if as_it_runs else self._stand_ins)
 
-    def _filled(self, subject: IdealSubject, partners: Mapping[str, Partner]) -> IdealSubject:
-        return subject.with_weights(
-            {x: self.weights.right(x, partners.get(x)) for x in subject.constants}
-        )
+    def _filled(self, subject: PlainSubject, partners: Mapping[str, Partner]) -> PlainSubject:
+        weights = {x: self.weights.as_stored(x, partners.get(x)) for x in subject.constants}
+        return replace(subject, given={**subject.given, **weights})
 
     def _errors(
-        self, subject: IdealSubject, partners: Mapping[str, Partner], right: Array
+        self, subject: PlainSubject, partners: Mapping[str, Partner], right: Array
     ) -> Array | None:
         """Of each position."""
         got = outputs_of(self._filled(subject, partners)).get(subject.outputs[0])
@@ -215,6 +231,7 @@ class Inspection:
     ) -> Iterator[Finding]:
         """What llama.cpp computes otherwise. The same in several layers is one culprit."""
         subject = self._filled(self._ideal(tokens, changes), {})
+        subject.given = {name: widen(x, FLOAT32) for name, x in subject.given.items()}
         theirs = self.original.counterpart(tokens, subject.outputs[0])
         faults: dict[object, Fault] = {}
         for found in theirs.findings(align_with(subject, theirs, self.progress)):

@@ -10,7 +10,7 @@ from leantensor.auditor.checks.original import Counterpart
 class HubOriginal(Protocol):
     @property
     def weights(self) -> Mapping[str, Array]:
-        """By their names in the module, in float32."""
+        """By their names in the module, in the type that its files have."""
 
     @property
     def config(self) -> Mapping[str, Any]: ...
@@ -18,6 +18,10 @@ class HubOriginal(Protocol):
     @property
     def rotary_rates(self) -> Array | None:
         """Of each pair of a head, if the model has one set of them."""
+
+    @property
+    def gelu(self) -> str | None:
+        """Either "erf" or "tanh", if all of its GELU modules have that form."""
 
     def outputs(self, tokens: Sequence[int]) -> Array:
         """The logits or the last hidden state, with a row for each token."""

@@ -54,7 +54,7 @@ class Partner:
         parts = [x.of(weights[x.weight]) for x in self.runs]
         whole = parts[0] if len(parts) == 1 else np.concatenate(parts)
         whole = whole[paired_rows(len(whole), self.head)] if self.head else whole
-        return whole + FLOAT32.type(self.offset) if self.offset else whole
+        return whole.astype(FLOAT32) + self.offset if self.offset else whole
 
 
 def as_rows(array: Array, is_transposed: bool = False) -> Array:
@@ -182,7 +182,8 @@ class _RowTable:
                     weights[name].swapaxes(-1, -2)[..., :_HEAD]
                     if flag
                     else weights[name][..., :_HEAD]
-                )
+                ),
+                FLOAT32,
             )
             for name, flag in self._ways
         ]
@@ -229,6 +230,7 @@ def _nearest(ours: Array, theirs: Array) -> tuple[Array, Array]:
 
 def _typical_error(ours: Array, theirs: Array) -> float:
     picks = np.linspace(0, len(theirs) - 1, min(len(theirs), 257)).astype(int)
-    gaps, sizes = (np.linalg.norm(x, axis=1) for x in (ours[picks] - theirs[picks], theirs[picks]))
+    ours, theirs = ours[picks], theirs[picks].astype(FLOAT32)
+    gaps, sizes = (np.linalg.norm(x, axis=1) for x in (ours - theirs, theirs))
     with np.errstate(all="ignore"):
         return float(np.median(np.nan_to_num(np.where(gaps == 0, 0, gaps / sizes), nan=np.inf)))

@@ -72,7 +72,9 @@ class LlamaModel(Decoder):
 
     def run(self, tokens: Sequence[int], **changes: str) -> Array:
         self._begin(len(tokens), False, changes)
-        return self.ask("feed", tokens=list(tokens))  # type: ignore[no-any-return]
+        result: Array = self.ask("feed", tokens=list(tokens))
+        self.ask("end")  # Its buffers are as large as the logits, several times over.
+        return result
 
     def watched(
         self,
@@ -93,6 +95,7 @@ class LlamaModel(Decoder):
             while nodes:
                 yield GgmlNode(**nodes.pop())
             if message:
+                self.ask("end")
                 return results.append(message["result"])
             message = self.ask("more")
 

@@ -1,15 +1,16 @@
 """The nodes that llama.cpp has run, as steps for the referee."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from leantensor.arrays.dtypes import Array
+from leantensor.arrays.dtypes import FLOAT32, Array
 from leantensor.auditor.checks.taps import referee
 from leantensor.auditor.findings import Finding, Listed
-from leantensor.auditor.subject import Step, explaining_failure
+from leantensor.auditor.subject import Step, describe_shapes, explaining_failure
 from leantensor.formats.gguf.file import GgmlType, GgufTensor
 from leantensor.formats.gguf.operators import GgmlOperator, Setup, places_of_rows
 from leantensor.formats.gguf.session import GgmlNode
@@ -17,6 +18,7 @@ from leantensor.program.nodes import Node
 
 Described = Mapping[str, Any]  # a tensor
 
+_MOST_DECODED = 2**22  # elements of a weight
 _ADVICE = (
     "Try another build of llama.cpp, or other options such as flash_attn=off, which has not been "
     "tried on this model, and report it to llama.cpp."
@@ -81,30 +83,44 @@ class Referee:
 
     def findings(self, call: Iterable[GgmlNode], when: str) -> Iterator[Finding]:
         for node, _ in self._namer.nodes(call):
-            yield from self._judged(node, when)
-            for each in self._waiting.pop(_weight_of(node) or "", ()):
-                yield from self._judged(*each)
+            yield from self._judged([(node, when), *self._waiting.pop(_weight_of(node) or "", ())])
         while self._waiting:
-            for each in self._waiting.popitem()[1]:
-                yield from self._judged(*each)
+            yield from self._judged(self._waiting.popitem()[1])
         self._held = {}
 
-    def _judged(self, node: Node, when: str) -> Iterator[Finding]:
-        recorded: GgmlNode = node.payload
-        bare = Node(node.name, node.op_type, node.inputs, node.outputs)  # which holds no values
-        if node.name not in self.nodes:
-            self.nodes[node.name] = bare
-            yield Listed([bare])
-        step, got = Step(bare, None, [], frozenset()), np.empty(0)
-        with explaining_failure(step):
-            step.operator = GgmlOperator(node.op_type, setup_of(recorded))
-            step.operands = [self._value(x) if x else None for x in sources_of(recorded)]
-            got = self._value(recorded.result)
-            if node.op_type == "SET_ROWS":
-                got = got[places_of_rows(*step.operands)]
-            step.settle(step.operator.run_exact(step.operands))
-            step.source = step.operator.source
-        yield from referee(step, [got], when, _ADVICE)
+    def _judged(self, calls: Sequence[tuple[Node, str]]) -> Iterator[Finding]:
+        """All have the same weight, or none. A large one is decoded some rows at a time."""
+        parts = [(rows, node, when) for node, when in calls for rows in _rows_of(node.payload)]
+        for rows, node, when in sorted(parts, key=lambda x: x[0].start if x[0] else -1):
+            bare = Node(node.name, node.op_type, node.inputs, node.outputs)  # It holds no values.
+            if node.name not in self.nodes:
+                self.nodes[node.name] = bare
+                yield Listed([bare])
+            recorded, step, got = node.payload, Step(bare, None, [], frozenset()), np.empty(0)
+            with explaining_failure(step):
+                got = self._compute(step, _cut_to(recorded, rows) if rows else recorded)
+            shapes = _shapes(bare, recorded) if rows or node.op_type == "GET_ROWS" else None
+            where = f" and from row {rows.start:,} of its weight on" if rows and rows.start else ""
+            yield from referee(step, [got], when + where, _ADVICE, shapes)
+
+    def _compute(self, step: Step, recorded: GgmlNode) -> Array:
+        """Gives what llama.cpp got."""
+        step.operator = GgmlOperator(recorded.operation, setup_of(recorded))
+        sources, got = sources_of(recorded), self._value(recorded.result)
+        if recorded.operation == "GET_ROWS" and sources[0] and sources[1] and _is_table(sources[0]):
+            step.operands = self._looked_up(sources[0], self._value(sources[1]))
+        else:
+            step.operands = [self._value(x) if x else None for x in sources]
+        step.settle(step.operator.run_exact(step.operands))
+        step.source = step.operator.source
+        return got[places_of_rows(*step.operands)] if recorded.operation == "SET_ROWS" else got
+
+    def _looked_up(self, table: Described, ids: Array) -> list[Array]:
+        """Only the rows that are asked for, and their places among those."""
+        rows, places = np.unique(ids, return_inverse=True)
+        raw = self._tensors[table["weight"]].raw().reshape(table["shape"][2], -1)[rows]
+        shape = 1, 1, len(rows), table["shape"][3]
+        return [GgmlType.of(table["code"]).values(raw, shape), places.reshape(ids.shape)]
 
     def _value(self, tensor: Described) -> Array:
         storage, layout = GgmlType.of(tensor["code"]), (tensor["shape"], tensor["strides"])
@@ -115,6 +131,40 @@ class Referee:
             raw = self._tensors[tensor["weight"]].raw()[tensor["offset"] :]
             self._held[key] = storage.values(raw, *layout)
         return self._held[key]
+
+
+def _is_table(tensor: Described) -> bool:
+    is_whole = tensor["shape"] == tensor["root_shape"]
+    return "weight" in tensor and is_whole and math.prod(tensor["shape"][:2]) == 1
+
+
+def _rows_of(node: GgmlNode) -> Sequence[range | None]:
+    """The runs of rows in which a product's weight is taken. None stands for all of a node."""
+    weight = node.sources[0] if node.operation in ("MUL_MAT", "MUL_MAT_ID") else None
+    if not weight or "weight" not in weight or math.prod(weight["shape"]) <= _MOST_DECODED:
+        return [None]
+    count = weight["shape"][2]
+    step = max(_MOST_DECODED * count // math.prod(weight["shape"]), 1)
+    return [range(at, min(at + step, count)) for at in range(0, count, step)]
+
+
+def _cut_to(node: GgmlNode, rows: range) -> GgmlNode:
+    weight, *others = node.sources
+    assert weight
+    weight = weight | {"offset": weight["offset"] + rows.start * weight["strides"][2]}
+    weight["shape"] = [*weight["shape"][:2], len(rows), weight["shape"][3]]
+    result = node.result | {"data": node.result["data"][rows.start * node.result["strides"][3] :]}
+    result["shape"] = [*result["shape"][:3], len(rows)]
+    return node._replace(sources=[weight, *others], result=result)
+
+
+def _shapes(node: Node, recorded: GgmlNode) -> str:
+    def blank(tensor: Described) -> Array:
+        dtype = np.int32 if tensor["code"] == GgmlType.of("I32").code else FLOAT32
+        return np.broadcast_to(np.zeros((), dtype), tensor["shape"])
+
+    read = {name: blank(x) for name, x in zip(node.inputs, recorded.sources, strict=False) if x}
+    return describe_shapes(read, {node.name: blank(recorded.result)})
 
 
 def _weight_of(node: Node) -> str | None:

@@ -14,6 +14,7 @@ from leantensor.auditor.time_limit import end_if_abandoned
 from leantensor.formats.gguf.file import GgmlType, GgufFile, GgufTensor
 from leantensor.formats.gguf.flaws import Flaw
 from leantensor.formats.gguf.partners import Matcher, Partner, as_rows
+from leantensor.program.dtypes import widen
 
 _ROUNDINGS = {"F32": 2.0**-22, "F16": 2.0**-10, "BF16": 2.0**-7}
 IMPORTANCE = "quantize.imatrix."  # the start of the keys that llama-quantize then writes
@@ -54,6 +55,10 @@ class Weights:
 
     def right(self, name: str, partner: Partner | None = None) -> Array:
         """What a tensor ought to hold. The file's own, if the original has nothing for it."""
+        return np.asarray(widen(self.as_stored(name, partner), FLOAT32))
+
+    def as_stored(self, name: str, partner: Partner | None = None) -> Array:
+        """The same in the original's own type, which mostly needs no copy."""
         tensor, partner = self.tensors[name], partner or self.partners.get(name)
         if partner is None:
             return tensor.values()
@@ -83,7 +88,7 @@ class Weights:
 
     def _compare(self, tensor: GgufTensor, rows: Array, *, is_alike: bool) -> None:
         partner = self.partners[tensor.name]
-        right = partner.values(self.original)
+        right = widen(partner.values(self.original), FLOAT32)
         ours, right = (x[: len(right)].reshape(-1, tensor.shape[-1]) for x in (rows, right))
         step = max(_CHUNK // ours.shape[1], 1)
         parts = [(ours[at : at + step], right[at : at + step]) for at in range(0, len(ours), step)]

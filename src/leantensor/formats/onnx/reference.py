@@ -65,7 +65,9 @@ class Reference:
                 step.settle(self._unless_it_crashed(self._runner, step, run_on))
                 step.source = self.name
             elif step.operator:
-                run = step.operator.run_exact if self.name == "exact" else step.operator.run
+                # Where a runtime may round activations to 8 bits, float64 would only cost time.
+                is_exact = self.name == "exact" and not step.model.quantises
+                run = step.operator.run_exact if is_exact else step.operator.run
                 step.settle(run(step.operands))
                 step.source = step.operator.source
             else:

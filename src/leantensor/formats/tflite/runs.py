@@ -1,20 +1,23 @@
 """Runs of the whole file: as it is shipped, and with every tensor kept."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32
 from leantensor.auditor.checks.taps import referee
-from leantensor.auditor.findings import Finding
+from leantensor.auditor.findings import Fault, Finding
+from leantensor.auditor.numerics.deviation import are_alike
 from leantensor.auditor.subject import Step, explaining_failure
 from leantensor.auditor.time_limit import end_if_abandoned
 from leantensor.backends.phone import Kernels, Phone
 from leantensor.formats.tflite.file import TfliteFile
+from leantensor.formats.tflite.reproducers import FileEvidence
 from leantensor.formats.tflite.subject import LiteRtOperator, TfliteSubject, program_of
 from leantensor.program.dtypes import value_range
-from leantensor.program.error_models import Arithmetic
+from leantensor.program.error_models import Arithmetic, Call
 from leantensor.program.values import Value, Values
 
 _SPREAD = 0.6  # steps. Rounding is off by 0.29, and a kernel in fixed point by up to one more.
@@ -30,9 +33,8 @@ class TfliteRuns:
 
     def subject(self, feeds: Values) -> TfliteSubject:
         weights = self.program.weights
-        return TfliteSubject(
-            self.program, {**weights, **feeds}, frozenset(weights), lambda: self.outputs(feeds)
-        )
+        given, whole = {**weights, **feeds}, partial(self.outputs, feeds)
+        return TfliteSubject(self.program, given, frozenset(weights), untouched=whole)
 
     def outputs(self, feeds: Values) -> dict[str, Value]:
         results = self.phone.run(self.file.content, self._stored(feeds), self.phone.kernels)
@@ -41,7 +43,8 @@ class TfliteRuns:
 
     def refereed(self, feeds: Values, kernels: Kernels) -> Iterator[Finding]:
         """Each operator on the inputs that it really got, against its plain kernel in float32."""
-        taps = self.phone.run(self.file.content, self._stored(feeds), kernels, taps=True)
+        fed = self._stored(feeds)
+        taps = self.phone.run(self.file.content, fed, kernels, taps=True)
         taps = {**self.file.constants, **taps}
         for node in (x for x in self.program.nodes if isinstance(x.payload, LiteRtOperator)):
             end_if_abandoned()
@@ -50,9 +53,12 @@ class TfliteRuns:
             step = Step(node, LiteRtOperator(self.file, stored, self.phone), operands, frozenset())
             with explaining_failure(step):
                 self._compute(step, stored.outputs[0])
-            yield from referee(
-                step, [self._numbers(x, taps[x]) for x in stored.outputs], "in the file", ""
-            )
+            got = [self._numbers(x, taps[x]) for x in stored.outputs]
+            for x in referee(step, got, "in the file", ""):
+                if isinstance(x, Fault) and (seen := x.evidence):
+                    run = self.file, fed, stored.outputs, kernels == "xnnpack"
+                    x = replace(x, evidence=FileEvidence(seen.expected, seen.got, *run))
+                yield x
 
     def _compute(self, step: Step, at: int) -> None:
         assert step.operator
@@ -65,6 +71,8 @@ class TfliteRuns:
                 arithmetic=Arithmetic.ROUNDS,
                 spread=lambda call: np.full(call.results[0].shape, spread, FLOAT32),
             )
+        elif first.dtype == FLOAT32 and not step.model.closest:
+            step.operator.error_model = step.model.but(closest=_unclamped)
         step.settle([first, *rest])
         step.source = step.operator.source
 
@@ -84,3 +92,12 @@ class TfliteRuns:
         return np.asarray(
             (x.astype(FLOAT32) - scales.zero.reshape(shape)) * scales.scale.reshape(shape), FLOAT32
         )
+
+
+def _unclamped(call: Call, got: Sequence[Value]) -> list[Value]:
+    """Even with no activation, the plain kernels clamp an infinity to the largest number."""
+    (ours, *rest), theirs = call.results, got[0]
+    if not are_alike(theirs, ours):
+        return list(call.results)
+    is_clamped = np.isinf(theirs) & (ours == np.copysign(np.finfo(FLOAT32).max, theirs))
+    return [np.where(is_clamped, theirs, ours), *rest]

@@ -4,17 +4,14 @@ The reference for an operator is LiteRT's own float32 kernel, with no delegate. 
 around it with ONNX's QuantizeLinear and DequantizeLinear, which the audit already knows.
 """
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
 from itertools import starmap
-from typing import Any, Self
+from typing import Any
 
 from onnx import helper
 
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, DType
-from leantensor.auditor.report.evidence import Evidence
-from leantensor.auditor.subject import Rule, Step, Subject, explaining_failure
-from leantensor.auditor.walk import outputs_of
+from leantensor.auditor.plain_subject import PlainSubject
 from leantensor.backends.phone import Kernels, Phone
 from leantensor.formats.tflite.file import TfliteFile
 from leantensor.graph.operators import bind
@@ -23,7 +20,7 @@ from leantensor.program.dtypes import dtype_of, widen
 from leantensor.program.errors import BackendError
 from leantensor.program.nodes import Node, Program
 from leantensor.program.operator import Operator, round_results
-from leantensor.program.values import TensorSpec, Value, Values
+from leantensor.program.values import TensorSpec
 
 _OPSETS = {"": 21}
 _PRODUCT = models.summing(
@@ -142,46 +139,5 @@ def program_of(file: TfliteFile, phone: Phone) -> Program:
     return Program(tuple(nodes), inputs, outputs, weights)
 
 
-@dataclass(eq=False)
-class TfliteSubject(Subject):
-    offers, is_exact = "taps", False
-
-    program: Program
-    given: Values
-    constants: frozenset[str]
-    untouched: Any = None  # a function that runs the whole file
-
-    def start(self, node: Node, operands: list[Value], constants: frozenset[str]) -> Step:
-        return Step(node, node.payload, operands, constants)
-
-    def compute(self, step: Step, inside: Rule | None = None) -> None:
-        with explaining_failure(step):
-            step.settle(step.node.payload.run(step.operands))
-            step.source = step.node.payload.source
-
-    def piece(
-        self,
-        nodes: Sequence[Node],
-        values: Values,
-        constants: Collection[str],
-        outputs: Sequence[str] | None = None,
-    ) -> Self:
-        program = Program.of_piece(nodes, outputs)
-        given = {x.name: values[x.name] for x in program.inputs}
-        return replace(
-            self,
-            program=program,
-            given=given,
-            constants=frozenset(given.keys() & constants),
-            untouched=None,
-        )
-
-    def run(self, watched: Collection[str] = (), seconds: float = 0.0) -> list[dict[str, Value]]:
-        return [self.untouched() if self.untouched else outputs_of(self)]
-
-    def evidence(self, expected: Values, got: Values | None, *, strictly: bool = False) -> Evidence:
-        return Evidence(expected, got)
-
-    @property
-    def is_costly(self) -> bool:
-        return True
+class TfliteSubject(PlainSubject):
+    offers = "taps"

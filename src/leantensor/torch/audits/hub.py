@@ -2,10 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,8 +25,13 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release and by
 _PLAIN = Modes(grad=False, inference=False, autocast={})
 
 
-def load(source: str | os.PathLike[str], inputs: Sequence[str], outputs: Sequence[str]) -> Any:
-    """In float32, as the part that has these inputs and outputs. It must be in safetensors."""
+def load(
+    source: str | os.PathLike[str],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    dtype: torch.dtype | str = torch.float32,
+) -> Any:
+    """As the part that has these inputs and outputs. It must be in safetensors."""
     with loading("the original", source) as transformers:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         own = getattr(transformers, (config.architectures or [""])[0], None)
@@ -39,7 +42,7 @@ def load(source: str | os.PathLike[str], inputs: Sequence[str], outputs: Sequenc
         model, report = kind.from_pretrained(
             source,
             config=config,
-            dtype=torch.float32,
+            dtype=dtype,
             attn_implementation="eager",  # Its inner tensors can be paired, and it loads no kernel.
             use_safetensors=True,
             trust_remote_code=False,
@@ -69,7 +72,7 @@ class HubModel:
 
     def counterpart(self, ours: Subject) -> Counterpart:
         arguments = {role: _tensor(ours.given[name]) for role, name in self._roles.items()}
-        return _recorded(self._model, arguments, self._roles, ours.outputs)
+        return recorded(self._model, arguments, self._roles, ours.outputs)
 
     def outputs(self, feeds: Values, names: Sequence[str]) -> Values:
         with torch.no_grad():
@@ -118,15 +121,13 @@ class HubDecoder(Decoder):
         model, given, roles = self._model, ours.subject.given, dict(ours.inputs)
         if ours.is_encoder:
             arguments = {role: _tensor(given[name]) for role, name in roles.items()}
-            return _recorded(
+            return recorded(
                 model.get_encoder(), arguments, roles, [ours.output], "last_hidden_state"
             )
         if not self._has_encoder:
             roles = {role: x for role, x in roles.items() if given[x].shape == feed.tokens.shape}
             arguments = {role: _tensor(given[name]) for role, name in roles.items()}
-            return _recorded(
-                model, arguments | {"use_cache": False}, roles, [ours.output], "logits"
-            )
+            return recorded(model, arguments | {"use_cache": False}, roles, [ours.output], "logits")
         renamed = {"input_ids": "decoder_input_ids", "encoder_attention_mask": "attention_mask"}
         roles = {renamed[role]: x for role, x in roles.items() if role in renamed}
         arguments = {role: _tensor(given[name]) for role, name in roles.items()}
@@ -134,12 +135,12 @@ class HubDecoder(Decoder):
         encoded = {"encoder_outputs": (_tensor(feed.cache.encoded["encoder_hidden_states"]),)}
         if "encoder_hidden_states" in ours.inputs:
             roles["encoder_outputs.0"] = ours.inputs["encoder_hidden_states"]
-        return _recorded(
+        return recorded(
             model, {**arguments, **encoded, "use_cache": False}, roles, [ours.output], "logits"
         )
 
 
-def _recorded(
+def recorded(
     model: Any,
     arguments: Mapping[str, Any],
     roles: Mapping[str, str],
@@ -169,43 +170,3 @@ def _paired(ours: Sequence[str], theirs: Sequence[str]) -> dict[str, str]:
 
 def _tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(array.astype(np.float32 if is_float(array) else np.int64))
-
-
-class HubWeights:
-    """As the original of a file that holds only weights and settings."""
-
-    def __init__(self, model: Any, key: str) -> None:
-        """`key` is that of the output to compare."""
-        self._model, self._key = model, key
-        self.weights = {name: to_array(x) for name, x in model.named_parameters()}
-        self.config = model.config.get_text_config().to_dict()
-        rates = [x for name, x in model.named_buffers() if name.endswith(".inv_freq")]
-        self.rotary_rates = to_array(rates[0]) if rates else None
-
-    def outputs(self, tokens: Sequence[int]) -> Array:
-        with torch.no_grad():
-            return np.asarray(to_array(self._model(**self._arguments(tokens))[self._key][0]))
-
-    def counterpart(self, tokens: Sequence[int], output: str) -> Counterpart:
-        return _recorded(self._model, self._arguments(tokens), {}, [output], self._key)
-
-    def sensitivities(self, tokens: Sequence[int], visit: Callable[[str, Array], None]) -> None:
-        """Half of Fisher's information: the squared gradient, at tokens drawn from the model."""
-
-        def take(name: str, weight: torch.Tensor) -> None:
-            gradient, weight.grad = weight.grad, None
-            if gradient is not None:
-                visit(name, to_array(gradient.square_().div_(2 * len(tokens))))
-
-        with ExitStack() as hooks, torch.enable_grad():
-            for name, weight in self._model.named_parameters():
-                hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(take, name)))
-            logits = self._model(**self._arguments(tokens)).logits[0]
-            drawn = torch.multinomial(
-                logits.detach().softmax(-1), 1, generator=torch.Generator().manual_seed(0)
-            )
-            torch.nn.functional.cross_entropy(logits, drawn[:, 0], reduction="sum").backward()
-
-    def _arguments(self, tokens: Sequence[int]) -> dict[str, Any]:
-        more = {"use_cache": False} if self._key == "logits" else {}
-        return {"input_ids": torch.tensor([list(tokens)]), **more}

@@ -1,28 +1,21 @@
 """A recorded run as the subject of an audit."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from collections.abc import Sequence
+from typing import ClassVar
 
 from leantensor.auditor.numerics.deviation import furthest, is_float, roundoff
+from leantensor.auditor.plain_subject import PlainSubject
 from leantensor.auditor.report.data import Strength
-from leantensor.auditor.report.evidence import Evidence
-from leantensor.auditor.subject import Results, Rule, Step, Subject, explaining_failure
-from leantensor.auditor.walk import outputs_of
+from leantensor.auditor.subject import Results, Rule, Step, explaining_failure
 from leantensor.program.errors import BackendError
-from leantensor.program.nodes import Node, Program
-from leantensor.program.values import Value, Values
+from leantensor.program.nodes import Node
+from leantensor.program.values import Value
 
 
-@dataclass(eq=False)
-class EagerSubject(Subject):
+class EagerSubject(PlainSubject):
+    """Unless it `is_exact`, its reference is the eager run itself."""
+
     offers: ClassVar[Strength] = "taps"
-
-    program: Program
-    given: Values
-    constants: frozenset[str]
-    is_exact: bool  # or else its reference is the eager run itself
-    untouched: Callable[[], dict[str, Value]] | None = None  # a run that nothing watches
 
     def start(self, node: Node, operands: list[Value], constants: frozenset[str]) -> Step:
         return Step(
@@ -43,33 +36,11 @@ class EagerSubject(Subject):
             step.settle(run(step.operands))
             step.source = operator.source
 
-    def piece(
-        self,
-        nodes: Sequence[Node],
-        values: Values,
-        constants: Collection[str],
-        outputs: Sequence[str] | None = None,
-    ) -> Self:
-        program = Program.of_piece(nodes, outputs)
-        given = {x.name: values[x.name] for x in program.inputs}
-        kept = frozenset(given.keys() & constants)
-        return replace(self, program=program, given=given, constants=kept, untouched=None)
-
-    def run(self, watched: Collection[str] = (), seconds: float = 0.0) -> list[dict[str, Value]]:
-        return [self.untouched() if self.untouched else outputs_of(replace(self, is_exact=False))]
-
     def run_apart(self, steps: Sequence[Step], seconds: float = 0.0) -> list[list[Results]]:
         try:
             return [[x.node.payload.operator.run_eagerly(x.operands) for x in steps]]
         except ValueError as error:
             raise BackendError(str(error)) from None
-
-    def evidence(self, expected: Values, got: Values | None, *, strictly: bool = False) -> Evidence:
-        return Evidence(expected, got)
-
-    @property
-    def is_costly(self) -> bool:
-        return True
 
 
 def _is_about(value: Value, seen: Value) -> bool:

@@ -29,11 +29,12 @@ from leantensor.auditor.findings import (
 )
 from leantensor.auditor.numerics.deviation import is_float, output_error
 from leantensor.auditor.report.phrases import ORIGINAL
+from leantensor.auditor.time_limit import Helpers
 from leantensor.backends.phone import Kernels, Phone
 from leantensor.files.destinations import replacing
 from leantensor.program.errors import BackendError, ModelError
 from leantensor.program.nodes import Program
-from leantensor.program.values import TensorSpec, Value, Values
+from leantensor.program.values import TensorSpec, Value, Values, copy_value
 from leantensor.torch.audits.eager.invocation import Invocation, Modes, Recording
 from leantensor.torch.audits.exported.exporter import CalledAsGiven, break_silence
 from leantensor.torch.audits.failures import blame_failure
@@ -151,6 +152,29 @@ class ConvertedAudit(PhoneAudit):
         run = call.record()
         subject = self._subject(run)
         yield Listed(subject.nodes, subject.outputs)
+        with Helpers(1, self.cancel) as helpers:
+            plain = replace(subject, kernels="plain")
+            if not (self._content or self._phone.choice):
+                plain = self._started(plain, call, helpers)
+            yield from self._on_both(checks, subject, plain, run, progress)
+
+    def _started(self, plain: PhoneSubject, call: Invocation, helpers: Helpers) -> PhoneSubject:
+        """Plain kernels are slow, so they run while the rest is converted."""
+        with suppress(ConversionError), call.state.preserved():
+            content = self._fresh(call).content("plain")
+            results = helpers.start(self._phone.run, content, copy_value(_fed(call)), "plain")
+            count = len(plain.outputs)
+            return replace(plain, whole=lambda _: self._outputs(Helpers.wait(results), count))
+        return plain
+
+    def _on_both(
+        self,
+        checks: Checks,
+        subject: PhoneSubject,
+        plain: PhoneSubject,
+        run: Recording,
+        progress: Progress,
+    ) -> Iterator[Finding]:
         if self._content:
             is_alike = yield from self._beside_a_fresh_one(subject, run)
             if not is_alike:
@@ -162,7 +186,6 @@ class ConvertedAudit(PhoneAudit):
             yield Remark(
                 f"Nothing was written to {os.fspath(self.kept_at)}, as the conversion fails."
             )
-        plain = replace(subject, kernels="plain")
         is_right_without = cache(lambda: not run_whole(plain, survey_nodes(plain)).is_wrong)
         blamed: set[str] = set()
         for finding in self._as_of_the_module(checks.of(subject, None, progress), run):
@@ -203,12 +226,15 @@ class ConvertedAudit(PhoneAudit):
         return self._converted[key]
 
     def _shipped(self, call: Invocation, count: int, kernels: Kernels) -> list[Value]:
-        """ExecuTorch gives the inputs that were changed in place before the `count` outputs."""
         if self._content and kernels == self._kernels:
             results = list(self._phone.run(self._content, _fed(call), kernels))
         else:
             with call.state.preserved():
                 results = self._fresh(call).run(_fed(call), kernels)
+        return self._outputs(results, count)
+
+    def _outputs(self, results: list[Value], count: int) -> list[Value]:
+        """ExecuTorch gives the inputs that were changed in place before the `count` outputs."""
         return results[-count:] if self._phone.name == "executorch" else results
 
     def _failure(self, run: Recording) -> Fault | None:

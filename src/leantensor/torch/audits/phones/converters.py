@@ -1,8 +1,10 @@
 """Each vendor's own converter. The reproducers hold the same few calls."""
 
+import gc
 import importlib.util
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -81,9 +83,21 @@ class Converted:
     @staticmethod
     def _guarded(make: Callable[[], Any]) -> Any:
         try:
-            with warnings.catch_warnings(action="ignore"), silenced(), torch.no_grad():
+            with warnings.catch_warnings(action="ignore"), silenced(), torch.no_grad(), _settled():
                 return make()
         except (ConversionError, MemoryError):
             raise
         except Exception as error:
             raise ConversionError(f"the converter fails: {explain(error)}") from error
+
+
+@contextmanager
+def _settled() -> Iterator[None]:
+    """A converter makes so many objects that Python would search all the old ones many times."""
+    if is_ours := not gc.get_freeze_count():
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.unfreeze()
