@@ -59,6 +59,9 @@ class Heading:
 class Audit(abc.ABC):
     """One kind of model."""
 
+    # Only the page and the data hold the accumulated errors, which cost one more run of each node.
+    with_drift = True
+
     @abc.abstractmethod
     def open(self, stack: ExitStack) -> Heading:
         """Refuse bad input, and start the runtimes. The time limit does not cut this short."""

@@ -102,14 +102,16 @@ class AuditJob:
                 if reproducers.resolve().is_relative_to(file.resolve()):
                     raise ValueError(f"cannot write {str(file)!r}: --reproducers makes it a folder")
 
-    def run(self, gate: Gate) -> tuple[AuditReport, int]:
+    def run(self, gate: Gate, files: Mapping[str, Path | None]) -> tuple[AuditReport, int]:
         """With the exit status for the signal that cut it short, if one did."""
         with progress_bar(logs=True) as progress, ExitStack() as scripts:
             for builder in self.builders.values():
                 scripts.enter_context(builder.running())
             try:
                 with interrupted_by_termination():
-                    return run_audit(self._audit(gate), gate, self.expected, progress), 0
+                    audit = self._audit(gate)
+                    audit.with_drift = bool(files.get("--json") or files.get("--html"))
+                    return run_audit(audit, gate, self.expected, progress), 0
             except KeyboardInterrupt as interrupt:
                 status = TERMINATED if isinstance(interrupt, TerminationError) else INTERRUPTED
                 if not hasattr(interrupt, "report"):

@@ -93,7 +93,7 @@ def audit(
         job.check_destinations(reports, reproducers, accept)
         limits = min_agreement, min_cosine, None, gate_on or None
         gate = Gate(max_error, strict, time_limit, *limits, accept, deep, max_kl, explore)
-    report, cut_short = job.run(gate)
+    report, cut_short = job.run(gate, reports)
     write_and_show(report, reports, reproducers, job.replay)
     if cut_short or report.ok:
         return cut_short or options.NOTHING_FOUND

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from leantensor.auditor.checks.backend import Effort
 from leantensor.auditor.checks.original import Counterpart
 from leantensor.auditor.checks.suite import Checks
 from leantensor.auditor.driver import Audit
@@ -54,8 +55,9 @@ class LanguageAudit(Audit):
     _examiner: "_Examiner | None" = None
 
     def check(self, at: int, progress: Progress) -> Iterator[Finding]:
+        checks = Checks(effort=Effort(with_drift=self.with_drift))
         self._examiner = self._examiner or _Examiner(
-            self.model, self.original, self.material, progress
+            self.model, self.original, self.material, progress, checks
         )
         *earlier, passage = self.material.passages[: at + 1]
         is_first = all(x.is_prompt != passage.is_prompt for x in earlier)  # of its kind
@@ -100,7 +102,7 @@ class _Examiner:
     original: Decoder | None
     material: Material
     progress: Progress
-    _checks: Checks = field(default_factory=Checks)
+    _checks: Checks
     _blamed: set[str] = field(default_factory=set)
 
     def findings(self, passage: Passage, *, is_first: bool) -> Iterator[Finding]:

@@ -1,9 +1,10 @@
 """Check a backend on one set of inputs: each node, the untouched model, then groups of nodes."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from leantensor.arrays.heap import give_back_freed_memory
 from leantensor.auditor.checks import outputs
@@ -25,28 +26,26 @@ _OUTSIDE = "The untouched model does not give what its recorded run does."
 _UNEXPLAINED = "No culprit accounts for all that is wrong with the outputs."
 
 
-def check_backend(
-    subject: Subject,
-    progress: Progress,
-    repeat_seconds: float = outputs.REPEAT_SECONDS,
-    known: Collection[str] = (),
-    with_drift: bool = True,
-) -> Iterator[Finding]:
+class Effort(NamedTuple):
+    repeat_seconds: float = outputs.REPEAT_SECONDS
+    known: frozenset[str] = frozenset()  # culprits, for which no search is made again
+    with_drift: bool = True
+    ranks_losses: bool = True
+
+
+def check_backend(subject: Subject, progress: Progress, effort: Effort) -> Iterator[Finding]:
     """With the strongest evidence that the runtime offers."""
-    has_pieces = subject.offers == "pieces"
+    has_pieces, known = subject.offers == "pieces", effort.known
     if has_pieces:
-        survey = yield from check_nodes(
-            subject,
-            progress,
-            partial(_search_body, progress),
-            with_drift=with_drift and not subject.converts_pieces,
-        )
+        with_drift = effort.with_drift and not subject.converts_pieces
+        search_body = partial(_search_body, progress)
+        survey = yield from check_nodes(subject, progress, search_body, with_drift=with_drift)
     else:
         survey = survey_nodes(subject)
     # Only now is it known how long the reference took, and so how long to wait.
     progress("running the untouched model", 0, 1)
     give_back_freed_memory()  # for the runtime's copy of the model
-    trial = run_whole(subject, survey, repeat_seconds)
+    trial = run_whole(subject, survey, effort.repeat_seconds)
     yield from outputs.describe_outputs(subject, survey, trial)
     yield Ran(trial.got or {})
     yield Beside(trial.got or {}, {x: survey.expected[x] for x in trial.outcomes}, REFERENCE)

@@ -42,10 +42,12 @@ from leantensor.auditor.subject import Results, Step, Subject
 from leantensor.auditor.walk import Walk
 from leantensor.program.error_models import Arithmetic
 from leantensor.program.errors import BackendCrashError, BackendError, UnsupportedError
-from leantensor.program.values import Values, count_bytes, describe_value
+from leantensor.program.values import Value, Values, count_bytes, describe_value
 
 _ITERATIONS, _NESTED_ITERATIONS = 8, 2
 _ITERATIONS_OF_A_SUSPECT = 256
+_LARGE_BYTES = 2**25  # of all results
+_TAIL_SHARE = 8
 _MOST_OVER_NAN = 8  # each holds its tensors
 
 
@@ -73,6 +75,7 @@ class Survey:
     has_halves: bool = False
     has_infinite_halves: bool = False
     has_open_values: bool = False
+    tail: Subject | None = None  # the last nodes, on the reference's values
 
     @property
     def leeway(self) -> Leeway:
@@ -89,13 +92,15 @@ class Survey:
             self.shapes[step.node.name] = step.shapes
         self.has_infinite_halves |= not all(np.isfinite(x).all() for x in halves)
         self.has_open_values |= bool(step.open_places)
-        if not self.has_open_values:
+        passes_nan_on = step.model.correctly_rounded or step.model.multiplies
+        if not (self.has_open_values or (passes_nan_on and all(map(is_float, step.outputs)))):
             self.has_open_values = any(has_nan(x) for x in _varying(step))
         if step.doubt:
             self.unjudged.add(step.node.name)
 
     def finished(self, walk: Walk, outputs: Sequence[str]) -> "Survey":
         expected = walk.known(outputs)
+        self.has_open_values |= any(map(has_nan, expected.values()))
         self.is_coarse |= bool(self.shapes) and not any(map(is_float, expected.values()))
         return replace(self, expected=expected, doubtful=walk.doubtful, constants=walk.constants)
 
@@ -123,7 +128,7 @@ def check_nodes(
     Without `search` it is a second look, at the nodes alone.
     """
     check, walk = _NodeCheck(seconds, search), Walk(subject)
-    sizes: dict[Any, int] = {}
+    sizes, tail = dict[Any, int](), _Tail(subject)
     progress("replaying nodes", done := 0, len(subject.nodes))
     with closing(replayed(subject, walk, seconds, with_drift=with_drift)) as items:
         for item in items:
@@ -131,12 +136,14 @@ def check_nodes(
                 yield item
                 continue
             step, answer = item
+            tail.note(step)
             yield from check.node(subject, step, answer, None)
             for name, text in subject.contradictions(step, sizes).items():
                 check.survey.contradictions[name] = _fault(None, step, "declaration", text)
             done += 1
             progress("replaying nodes", done, len(subject.nodes))
-    return check.survey.finished(walk, subject.outputs)
+    last = tail.piece(walk) if check.survey.result_bytes > _LARGE_BYTES else None
+    return replace(check.survey.finished(walk, subject.outputs), tail=last)
 
 
 def survey_nodes(subject: Subject) -> Survey:
@@ -147,6 +154,26 @@ def survey_nodes(subject: Subject) -> Survey:
     for step in walk:
         survey.note(step)
     return survey.finished(walk, subject.outputs)
+
+
+class _Tail:
+    """Keeps what the last nodes read from the others."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self._values = subject, dict[str, Value]()
+        self._nodes = subject.nodes[-max(len(subject.nodes) // _TAIL_SHARE, 1) :]
+        self._written = {name for x in self._nodes for name in x.writes}
+        self._members = set(self._nodes if self._written.issuperset(subject.outputs) else ())
+
+    def note(self, step: Step) -> None:
+        if step.node in self._members:
+            self._values |= {n: x for n, x in step.values.items() if n not in self._written}
+
+    def piece(self, walk: Walk) -> Subject | None:
+        if walk.doubtful or not self._members:
+            return None
+        constants = walk.constants & self._values.keys()
+        return self._subject.piece(self._nodes, self._values, constants, self._subject.outputs)
 
 
 class _NodeCheck:

@@ -66,6 +66,7 @@ class Behaviour:
     has_culprits: bool = False  # of the runtime
     over_nan: list[Fault] = field(default_factory=list)
     ranked: set[str] = field(default_factory=set)  # on earlier sets of inputs
+    ranks_losses: bool = True
 
 
 def align_with(copy: Subject, counterpart: Counterpart, progress: Progress) -> Alignment:
@@ -113,7 +114,9 @@ def check_original(
         if not (found.breaks or found.doubts or own_faults):
             yield from _too_far(found, own, seen, {x: outputs[x] for x in expected})
         # Ranking runs the model ten times, and other inputs rank it much alike.
-        if found.breaks.keys() - seen.ranked or (found.losses and not seen.ranked):
+        if found.breaks.keys() - seen.ranked or (
+            found.losses and seen.ranks_losses and not seen.ranked
+        ):
             seen.ranked.update(found.breaks, (x.nodes[0] for x in found.losses))
             chief = {
                 n: x for n, x in expected.items() if found.breaks or not is_cache(n)

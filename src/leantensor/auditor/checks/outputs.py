@@ -18,7 +18,14 @@ from leantensor.auditor.numerics.deviation import (
     output_error,
     tensor_pairs,
 )
-from leantensor.auditor.numerics.envelope import QUICK, THOROUGH, Outcome, Witness, judge_outputs
+from leantensor.auditor.numerics.envelope import (
+    QUICK,
+    THOROUGH,
+    Leeway,
+    Outcome,
+    Witness,
+    judge_outputs,
+)
 from leantensor.auditor.numerics.limits import LARGE_ERROR, plain_limits
 from leantensor.auditor.numerics.noise import has_nan
 from leantensor.auditor.report.data import OutputResult
@@ -30,6 +37,7 @@ from leantensor.program.values import Value, Values
 
 REPEAT_SECONDS = 0.25  # a race may show in one run of ten, or of a hundred
 _MOST_REPEATED_BYTES = 128 * 2**20  # a model that computes more is too slow to repeat
+_SLIGHT_ERROR = 1e-4
 _WORSE = ("matches", "rounding", "unchecked", "differs")
 
 
@@ -74,7 +82,8 @@ def run_whole(subject: Subject, survey: Survey, seconds: float = REPEAT_SECONDS)
     runs += [x for x in repeats if output_error(x, {n: runs[0][n] for n in unaffected})]
     worst = max(runs, key=lambda got: output_error(got, expected))
     judged = [
-        judge_outputs(subject, got, expected, survey.leeway, most_runs)
+        _by_the_tail(survey, got, expected)
+        or judge_outputs(subject, got, expected, survey.leeway, most_runs)
         for got in ([runs[0]] if worst is runs[0] else [runs[0], worst])
     ]
     outcomes = {
@@ -82,6 +91,15 @@ def run_whole(subject: Subject, survey: Survey, seconds: float = REPEAT_SECONDS)
         for name in expected
     }
     return Trial(worst, None, outcomes, varies=len(runs) > 1)
+
+
+def _by_the_tail(survey: Survey, got: Values, expected: Values) -> dict[str, Outcome] | None:
+    """A run with noise in only its last nodes is a right one too, and mostly reaches far enough."""
+    if survey.tail and not survey.is_coarse and output_error(got, expected) < _SLIGHT_ERROR:
+        outcomes = judge_outputs(survey.tail, got, expected, Leeway(), 1)
+        if all(x.status != "differs" for x in outcomes.values()):
+            return outcomes
+    return None
 
 
 def describe_outputs(subject: Subject, survey: Survey, trial: Trial) -> Iterator[Finding]:

@@ -41,7 +41,8 @@ def replayed(
     subject: Subject, steps: Iterable[Step], seconds: float, *, with_drift: bool
 ) -> Generator[tuple[Step, Answer] | Figure, None, None]:
     """In order. The backend works on some windows while the reference computes the next."""
-    drift, begun = Drift(subject), deque[tuple[Future[Any], Future[Any]]]()
+    drift = Drift(subject) if with_drift else None
+    begun = deque[tuple[Future[Any], Future[Any]]]()
 
     def ask(window: list[Step]) -> list[tuple[Step, Answer]]:
         return list(replay(subject, window, set(), seconds))
@@ -49,7 +50,7 @@ def replayed(
     def follow(window: list[Step], *before: Future[Any]) -> list[Figure]:
         for x in before:
             Helpers.wait(x)
-        return list(drift.follow(window)) if with_drift else []
+        return list(drift.follow(window)) if drift else []
 
     def finish() -> Iterator[Any]:
         return (x for future in begun.popleft() for x in _emptied(Helpers.wait(future)))

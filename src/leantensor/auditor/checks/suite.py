@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from leantensor.auditor.checks.backend import check_backend
+from leantensor.auditor.checks.backend import Effort, check_backend
 from leantensor.auditor.checks.levels import check_levels
 from leantensor.auditor.checks.original import Behaviour, Counterpart, check_original
 from leantensor.auditor.checks.outputs import REPEAT_SECONDS
@@ -27,28 +27,19 @@ class Checks:
 
     faulty_levels: set[str] = field(default_factory=set)
     ranked: set[str] = field(default_factory=set)  # the nodes whose impact has been measured
-    repeat_seconds: float = REPEAT_SECONDS
-    known: frozenset[str] = frozenset()  # culprits, for which no search is made again
-    with_drift: bool = True
+    effort: Effort = field(default_factory=Effort)
 
     @classmethod
     def brief(cls, known: Iterable[str]) -> "Checks":
         """For a set that the search has made up, whose losses nobody reads."""
-        return cls(
-            ranked={""},
-            repeat_seconds=REPEAT_SECONDS / 12,
-            known=frozenset(known),
-            with_drift=False,
-        )
+        return cls(effort=Effort(REPEAT_SECONDS / 12, frozenset(known), False, False))
 
     def of(
         self, subject: Subject, original: Counterpart | None, progress: Progress
     ) -> Iterator[Finding]:
-        seen = Behaviour(ranked=self.ranked)
+        seen = Behaviour(ranked=self.ranked, ranks_losses=self.effort.ranks_losses)
         yield Listed(subject.nodes, subject.outputs)
-        for finding in check_backend(
-            subject, progress, self.repeat_seconds, self.known, self.with_drift
-        ):
+        for finding in check_backend(subject, progress, self.effort):
             if isinstance(finding, Fault):
                 self.faulty_levels.update(filter(None, [finding.culprit.optimization_level]))
                 # Only the comparison can tell whether the model's own faults came with the copying.

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 GREETING = b"\0leantensor worker\0"
 _SLOTS, _SLOT_BYTES = 4, 2**21
 _SIZE_BYTES = 8
+_LEAST_SHARED_BYTES = 2**18  # of an array that is sent only once, though a message repeats it
 
 
 def create_ring(path: str) -> None:
@@ -121,6 +122,10 @@ def _encode(value: Any, arrays: list[Array]) -> Any:
         ]
         return {"strings": [texts, array.shape]}
     place = place_in_file(array)
+    if place is None and array.nbytes > _LEAST_SHARED_BYTES:
+        for at, sent in enumerate(arrays):
+            if sent is array:
+                return {"again": at}
     if place is None:
         arrays.append(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder()))
     return {"array": [name_of(array.dtype), array.shape, place]}
@@ -141,6 +146,8 @@ def _decode(value: Any, arrays: list[Array], files: dict[str, Array]) -> Any:
         return data
     if kind == "strings":
         return np.array(content[0], object).reshape(content[1])
+    if kind == "again":
+        return arrays[content]
     name, shape, place = content
     if place is None:
         arrays.append(np.empty(shape, dtype_named(name)))

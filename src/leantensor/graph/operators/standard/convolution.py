@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from leantensor.arrays.dtypes import Array, DType
 from leantensor.graph.operators.axes import spread
@@ -22,6 +23,7 @@ from leantensor.program.manner import product
 
 BLOCK_ELEMENTS = 1 << 20
 """The size aimed at for a block of unfolded windows; one row of the output is the least."""
+_DEEP = 1024
 
 
 def _depth(call: Call) -> float:
@@ -63,7 +65,9 @@ def conv(
     row = math.prod(axis.count for axis in others)
     result = np.empty((len(x), *filters.shape[:2], first.count * row), work)
 
-    rows = max(BLOCK_ELEMENTS // max(group * depth * row, 1), 1)
+    # A block ought to stay in the cache, but BLAS packs deep filters anew for each.
+    block = 2 * BLOCK_ELEMENTS if depth > _DEEP else BLOCK_ELEMENTS // 2
+    rows = max(block // max(group * depth * row, 1), 1)
     samples = max(rows // max(first.count, 1), 1)
     for sample in range(0, len(x), samples):
         batch = slice(sample, sample + samples)
@@ -78,14 +82,22 @@ def conv(
 
 
 def _unfold(x: Array, axes: Sequence[WindowAxis], work: DType) -> Array:
-    """What each kernel position sees in each window: (sample, channel, position, *windows)."""
+    """What each kernel position sees in each window: (sample, channel, *position, *windows)."""
     if all(a.kernel == a.stride == 1 and a.before == 0 and a.count == a.length for a in axes):
         return x.astype(work, copy=False)
-    positions = math.prod(axis.kernel for axis in axes)
-    columns = np.zeros((*x.shape[:2], positions, *(axis.count for axis in axes)), work)
-    for position, windows, inputs in taps(axes):
-        columns[:, :, position][windows] = x[inputs]
-    return columns
+    spans = [max((a.count - 1) * a.stride + (a.kernel - 1) * a.dilation + 1, 0) for a in axes]
+    padded = np.zeros((*x.shape[:2], *spans), work)
+    inputs, places = list[slice](), list[slice]()
+    for a, span in zip(axes, spans, strict=True):
+        first = max(-a.before, 0)
+        last = max(min(span - a.before, a.length), first)
+        inputs.append(slice(first, last))
+        places.append(slice(first + a.before, last + a.before))
+    padded[(..., *places)] = x[(..., *inputs)]
+    pairs = list(zip(axes, padded.strides[2:], strict=True))
+    shape = *x.shape[:2], *(a.kernel for a in axes), *(a.count for a in axes)
+    steps = *(a.dilation * n for a, n in pairs), *(a.stride * n for a, n in pairs)
+    return np.ascontiguousarray(as_strided(padded, shape, (*padded.strides[:2], *steps)))
 
 
 @operator("ConvTranspose", summing(_transposed_depth, typical=16, multiplies=True))
