@@ -1,6 +1,8 @@
 """Audit the models named on the command line, or all, and write the table in docs/zoo.md."""
 
+import argparse
 import json
+import operator
 import re
 import subprocess
 import sys
@@ -18,13 +20,13 @@ HEADER = [
 _START, _END = "<!-- measured -->", "<!-- end -->"
 
 
-def audit(entry: Entry) -> dict[str, Any]:
+def audit(entry: Entry, explore: int) -> dict[str, Any]:
     """The JSON report. What the command prints is kept beside it."""
     report = FOLDER / "reports" / f"{entry.name}.json"
     report.parent.mkdir(parents=True, exist_ok=True)
     report.unlink(missing_ok=True)
     command = [sys.executable, "-m", "leantensor", "audit", entry.model(), "--json", report]
-    command += ["--inputs", entry.inputs(), "--backend", entry.backend]
+    command += ["--inputs", entry.inputs(), "--backend", entry.backend, "--explore", str(explore)]
     command += ["--original", entry.original()] if entry.original else []
     log = report.with_suffix(".txt")
     with log.open("w") as output:
@@ -60,21 +62,26 @@ def publish(name: str, row: str) -> None:
     PAGE.write_text(f"{before}{_START}\n{table}\n{_END}{after}")
 
 
-def main(names: list[str]) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--explore", type=int, default=0, help="The table is then left as it is.")
+    names, explore = operator.attrgetter("names", "explore")(parser.parse_args())
     if unknown := set(names) - ENTRIES.keys():
         sys.exit(f"There is no model {min(unknown)!r}. Choose from: {', '.join(ENTRIES)}")
     print(*HEADER, sep="\n")
     surprises = []
     for name in names or ENTRIES:
         entry = ENTRIES[name]
-        report = audit(entry)
+        report = audit(entry, explore)
         row = format_row(entry, report)
         print(row, flush=True)
-        publish(name, row)
+        if not explore:
+            publish(name, row)
         surprises += [name] if report["verdict"] not in entry.verdicts else []
     if surprises:
         sys.exit(f"Unconfirmed verdicts: {', '.join(surprises)}. See {FOLDER / 'reports'}")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

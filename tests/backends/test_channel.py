@@ -59,6 +59,13 @@ def test_sizes_around_the_ends_of_slots_and_of_the_ring(cross):
             assert np.array_equal(cross(data[:size]), data[:size])
 
 
+def test_a_large_array_that_a_message_repeats_is_sent_once(cross):
+    a, b = np.arange(2**17), -np.arange(2**17)
+    got = cross([b"before", a, {"b": b, "a": a}, a[::-1], b])
+    assert (got[1] is got[2]["a"], got[4] is got[2]["b"]) == (True, True)
+    assert np.array_equal([got[1], got[3], got[4]], [a, a[::-1], b])
+
+
 def test_every_kind_of_value(cross):
     arrays = [
         np.arange(6, dtype=">i4").reshape(2, 3).T,

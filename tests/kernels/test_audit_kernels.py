@@ -8,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leantensor.auditor.numerics.deviation import Allowance, Deviation, measure, output_error
+from leantensor.auditor.tasks import divergences, log_softmax
 from leantensor.kernels.cpu.base.launch import events
 from leantensor.kernels.cpu.error_function import erf
+from leantensor.kernels.cpu.halves import converted
 from leantensor.kernels.cpu.plain_product import plain_product
-from leantensor.kernels.cpu.row_softmax import row_softmax
+from leantensor.kernels.cpu.row_softmax import row_divergences, row_softmax
 from leantensor.kernels.cpu.scores import add_noise, score, squares
 
 
@@ -127,3 +129,32 @@ def test_a_softmax_rounded_row_by_row_has_the_same_bits():
     operator = bound("Softmax", inputs)
     (wide,), _ = operator.run_wide(inputs)
     np.testing.assert_array_equal(operator.run_exact(inputs)[0], np.float32(wide), strict=True)
+
+
+@pytest.mark.parametrize("wide", map(np.dtype, [np.float32, np.float64]))
+def test_halves_convert_as_in_numpy_on_and_beside_every_tie(wide):
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    finite = np.sort(halves[np.isfinite(halves)]).astype(wide)
+    ties = np.append((finite[1:] + finite[:-1]) / 2, np.array([65520, -65520, 3e38], wide))
+    ends = np.array([np.inf, -np.inf, np.nan, np.finfo(wide).max, np.finfo(wide).tiny], wide)
+    with np.errstate(all="ignore"):
+        values = np.hstack([finite, ties, *(np.nextafter(ties, x) for x in ends[:2]), ends])
+        for x, dtype in (halves, wide), (values, halves.dtype):
+            for part in x, x[:7], x[-9:], x[::3], x[:60_000].reshape(3, -1).T:
+                np.testing.assert_array_equal(
+                    converted(part, dtype), part.astype(dtype), strict=True
+                )
+
+
+@pytest.mark.parametrize("width", [1, 7, 8, 9, 5001])
+@pytest.mark.parametrize("noise", [1e-5, 3.0])
+def test_the_kl_of_rows_is_that_of_float64(width, noise):
+    rng = np.random.default_rng(width)
+    right = np.float32(rng.normal(900, 5, (33, width)))
+    got = np.float32(right + rng.normal(0, noise, right.shape) - 40)
+    theirs = log_softmax(right)
+    expected = (np.exp(theirs) * (theirs - log_softmax(got))).sum(-1)
+    np.testing.assert_allclose(row_divergences(got, right), expected, 1e-9, 1e-14)
+    if width > 1:  # A token that both rule out costs nothing, and one that only the copy does all.
+        got[:2, 0], right[0, 0], got[2, 1] = -np.inf, -np.inf, np.nan
+        assert np.isinf(divergences(got, right)[:4]).tolist() == [False, True, True, False]

@@ -123,6 +123,17 @@ def test_four_bits_become_eight_only_where_that_pays(mend):
     assert ops.count("MatMulNBits") == 2
 
 
+def test_blocks_are_rounded_for_the_columns_that_matter(mend):
+    model = parse(
+        "g (float[40, 80] x) => (float[40, 32] y) { [product] y = MatMul(x, w) }", w=normal(80, 32)
+    )
+    x = normal(40, 80, seed=1) * np.float32(np.where(np.arange(80) % 32 == 5, 100, 1))
+
+    report, _ = mend(model, four_bit, {"x": x}, 0.04)
+    assert [x.remedy for x in report.changes] == ["recalibrated block scales"]
+    assert report.after.error < report.before.error / 2
+
+
 @pytest.mark.parametrize(
     ("name", "remedy", "most"),
     [

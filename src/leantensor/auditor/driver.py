@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from leantensor.auditor.baseline import Baseline
+from leantensor.auditor.checks.backend import Effort
 from leantensor.auditor.explore.search import InputSearch
 from leantensor.auditor.explore.space import Space
 from leantensor.auditor.findings import (
@@ -59,8 +60,7 @@ class Heading:
 class Audit(abc.ABC):
     """One kind of model."""
 
-    # Only the page and the data hold the accumulated errors, which cost one more run of each node.
-    with_drift = True
+    effort = Effort()  # A caller may spare it figures that nobody will read.
 
     @abc.abstractmethod
     def open(self, stack: ExitStack) -> Heading:

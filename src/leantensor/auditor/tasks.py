@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from leantensor.arrays.dtypes import FLOAT64, Array
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array
 from leantensor.auditor.numerics.deviation import are_alike, is_float
 from leantensor.auditor.report.data import Role
+from leantensor.kernels.cpu import row_softmax
+from leantensor.program.dtypes import widen
 from leantensor.program.nodes import Program
 from leantensor.program.values import Value
 
@@ -21,6 +23,7 @@ _NEITHER = re.compile(r"box|attention|gradient|wave|audio|loss|^self\.", re.IGNO
 _PASSES_ON = re.compile(r"identity|cast|quant|reshape|flatten|squeeze|view|copy|add|^$")
 _PRODUCTS = re.compile(r"gemm|matmul|linear\b|mm\b|conv")
 CONFIDENCE = 1.959964  # standard deviations, for intervals of 95%
+_MANY_CLASSES = 2**12
 _BLOCK = 2**20  # elements
 
 
@@ -85,8 +88,15 @@ def divergences(got: Array, right: Array) -> Array:
     are_shares = all(
         x.min(initial=0) >= 0 and np.allclose(x.sum(-1), 1, 0, 0.1) for x in (right, got)
     )
+    is_plain = got.dtype == right.dtype in (FLOAT32, FLOAT64) and got.shape == right.shape
+    if is_plain and right.size and right.shape[-1] >= _MANY_CLASSES and not are_shares:
+        found = row_softmax.row_divergences(*(x.reshape(-1, x.shape[-1]) for x in (got, right)))
+        if np.isfinite(found).all():
+            return found.clip(0).reshape(right.shape[:-1])
     with np.errstate(all="ignore"):
-        ours, theirs = (log_softmax(np.log(x) if are_shares else x) for x in (got, right))
+        ours, theirs = (
+            log_softmax(np.log(widen(x, FLOAT64)) if are_shares else x) for x in (got, right)
+        )
         terms = np.where(theirs < -700, 0, np.exp(theirs) * (theirs - ours))
     return np.asarray(np.nan_to_num(terms.sum(-1), nan=np.inf, posinf=np.inf).clip(0))
 
@@ -159,11 +169,12 @@ def _blocks(got: Array, right: Array, axis: int) -> Iterator[tuple[Array, Array]
     ours, theirs = (np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]) for x in (got, right))
     step = max(_BLOCK // right.shape[axis], 1)
     for at in range(0, len(ours), step):
-        yield ours[at : at + step].astype(FLOAT64), theirs[at : at + step].astype(FLOAT64)
+        yield widen(ours[at : at + step], FLOAT32), widen(theirs[at : at + step], FLOAT32)
 
 
 def _least_cosine(ours: Array, theirs: Array) -> float:
     """Equal rows have 1, even of zeros. Otherwise a row without a direction has -1."""
+    ours, theirs = widen(ours, FLOAT64), widen(theirs, FLOAT64)
     with np.errstate(all="ignore"):
         sizes = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
         cosines = np.nan_to_num(np.einsum("ij,ij->i", ours, theirs) / sizes, nan=-1.0).clip(-1, 1)

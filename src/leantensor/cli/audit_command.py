@@ -7,6 +7,7 @@ from pathlib import Path
 
 import typer
 
+from leantensor.auditor.checks.backend import Effort
 from leantensor.auditor.driver import Audit, run_audit
 from leantensor.auditor.gate import Gate
 from leantensor.auditor.report.audit_report import AuditReport
@@ -110,7 +111,7 @@ class AuditJob:
             try:
                 with interrupted_by_termination():
                     audit = self._audit(gate)
-                    audit.with_drift = bool(files.get("--json") or files.get("--html"))
+                    audit.effort = Effort(with_drift=bool(files["--json"] or files["--html"]))
                     return run_audit(audit, gate, self.expected, progress), 0
             except KeyboardInterrupt as interrupt:
                 status = TERMINATED if isinstance(interrupt, TerminationError) else INTERRUPTED

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from leantensor.auditor.checks.backend import Effort
 from leantensor.auditor.checks.original import Counterpart
 from leantensor.auditor.checks.suite import Checks
 from leantensor.auditor.driver import Audit
@@ -55,7 +54,7 @@ class LanguageAudit(Audit):
     _examiner: "_Examiner | None" = None
 
     def check(self, at: int, progress: Progress) -> Iterator[Finding]:
-        checks = Checks(effort=Effort(with_drift=self.with_drift))
+        checks = Checks(effort=self.effort)
         self._examiner = self._examiner or _Examiner(
             self.model, self.original, self.material, progress, checks
         )

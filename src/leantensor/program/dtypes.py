@@ -5,14 +5,16 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType
+from leantensor.arrays.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType
 
 _ML_FLOATS = frozenset(
     np.dtype(getattr(ml_dtypes, name))
     for name in dir(ml_dtypes)
     if name.startswith(("float", "bfloat"))
 )
-_FLOATS = _ML_FLOATS | {np.dtype(np.float16), FLOAT32, FLOAT64}
+_FLOATS = _ML_FLOATS | {FLOAT16, FLOAT32, FLOAT64}
+_WITH_HALVES = ({FLOAT16, FLOAT32}, {FLOAT16, FLOAT64})
+_WORTH_A_KERNEL = 2**16  # elements
 
 
 def is_float(dtype: DType) -> bool:
@@ -28,7 +30,7 @@ def widen(value: Any, work: DType) -> Any:
     """Convert a float tensor narrower than `work` to it, and return anything else as it is."""
     dtype = dtype_of(value)
     if dtype is not None and dtype.itemsize < work.itemsize and is_float(dtype):
-        return value.astype(work)
+        return as_type(value, work)
     return value
 
 
@@ -37,6 +39,15 @@ def round_to(values: Array, dtype: DType) -> Array:
     if values.dtype == FLOAT64 and dtype in _ML_FLOATS:
         # ml_dtypes goes through float32, which could make a tie out of a value that is none.
         values = _round_to_odd_float32(values)
+    return as_type(values, dtype)
+
+
+def as_type(values: Array, dtype: DType) -> Array:
+    """As `astype`, with no needless copy."""
+    if values.size >= _WORTH_A_KERNEL and {values.dtype, dtype} in _WITH_HALVES:
+        from leantensor.kernels.cpu.halves import converted  # Most runs need no LLVM.
+
+        return converted(values, dtype)
     return values.astype(dtype, copy=False)
 
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx import ModelProto
 
 from leantensor.arrays.dtypes import named_dtype
+from leantensor.auditor.checks.backend import Effort
 from leantensor.auditor.driver import run_audit
 from leantensor.auditor.findings import Progress
 from leantensor.auditor.gate import Gate, MetricFunction
@@ -224,7 +225,9 @@ class _Mending:
             self._staged, inputs, self._backend, given.model if job.to else given.original
         )
         # The passages of a language model are not the search's sets, so its audit has them all.
-        self._proof = Proof(written.audit(self.gate), None if given.is_generation else count)
+        audit = written.audit(self.gate)
+        audit.effort = Effort(ranks_losses=not (job.to or job.logits))  # The search has done that.
+        self._proof = Proof(audit, None if given.is_generation else count)
         return self._run_proof()
 
     def audit_on_all(self) -> AuditReport:

@@ -85,7 +85,7 @@ def save(name, folder):
     model = transformers.AutoModelForCausalLM.from_config(config)
     for weight in model.parameters():  # Ones and zeros would hide a vector that is out of place.
         weight.data += torch.randn_like(weight) * (0.05 if weight.ndim > 1 else 0.2)
-    model.save_pretrained(folder)
+    model.to(torch.float32 if name == "llama" else torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 

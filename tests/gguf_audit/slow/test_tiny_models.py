@@ -6,13 +6,17 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+import torch
+import transformers
 from safetensors.numpy import load_file, save_file
 
 import leantensor as lt
 from benchmarks import llama_cpp
 from benchmarks.language import SEEN, UNSEEN
+from leantensor.formats.gguf import taps
 from leantensor.formats.gguf.file import GgufFile
 from leantensor.formats.gguf.partners import paired_rows
+from leantensor.torch.audits.hub_weights import HubWeights
 from tests.gguf_audit.slow.conftest import FAMILIES
 
 TEXT, KINDS = SEEN[:150], ("F16", "Q4_K_M")
@@ -191,6 +195,49 @@ def test_a_graph_that_is_not_the_originals_is_named_by_its_node(made, tmp_path):
     assert culprit.original_module.startswith("model.layers.0.mlp")
 
 
+@pytest.mark.parametrize("activation", ["gelu", "quick_gelu"])
+def test_the_other_form_of_gelu_is_a_loss_and_a_third_is_a_fault(made, activation, tmp_path):
+    shutil.copytree(made.home / "gpt2", folder := tmp_path / "other")
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace("gelu_new", activation))
+    report = audit(made, "gpt2", "F16", original=folder)
+    if activation == "quick_gelu":
+        assert [x.op_types for x in report.culprits] == [["GELU", "GELU"]]
+        return
+    assert_clean(report)
+    (loss,) = (x for x in report.conversion.losses if x.nodes[0] == "GELU in its tanh form")
+    assert (len(loss.nodes), 1e-5 < loss.error < 1e-2) == (3, True)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_original_stays_as_narrow_as_its_file_and_computes_in_float32(made, family):
+    folder, tokens = str(made.home / family), list(range(3, 40))
+    original = HubWeights(folder, "logits")
+    wide = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    right = wide(torch.tensor([tokens])).logits[0].detach().numpy()
+    np.testing.assert_allclose(original.outputs(tokens), right, atol=2e-4)
+    # Gemma's scale for its embeddings is a buffer, which would be rounded.
+    size = 4 if family in ("llama", "gemma2") else 2
+    assert {x.itemsize for x in original.weights.values()} == {size}
+
+
+def test_a_config_that_understates_the_type_of_its_weights_rounds_none(made, tmp_path):
+    shutil.copytree(made.home / "llama", folder := tmp_path / "other")
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace("float32", "bfloat16"))
+    assert_clean(audit(made, "llama", "F16", original=folder))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_large_weight_is_judged_some_rows_at_a_time(made, family, monkeypatch):
+    whole = audit(made, family, "Q4_K_M", original=None)
+    monkeypatch.setattr(taps, "_MOST_DECODED", 100 * 256)
+    assert_clean(report := audit(made, family, "Q4_K_M", original=None))
+    assert [x.shapes for x in report.nodes] == [x.shapes for x in whole.nodes]
+
+
 PLANT = """
 import ctypes, sys
 if any(x.endswith(":LlamaCpp") for x in sys.orig_argv):
@@ -220,6 +267,7 @@ def test_a_wrong_kernel_is_named_without_an_original(
 ):
     (tmp_path / "sitecustomize.py").write_text(PLANT.format(condition=condition, action=action))
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(taps, "_MOST_DECODED", 100 * 256 if kind == "F16" else 2**30)
     (culprit,) = audit(made, "llama", kind, original=None).culprits
     assert (culprit.kind, culprit.nodes, culprit.op_types) == ("op", ["ffn_up-1"], ["MUL_MAT"])
     assert when in culprit.message

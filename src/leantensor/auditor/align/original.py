@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable
 from functools import cached_property
 
 import numpy as np
@@ -76,29 +76,36 @@ class Original:
         how = self._rearranged[name][1]
         return how.undo(value) if back else how.apply(value)
 
-    def nearest(self, value: Value, most_error: float) -> dict[str, float]:
+    def nearest(
+        self, value: Value, most_error: float, among: Container[str] | None = None
+    ) -> dict[str, float]:
         """The tensors of this shape that a sample puts within an error, nearest first."""
         sketch = sketch_of(value)
         if sketch is None or _kind(value) not in self._tables:
             return {}
         names, table, squares = self._tables[_kind(value)]
         # One product rules out most. It cancels, so the rest are then subtracted.
-        gaps = squares - 2 * (table @ sketch) + sketch @ sketch
-        rows = np.flatnonzero(gaps <= (most_error**2 + 1e-12) * squares)
-        return _ranked({names[row]: table[row] for row in rows}, sketch, most_error)
+        gaps = squares - 2 * np.einsum("ij,j->i", table, sketch) + sketch @ sketch
+        rows = np.flatnonzero(gaps <= (most_error**2 + 1e-12) * squares).tolist()
+        rows = rows if among is None else [x for x in rows if names[x] in among]
+        return _ranked([names[x] for x in rows], table[rows], sketch, most_error)
 
     def nearest_by_outliers(self, value: Array, most_error: float) -> dict[str, float]:
-        """A sample misses a few huge elements. Beside those, the others may be far off."""
-        norms, norm, sketch = self._norms[value.size], _norm(value), sketch_of(value)
-        if not norms or sketch is None or not 0 < norm < math.inf:
+        """A sample misses a few huge elements. Beside those, the others may be far off.
+
+        The tensors that only seem near, since they lack such elements, get an error above 1.
+        """
+        norms, sketch = self._norms[value.size], sketch_of(value)
+        if not norms or sketch is None or not 0 < (norm := _norm(value)) < math.inf:
             return {}
         stretch = norm / (_norm(sketch) * math.sqrt(value.size / sketch.size) or norm)
-        found = self.nearest(value, most_error * stretch) if stretch > _OUTLYING else {}
-        return {
-            name: min(error, 1) if abs(norms[name] - norm) <= most_error * norm else 1 + error
-            for name, error in found.items()
-            if name in norms and (error <= most_error or abs(norms[name] - norm) <= norm / 20)
-        }
+        if stretch <= _OUTLYING:
+            return {}
+        alike = {name for name, x in norms.items() if abs(x - norm) <= norm / 20}
+        others = {name for name, x in norms.items() if abs(x - norm) > most_error * norm}
+        found = self.nearest(value, most_error * stretch, alike).items()
+        seeming = self.nearest(value, most_error, others).items()
+        return {n: min(x, 1) for n, x in found} | {n: 1 + x for n, x in seeming}
 
     def nearest_rearranged(self, value: Array, most_error: float, after: int) -> dict[str, float]:
         """The same in other layouts, among the results of the nodes soon `after` a position."""
@@ -109,7 +116,7 @@ class Original:
         soon = [x for x in soon if self.program.writers[x] not in self.idle]
         names = sorted(soon, key=gaps.__getitem__)[:_MOST_REARRANGED]
         found = {x: sketch_of(self.value(x)) for y in names for x in self.layouts(y, value.shape)}
-        return _ranked(found, sketch_of(value), most_error)
+        return _ranked(list(found), np.array([*found.values()]), sketch_of(value), most_error)
 
     def layouts(self, name: str, shape: tuple[int, ...]) -> list[str]:
         """The names of a tensor in each other layout that has this shape."""
@@ -168,12 +175,14 @@ def is_telling(value: Value) -> bool:
     return sketch is not None and len(set(sketch.tolist())) >= min(_FEW_DISTINCT, sketch.size)
 
 
-def _ranked(sketches: Mapping[str, Value], ours: Value, most_error: float) -> dict[str, float]:
-    errors = {}
-    for name, theirs in sketches.items():
-        gap, size = _norm(theirs - ours), _norm(theirs)
-        errors[name] = gap / size if size else gap and math.inf
-    return {x: errors[x] for x in sorted(errors, key=errors.__getitem__) if errors[x] <= most_error}
+def _ranked(names: list[str], sketches: Array, ours: Value, most_error: float) -> dict[str, float]:
+    if not names:
+        return {}
+    with np.errstate(all="ignore"):
+        gaps, sizes = (np.linalg.norm(x, axis=1) for x in (sketches - ours, sketches))
+        errors = np.where(gaps == 0, 0, gaps / sizes)
+    order = np.argsort(errors, kind="stable")
+    return {names[at]: float(errors[at]) for at in order[errors[order] <= most_error].tolist()}
 
 
 def _norm(value: Array) -> float:

@@ -29,8 +29,8 @@ _UNEXPLAINED = "No culprit accounts for all that is wrong with the outputs."
 class Effort(NamedTuple):
     repeat_seconds: float = outputs.REPEAT_SECONDS
     known: frozenset[str] = frozenset()  # culprits, for which no search is made again
-    with_drift: bool = True
-    ranks_losses: bool = True
+    with_drift: bool = True  # The accumulated errors cost one more run of each node.
+    ranks_losses: bool = True  # That costs ten more runs of the model.
 
 
 def check_backend(subject: Subject, progress: Progress, effort: Effort) -> Iterator[Finding]:

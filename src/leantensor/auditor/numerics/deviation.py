@@ -11,6 +11,7 @@ import numpy as np
 from leantensor.arrays.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, float_info, kind_of
 from leantensor.comparison.summary import unravel
 from leantensor.kernels.cpu.scores import Scores, score, squares
+from leantensor.program.dtypes import as_type
 from leantensor.program.values import Value, describe_value
 
 _SAMPLE, _GLANCE, _LARGE = 2**11, 2**7, 2**14
@@ -81,7 +82,7 @@ def cast_like(value: Value, model: Value) -> Value:
     if not arrays or kind_of(value.dtype) != kind_of(model.dtype):
         return value
     with np.errstate(all="ignore"):
-        return value.astype(model.dtype, copy=False)
+        return as_type(value, model.dtype)
 
 
 def roundoff(dtype: DType) -> float:
@@ -223,7 +224,7 @@ def distance(a: Array, b: Array) -> Array:
     if kind_of(b.dtype) in ("other", "complex"):
         return np.asarray(a != b, FLOAT64)
     with np.errstate(all="ignore"):
-        x, y = a.astype(FLOAT64), b.astype(FLOAT64)
+        x, y = as_type(a, FLOAT64), as_type(b, FLOAT64)
         gap = np.abs(x - y)
     agree = (x == y) | (np.isnan(x) & np.isnan(y))
     return np.where(agree, 0, np.where(np.isnan(gap), np.inf, gap))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leantensor.arrays.dtypes import FLOAT64, Array, float_info
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, float_info
 from leantensor.auditor.numerics.deviation import (
     Allowance,
     Deviation,
@@ -23,6 +23,7 @@ from leantensor.auditor.numerics.limits import plain_limits
 from leantensor.auditor.numerics.noise import MARGIN
 from leantensor.auditor.numerics.pools import Pools, capped_by_slices
 from leantensor.auditor.numerics.precision import FORMATS, undo_overflow
+from leantensor.program.dtypes import widen
 from leantensor.program.values import Value
 
 _FEW_ELEMENTS = 4096
@@ -133,15 +134,18 @@ class Reach:
         """By how many steps they surely lie to one side, or nearer to zero. Rounding does not."""
         if self._is_stored or not is_half(centre):
             return 0.0
-        a, b = values.astype(FLOAT64).ravel(), centre.astype(FLOAT64).ravel()
+        # Equal values all round alike, so each counts once.
+        places, last = np.flatnonzero(np.isfinite(widen(values, FLOAT32))), np.full(2**16, -1)
+        last[centre.ravel().view(np.uint16)[places]] = places
+        a, b = (x.ravel()[last[last >= 0]].astype(FLOAT64) for x in (values, centre))
         # Small results are mostly left over from sums, whose terms have far larger steps.
-        is_large = np.isfinite(a + b) & (np.abs(b) > max(typical_size(centre) / 4, self._tiny))
+        least = max(typical_size(centre) / 4, self._tiny)
+        is_large = np.isfinite(b) & (np.abs(b) > least)
         if np.count_nonzero(is_large) < _ENOUGH_TO_LEAN:
             return 0.0
-        # Equal values all round alike, so each counts once.
-        b, firsts = np.unique(b[is_large], return_index=True)
+        a, b = a[is_large], b[is_large]
         step = np.ldexp(float(float_info(centre.dtype).eps), np.frexp(b)[1] - 1)
-        off = np.clip((a[is_large][firsts] - b) / step, -2, 2)
+        off = np.clip((a - b) / step, -2, 2)
         doubt = _STANDARD_ERRORS * max(off.std(), 0.5) / math.sqrt(off.size)
         return float(max(abs(off.mean()), abs((off * np.sign(b)).mean())) - doubt)
 

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from leantensor.auditor.align.ends import pair_outputs
-from leantensor.auditor.checks.backend import Effort
 from leantensor.auditor.checks.original import Counterpart
 from leantensor.auditor.checks.suite import Checks
 from leantensor.auditor.driver import Audit, Heading
@@ -53,7 +52,7 @@ class OnnxAudit(Audit):
         source = None if self.original is None else with_places(load_graph(self.original))
         self._pair = GraphPair(graph, source, paired_inputs(graph, source) if source else {})
         self._sets = input_sets(graph, source, self.inputs, self.shapes, self.seed)
-        self._checks = Checks(effort=Effort(with_drift=self.with_drift))
+        self._checks = Checks(effort=self.effort)
         self._stays_here = runtimes.cluster is None
         return Heading(
             model=label_of(self.model),

@@ -1,10 +1,10 @@
-"""Softmax along the last axis, in one pass over memory and on all threads."""
+"""Softmax along the last axis, and the KL between two, with no temporaries and on all threads."""
 
 import math
 
 import numpy as np
 
-from leantensor.arrays.dtypes import Array, DType
+from leantensor.arrays.dtypes import FLOAT64, Array, DType
 from leantensor.kernels.cpu.base.launch import count_tasks, kernel
 from leantensor.kernels.cpu.base.memory import Pointer, itemsize, read, write
 from leantensor.kernels.cpu.base.registry import primitive
@@ -37,6 +37,19 @@ def row_softmax(x: Array, work: DType, rounded: DType | None = None) -> Array:
     return result
 
 
+def row_divergences(got: Array, right: Array) -> Array:
+    """KL(right ‖ got) for two non-empty matrices of logits. It is NaN unless a row is finite."""
+    if got.shape != right.shape or got.dtype != right.dtype or got.ndim != 2:
+        raise ValueError("the logits must be matrices of one shape and type")
+    got, right = (np.require(x, requirements=("C", "A")) for x in (got, right))
+    parts, tasks = np.empty((len(got), 3)), count_tasks(64 * got.size, len(got))
+    peaks = (x.max(-1).astype(FLOAT64) for x in (got, right))
+    _divergences(tasks, tasks, got, right, *peaks, parts, *got.shape, _LANES)
+    ours, theirs, gaps = parts.T
+    with np.errstate(all="ignore"):
+        return np.asarray(gaps / theirs + np.log(ours / theirs))
+
+
 @primitive
 def _exp(x: Vector) -> Vector:
     return exp_of_non_positive(x)
@@ -66,3 +79,22 @@ def _softmax(
             terms = read(target + start, wide_step, width - start, LANES)
             place = result + (row * width + start)
             write(place, itemsize(result), width - start, terms * share, LANES)
+
+
+@kernel
+def _divergences(
+    task: int, tasks: int, got: Pointer, right: Pointer, our_peaks: Pointer, their_peaks: Pointer,
+    parts: Pointer, rows: int, width: int, LANES: int,
+) -> None:  # fmt: skip
+    step, zero = itemsize(got), float64s(0.0, LANES)
+    for row in task_range(task, tasks, rows):
+        ours, theirs, gaps = zero, zero, zero
+        for start in range(0, width, LANES):
+            at, left = row * width + start, width - start
+            a = convert_like(read(got + at, step, left, LANES), zero) - our_peaks[row]
+            b = convert_like(read(right + at, step, left, LANES), zero) - their_peaks[row]
+            terms = where(first_lanes(left, LANES), _exp(b), 0.0)
+            ours = ours + where(first_lanes(left, LANES), _exp(a), 0.0)
+            theirs, gaps = theirs + terms, gaps + terms * (b - a)
+        part = parts + 3 * row
+        part[0], part[1], part[2] = lane_sum(ours), lane_sum(theirs), lane_sum(gaps)

@@ -1,5 +1,6 @@
 """Pair block-quantised weights with the original's by their values, which needs no run."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -8,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from leantensor.arrays.dtypes import FLOAT32, Array
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array
 from leantensor.auditor.numerics.deviation import furthest, is_float
+from leantensor.auditor.walk import Walk
 from leantensor.backends.runner import Runner
 from leantensor.graph.executor import bind_node
 from leantensor.graph.pieces import cut
@@ -21,6 +23,7 @@ from leantensor.repairer.quantised.remedies import FULL_SPAN, Spot, reblock
 from leantensor.repairer.storage import as_graph
 from leantensor.repairer.trials import Trials
 
+_MOST_SETS, _FEWEST_ROWS, _FLOOR = 8, 16, 0.5
 _SAMPLE = 64  # of the start of each row
 _MOST_ERROR = 0.5  # Unrelated rows are off by 1.4, and two bits by about 0.4.
 
@@ -80,15 +83,31 @@ def rounded_afresh(model: ir.Model, trials: Trials) -> Rounded | None:
     """With the best scale and zero point for each block. None if the model has no blocks."""
     graph, editor, names = as_graph(model), Editor(model), []
     count = sum(x.op_type == "MatMulNBits" for x in graph.nodes)
+    importances = _importances(graph, trials) if count else {}
     for done, (node, weight) in enumerate(originals_of(graph, trials.right.weights.values())):
         trials.progress("rounding the weights afresh", done, count)
         if trials.clock.has_used(0.6):
             break
         with suppress(InapplicableError, KeyError):  # A node of a function has another name.
             spot = Spot([node.name], node.outputs[0], None, weight, False, None)
-            reblock(None, None)(spot, editor, FULL_SPAN)
+            reblock(None, None, importances.get(node.name))(spot, editor, FULL_SPAN)
             names.append(node.name)
     return Rounded(editor.finish(), names) if names else None
+
+
+def _importances(graph: Graph, trials: Trials) -> dict[str, Array]:
+    """The mean square of each column that a product reads. Other inputs may use the others."""
+    sums, rows = dict[str, Array](), Counter[str]()
+    for at in range(min(len(trials.sets), _MOST_SETS)):
+        if trials.clock.has_used(0.2):
+            break
+        for step in (x for x in Walk(trials.subject(graph, at)) if x.node.op_type == "MatMulNBits"):
+            if step.results and step.operands[0].size:
+                x = step.operands[0].reshape(-1, step.operands[0].shape[-1]).astype(FLOAT64)
+                sums[step.node.name] = sums.get(step.node.name, 0) + np.einsum("ij,ij->j", x, x)
+                rows[step.node.name] += len(x)
+    known = {n: x for n, x in sums.items() if rows[n] >= _FEWEST_ROWS and 0 < x.mean() < np.inf}
+    return {n: (x + _FLOOR * np.median(x)) / x.mean() + 1e-6 for n, x in known.items()}
 
 
 def with_weights_of(model: ir.Model, weights: Sequence[Array]) -> ir.Model:

@@ -6,6 +6,7 @@ from leantensor.arrays.dtypes import FLOAT32, Array, DType
 
 _TINY = np.finfo(np.float32).tiny
 _SHRINKS = (1.03, 0.98, 0.93)
+_MORE_SHRINKS = (1.09, 1.06, 1.03, 1.0, 0.97, 0.94, 0.9)  # so that one fits an important element
 
 
 def by_channel(weight: Array, axis: int, dtype: DType, span: int) -> tuple[Array, Array, int]:
@@ -19,9 +20,16 @@ def by_channel(weight: Array, axis: int, dtype: DType, span: int) -> tuple[Array
     return (np.rint(weight / scales) + zero).astype(dtype), scales.reshape(-1), zero
 
 
-def by_block(weight: Array, bits: int, block: int) -> tuple[Array, Array, Array]:
-    """MatMulNBits' packed levels, scales and packed zero points, for a weight of [K, N]."""
+def by_block(
+    weight: Array, bits: int, block: int, importance: Array | None = None
+) -> tuple[Array, Array, Array]:
+    """MatMulNBits' packed levels, scales and packed zero points, for a weight of [K, N].
+
+    `importance` is what a squared error costs in each of the K rows.
+    """
     depth, width = weight.shape
+    costs = np.ones(depth) if importance is None else importance
+    costs = np.pad(costs.astype(FLOAT32), (0, -depth % block)).reshape(-1, block)
     blocks = np.pad(weight.T.astype(FLOAT32), ((0, 0), (0, -depth % block))).reshape(
         width, -1, block
     )
@@ -35,10 +43,12 @@ def by_block(weight: Array, bits: int, block: int) -> tuple[Array, Array, Array]
         return np.asarray(rounded.clip(-zeros[..., None], top - zeros[..., None], out=rounded))
 
     # With few levels, a finer scale that clips a block's ends is often nearer to it.
-    for tried in (scales * np.float32(x) for x in (_SHRINKS if bits < 8 else ())):
+    shrinks = () if bits == 8 else _SHRINKS if importance is None else _MORE_SHRINKS
+    for tried in (scales * np.float32(x) for x in shrinks):
         levels = steps(tried)
-        along, squares = (np.einsum("ijk,ijk->ij", levels, x) for x in (blocks, levels))
-        fitted = np.maximum(along / np.maximum(squares, 1), _TINY)
+        weighted = levels * costs
+        along, squares = (np.einsum("ijk,ijk->ij", weighted, x) for x in (blocks, levels))
+        fitted = np.maximum(along / np.maximum(squares, _TINY), _TINY)
         is_better = (error := -along * fitted) < least
         least, best = np.minimum(error, least), np.where(is_better, fitted, best)
     return _packed(steps(best) + zeros[..., None], bits), best, _packed(zeros, bits)

@@ -13,7 +13,7 @@ from leantensor.arrays.dtypes import Array, DType
 from leantensor.auditor.align.alignment import Restoration, align
 from leantensor.auditor.align.original import Original
 from leantensor.auditor.numerics.deviation import cast_like, furthest, is_float
-from leantensor.auditor.walk import Walk, outputs_of
+from leantensor.auditor.walk import Recall, Walk, outputs_of
 from leantensor.formats.onnx.inputs import paired_inputs
 from leantensor.graph.pieces import cut
 from leantensor.graph.structure import Graph
@@ -73,6 +73,7 @@ class Surveyor:
         self._copy = trials.subject(self.graph, self.at, "exact")
         self._original = Original(trials.subject(trials.right, self.at, "exact"))
         self._quick = trials.subject(trials.right, self.at)
+        self._recall = Recall(self._quick)
         for step in Walk(trials.subject(self.graph, self.at)):
             values = step.values | step.written
             self._dtypes |= {name: getattr(x, "dtype", None) for name, x in values.items()}
@@ -225,12 +226,16 @@ class Surveyor:
 
     def _effect(self, theirs: str, got: Value) -> float:
         """The outputs' error if only this tensor is off."""
-        subject = self._quick
-        if theirs in subject.feeds:
-            feeds = {**subject.feeds, theirs: cast_like(got, subject.feeds[theirs])}
-            outputs = outputs_of(replace(subject, feeds=feeds))
-        else:
-            outputs = outputs_of(subject, subject.replacing(theirs, got))
+        subject, program = self._quick, self._quick.program
+        nodes = program.nodes[program.position_of(theirs) + 1 :]
+        written = {x for node in nodes for x in node.writes}
+        values = self._recall.get({theirs, *(x for node in nodes for x in node.reads)} - written)
+        values[theirs] = cast_like(got, values.get(theirs))
+        outputs = {**self._original.outputs, **values}
+        with suppress(KeyError):  # Nothing could compute one of them.
+            ends, constants = [x for x in subject.outputs if x in written], self._original.constants
+            rest = subject.piece(nodes, values, (constants & values.keys()) - {theirs}, ends)
+            outputs |= outputs_of(rest)
         pairs = self._outputs.items()
         got, right = (
             {a: x[b] for a, b in pairs if b in x} for x in (outputs, self._original.outputs)

@@ -230,7 +230,9 @@ def recalibrated(site: Spot, editor: Editor, most: int) -> None:
             _swap(editor, node, slot, array, "recalibrated")
 
 
-def reblock(bits: int | None, most_block: int | None) -> Callable[[Spot, Editor, int], None]:
+def reblock(
+    bits: int | None, most_block: int | None, importance: Array | None = None
+) -> Callable[[Spot, Editor, int], None]:
     def edit(site: Spot, editor: Editor, most: int) -> None:
         node = site.find(editor, "MatMulNBits")
         old = setting(node, "bits", 4), setting(node, "block_size")
@@ -238,10 +240,10 @@ def reblock(bits: int | None, most_block: int | None) -> Callable[[Spot, Editor,
         require(operand(node, 4) is None and (new != old or not (bits or most_block)))
         require(site.matrix.shape == (setting(node, "K"), setting(node, "N")))
         key = (id(site.weight), site.is_transposed, *new)
-        if key not in site.made:
-            levels, scales, zeros = by_block(site.matrix, *new)
-            site.made[key] = levels, scales.astype(given(constant_of(node.inputs[2])).dtype), zeros
         lookups = _tied_lookups(node)
+        if key not in site.made:
+            levels, scales, zeros = by_block(site.matrix, *new, None if lookups else importance)
+            site.made[key] = levels, scales.astype(given(constant_of(node.inputs[2])).dtype), zeros
         for slot, array in enumerate(site.made[key], start=1):
             _swap(editor, node, slot, array, f"{new[0]}_bits")
         for lookup in lookups:

@@ -101,7 +101,8 @@ def _find_regions(
     made: dict[object, Any] = {}
     extents = extents_of(trials) if any(x.op_type == "QuantizeLinear" for x in graph.nodes) else {}
     for at in range(min(len(trials.sets), _MOST_SETS)):
-        if at and trials.clock.has_used(0.3):
+        # A text has many tokens, and the audit of the result finds a break that the first hides.
+        if at and ((with_losses and trials.budget.logits) or trials.clock.has_used(0.3)):
             break
         surveyor = Surveyor(graph, trials, at, extents, made)
         suspects = surveyor.suspects(blamed, with_losses=with_losses)
@@ -118,8 +119,13 @@ def _find_regions(
 def _rank(regions: Sequence[Stretch], trials: Trials) -> None:
     """Each gain costs a run of the model. One that there is no time for is taken to be typical."""
     gains = {}
-    for done, x in enumerate(sorted(regions, key=lambda x: -x.options[0].error)):
-        if x.effect and done < _MOST_RANKED and not trials.clock.has_used(0.5):
+    worst = sorted(regions, key=lambda x: -x.options[0].error)[:_MOST_RANKED]
+    # In running order, the nodes before a region are not run again.
+    chosen = set(map(id, worst))
+    for done, x in enumerate(
+        worst if trials.clock.limit else [x for x in regions if id(x) in chosen]
+    ):
+        if x.effect and not trials.clock.has_used(0.5):
             trials.progress("ranking the layers", done, len(regions))
             gains[x.target] = x.effect() / x.options[0].error
     typical = statistics.median(gains.values()) if gains else 1.0

@@ -12,14 +12,15 @@ from leantensor.graph.operators.attributes import choose
 from leantensor.graph.operators.registry import operator
 from leantensor.kernels.cpu import error_function
 from leantensor.kernels.cpu.row_softmax import row_softmax
-from leantensor.program.dtypes import widen
+from leantensor.program.dtypes import as_type, widen
 from leantensor.program.error_models import ARITHMETIC, DISCRETE, MOVES, NEAR_ONE, Call, normalising
 from leantensor.program.manner import sums_plainly, total
 
 
 @operator("Relu", MOVES)
 def relu(x: Array) -> Any:
-    return np.maximum(x, np.zeros((), x.dtype))
+    wide = widen(x, FLOAT32)  # NumPy is slow in float16.
+    return as_type(np.maximum(wide, np.zeros((), wide.dtype)), x.dtype)
 
 
 @operator("LeakyRelu", ARITHMETIC)

@@ -7,7 +7,7 @@ import onnx
 from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType, kind_of
 from leantensor.graph.operators.registry import operator
 from leantensor.graph.structure import numpy_dtype
-from leantensor.program.dtypes import is_float, round_to, value_range, widen
+from leantensor.program.dtypes import as_type, is_float, round_to, value_range, widen
 from leantensor.program.error_models import DISCRETE, Call
 
 
@@ -44,7 +44,7 @@ def convert(x: Array, dtype: DType, *, saturate: int, round_mode: str = "up") ->
         # Not every pair of ml_dtypes' types has a cast, but float32 holds all their values.
         x = x.astype(FLOAT32 if is_float(x.dtype) else np.int8)
     if dtype.isbuiltin == 1:
-        return x.astype(dtype, copy=False)
+        return as_type(x, dtype)
     if not is_float(dtype):
         return (x if is_float(x.dtype) else x.astype(np.int64)).astype(dtype)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from leantensor.arrays.dtypes import Array, DType
+from leantensor.arrays.dtypes import FLOAT32, Array, DType
 from leantensor.graph.operators.axes import spread
 from leantensor.graph.operators.registry import operator
 from leantensor.graph.operators.standard.windows import (
@@ -51,6 +51,7 @@ def conv(
     strides: Sequence[int] | None = None,
 ) -> Array:
     _check_weights(x, weights, kernel_shape, group, channels=weights.shape[1] * group)
+    x = widen(x, FLOAT32)
     axes = window_axes(
         x.shape[2:],
         weights.shape[2:],
@@ -87,13 +88,13 @@ def _unfold(x: Array, axes: Sequence[WindowAxis], work: DType) -> Array:
         return x.astype(work, copy=False)
     spans = [max((a.count - 1) * a.stride + (a.kernel - 1) * a.dilation + 1, 0) for a in axes]
     padded = np.zeros((*x.shape[:2], *spans), work)
-    inputs, places = list[slice](), list[slice]()
+    inputs, places = [slice(None)] * 2, [slice(None)] * 2
     for a, span in zip(axes, spans, strict=True):
         first = max(-a.before, 0)
         last = max(min(span - a.before, a.length), first)
         inputs.append(slice(first, last))
         places.append(slice(first + a.before, last + a.before))
-    padded[(..., *places)] = x[(..., *inputs)]
+    padded[tuple(places)] = x[tuple(inputs)]
     pairs = list(zip(axes, padded.strides[2:], strict=True))
     shape = *x.shape[:2], *(a.kernel for a in axes), *(a.count for a in axes)
     steps = *(a.dilation * n for a, n in pairs), *(a.stride * n for a, n in pairs)

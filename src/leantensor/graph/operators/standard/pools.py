@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from leantensor.arrays.dtypes import Array
+from leantensor.arrays.dtypes import FLOAT32, Array
 from leantensor.graph.operators.axes import spread
 from leantensor.graph.operators.registry import operator
 from leantensor.graph.operators.standard.reductions import reduce_max
 from leantensor.graph.operators.standard.windows import WindowAxis, taps, window_axes
-from leantensor.program.dtypes import value_range
+from leantensor.program.dtypes import as_type, value_range, widen
 from leantensor.program.error_models import SELECTS, Call, reduced_terms, summing
 from leantensor.program.manner import as_terms, total
 
@@ -45,7 +45,7 @@ def max_pool(
         pads=pads,
         strides=strides,
     )
-    maxima = _pool(x, axes, np.maximum, value_range(x.dtype)[0])
+    maxima = as_type(_pool(widen(x, FLOAT32), axes, np.maximum, value_range(x.dtype)[0]), x.dtype)
     if output_count == 1:
         return maxima
     return maxima, _locate_maxima(x, maxima, axes, column_major=bool(storage_order))

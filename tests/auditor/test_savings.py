@@ -1,0 +1,101 @@
+"""What the audit spares itself, and that no fault gets through for that."""
+
+import json
+
+import numpy as np
+import pytest
+
+import leantensor as lt
+from leantensor.auditor.align.original import Original
+from leantensor.auditor.checks import fusions, nodes, replay
+from leantensor.auditor.numerics import envelope
+from leantensor.backends.runner import Runner
+from leantensor.formats.onnx.reference import Reference
+from leantensor.formats.onnx.subject import OnnxSubject
+from leantensor.graph.loader import load_graph
+from tests.cli.conftest import command  # noqa: F401
+from tests.graph.building import dense_layer, save
+from tests.repairer.models import normal, parse
+
+
+def tower(layers):
+    body = (
+        f"[p{n}] a{n} = MatMul(h{n}, w) [t{n}] b{n} = Tanh(a{n}) [s{n}] h{n + 1} = Add(b{n}, h{n})"
+        for n in range(layers)
+    )
+    text = f"g (float[64, 64] h0) => (float[64, 64] h{layers}) {{ {' '.join(body)} }}"
+    return parse(text, w=normal(64, 64) / 8), {"h0": normal(64, 64, seed=1)}
+
+
+def scaling_its_end(factor, fused):
+    """Only where the runtime has all of `fused`, and no tensor between them is an output."""
+
+    def run(path, feeds):
+        graph = load_graph(path)
+        got = dict(Runner("numpy").run(graph, feeds))
+        is_fused = {*fused} <= {x.name for x in graph.nodes} and len(got) == 1
+        return {name: x * np.float32(factor if is_fused else 1) for name, x in got.items()}
+
+    return run
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1 + 1e-6, "clean"), (1 + 1e-3, "faulty")])
+def test_noise_in_the_last_nodes_explains_only_what_rounding_does(factor, verdict, monkeypatch):
+    lengths = []
+
+    class Counted(envelope.Noise):
+        def __init__(self, subject, *rest):
+            lengths.append(len(subject.nodes))
+            super().__init__(subject, *rest)
+
+    monkeypatch.setattr(nodes, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(nodes, "_TAIL_SHARE", 2)
+    monkeypatch.setattr(envelope, "Noise", Counted)
+    report = lt.audit(*tower(8), backend=scaling_its_end(factor, ["t7", "s7"]))
+    assert report.verdict == verdict, str(report)
+    if verdict == "clean":
+        assert (set(lengths), report.outputs[0].status) == ({12}, "rounding")
+    else:
+        assert sorted(report.culprits[0].nodes) == ["s7", "t7"]
+
+
+def test_a_hasty_search_skips_only_short_windows_whose_like_it_has_tried():
+    model, feeds = tower(30)
+    runner = Runner("numpy")
+    subject = OnnxSubject(load_graph(model), feeds, Reference(runner, runner), runner)
+
+    def windows(is_hasty):
+        survey, tried = nodes.survey_nodes(subject), []
+        survey.shapes["t20"] = "others"
+        search = fusions.FusionSearch(subject, survey, bool, print, is_hasty=is_hasty)
+        search.attempt = lambda some, _: tried.append([x.name for x in some])
+        assert not list(search.groups(64))
+        return tried
+
+    every, some = windows(False), windows(True)
+    assert len(some) < len(every) - 4
+    assert [x for x in every if len(x) > 16] == [x for x in some if len(x) > 16]
+    assert any({"s19", "p20", "t20", "s20", "p21"} <= {*x} and len(x) <= 16 for x in some)
+
+
+def test_the_command_follows_the_drift_only_for_a_file(command, tmp_path, monkeypatch):  # noqa: F811
+    made, real = [], replay.Drift
+    monkeypatch.setattr(replay, "Drift", lambda x: made.append(x) or real(x))
+    path = save(dense_layer(), tmp_path / "model.onnx")
+    assert (command("audit", path)[0], made) == (0, [])
+    assert command("audit", path, "--json", "r.json")[0] == 0
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert all(x["accumulated_error"] is not None for x in report["nodes"])
+
+
+def test_a_tensor_with_a_huge_element_finds_its_partner_and_not_its_past():
+    huge = np.zeros((64, 64), np.float32)
+    huge[0, 0] = 1e4
+    model = parse("g (float[64, 64] x) => (float[64, 64] y) { a = Neg(x) y = Add(a, h) }", h=huge)
+    runner, x = Runner("numpy"), normal(64, 64)
+    subject = OnnxSubject(load_graph(model), {"x": x}, Reference(runner, runner), runner)
+    subject.has_names = False
+    original, noisy = Original(subject), huge - x + normal(64, 64, seed=1) / 2
+    assert not original.nearest(noisy, 0.3)
+    assert list(original.nearest_by_outliers(noisy, 0.3)) == ["y"]
+    assert not original.nearest_by_outliers(noisy - huge, 0.3)
