@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import queue
 import threading
@@ -32,7 +33,7 @@ CACHE_TYPES = {
     "q4_0": 2,
 }
 _VIEWS = (b"NONE", b"VIEW", b"RESHAPE", b"PERMUTE", b"TRANSPOSE")
-_MESSAGE_BYTES = 2**25
+_MESSAGE_BYTES = 2**23
 _LONGEST_STEP = 512
 _LEAST_ERROR_LEVEL = 4
 
@@ -247,7 +248,7 @@ class _NodeRecorder:
         operation, fields = self._library.ggml_op_desc(tensor), tensor.contents
         if operation in _VIEWS or self._failure:
             return False
-        if fields.name != self._library.ggml_get_name(tensor) or np.prod(
+        if fields.name != self._library.ggml_get_name(tensor) or math.prod(
             fields.ne[:]
         ) != self._library.ggml_nelements(tensor):
             raise self._library.unknown("its tensors have other fields")

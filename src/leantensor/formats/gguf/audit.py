@@ -271,7 +271,7 @@ class GgufAudit(Audit):
     ) -> Iterator[Finding]:
         """Many tokens, a few and a single one each have kernels of their own."""
         tokens, results = tokens[:_WATCHED_TOKENS], list[Array]()
-        few = tokens[: 3 * _CHUNK]
+        few = tokens[: 5 * _CHUNK]  # The cache then fills by the quick kernels for many tokens.
         for count, when in ((_CHUNK, "on a few tokens"), (1, "on one token")):
             if not self.model.is_encoder and len(tokens) > 1:
                 referee.keep(

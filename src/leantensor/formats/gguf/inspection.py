@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from leantensor.arrays.dtypes import FLOAT32, Array
+from leantensor.arrays.heap import give_back_freed_memory
 from leantensor.auditor.checks.original import align_with
 from leantensor.auditor.findings import Fault, Finding, Progress, Remark
 from leantensor.auditor.numerics.deviation import furthest
@@ -168,6 +169,7 @@ class Inspection:
     def _ideal(
         self, tokens: Sequence[int], changes: Mapping[str, Any], *, as_it_runs: bool = False
     ) -> PlainSubject:
+        give_back_freed_memory()  # for llama.cpp's buffers
         plain = {"flash_attn": "off", "cache_type": "f16"}
         call = self._opened(changes).watched(tokens, 0, [], with_values=False, **plain)
         return ideal_subject(call, {} if as_it_runs else self._stand_ins)

@@ -323,8 +323,8 @@ def _of_narrowed_activations(product: Computation) -> ErrorModel:
 
 @_operation("MUL_MAT", _of_narrowed_activations(_product))
 def _mul_mat(setup: Setup, weight: Array, x: Array) -> Array:
-    # A few rows are not worth widening weights whose own activations have only 8 bits.
-    is_coarse = bool(setup.storages[0] and setup.storages[0].block > 1) and x.shape[2] < 32
+    # It is not worth widening weights whose activations may have only 8 bits.
+    is_coarse = bool(setup.storages[0] and setup.storages[0].block > 1)
     return _product(weight, x, FLOAT32 if is_coarse else setup.work).astype(setup.work, copy=False)
 
 

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from leantensor.arrays.dtypes import Array
+from leantensor.arrays.heap import give_back_freed_memory
 from leantensor.arrays.torch_internals import pytree
 from leantensor.auditor.checks.original import Counterpart
 from leantensor.language.decoders import Feed
@@ -52,6 +53,8 @@ class HubWeights:
 
         def take(name: str, weight: torch.Tensor) -> None:
             gradient, weight.grad = weight.grad, None
+            if weight.numel() > _WIDENED:
+                give_back_freed_memory()
             if gradient is not None:
                 visit(name, to_array(gradient.float().square_().div_(2 * len(tokens))))
 
