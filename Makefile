@@ -8,7 +8,6 @@ export OPENVINO_TELEMETRY_OPTOUT := 1
 COMPILING := tests/gpu/test_compilation.py tests/jax_front_end tests/distributed/test_sharding.py tests/tables/test_transforms.py \
 	tests/distributed/test_two_ranks.py tests/dispatch/test_shipping.py tests/masked/test_torch.py \
 	tests/segment/test_gradients.py tests/segment/test_torch.py
-SMALL := --ignore-glob="*/test_real_models.py"
 
 .PHONY: check-models demo test test-compilers test-nodes test-keras test-torch-audit test-language test-gguf test-phones bench-phones test-portability lint check-repairs check-wheel check-oldest check-windows check-arm check-git bench zoo bench-gpu examples
 
@@ -29,19 +28,18 @@ test-torch-audit: .venv/has-models
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/torch_audit/slow
 
 test-language: .venv/has-models
-	$(BIN)/pytest -q -n 2 --dist worksteal tests/language/slow $(SMALL)
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/language/slow --ignore=tests/language/slow/test_real_models.py
 
 # This needs micromamba, for three builds of llama.cpp.
 test-gguf: .venv/has-models
-	$(BIN)/pytest -q -n 2 --dist worksteal tests/gguf_audit/slow $(SMALL)
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/gguf_audit/slow
 
 test-phones: .venv/phones/ready
-	.venv/phones/bin/python -m pytest -q -n 2 --dist worksteal tests/phones/slow $(SMALL)
+	.venv/phones/bin/python -m pytest -q -n 2 --dist worksteal tests/phones/slow
 
-# Pretrained models through their exporters. That takes too long for CI.
-check-models: .venv/has-bench .venv/phones/ready
-	$(BIN)/pytest -q -n 2 --dist worksteal tests/language/slow/test_real_models.py tests/gguf_audit/slow/test_real_models.py
-	.venv/phones/bin/python -m pytest -q -n 2 tests/phones/slow/test_real_models.py
+# Pretrained language models through their exporters. That takes too long for CI.
+check-models: .venv/has-bench
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/language/slow/test_real_models.py
 
 bench-phones: .venv/phones/ready
 	.venv/phones/bin/python -m benchmarks phones

@@ -324,6 +324,7 @@ class GgufAudit(Audit):
         costs: dict[str, float] = {}
         if kl and self.original and self.is_coarse:
             progress("ranking the tensors", 0, 1)
+            self.llama.engine.discard_worker()  # for its memory; it starts again if it is needed
             known = Sensitivities(weights, self.original, tokens[:_RANKED_TOKENS])
             costs = {x: known.kl(x, *weights.squares[x]) for x in lossy if x in known}
         cache = self.llama.options.get("cache_type", "f16")

@@ -68,11 +68,13 @@ def mend_regions(
         if is_faster and (has_excess or loss <= MARGIN * (max_error or 0)) and loss < math.inf:
             model, start = unsigned, "unsigned"
             log.record(_UNSIGNED, *names)
+    # The blocks are fitted to this very text, so that it flatters them.
+    aim = (max_error or 0) * (MARGIN**2 if trials.budget.logits else MARGIN)
     if max_error is not None and has_excess and (better := rounded_afresh(model, trials)):
         if points.loss("afresh", better.model, BLOCK_SCALES) < points.losses[start]:
             model, start = better.model, "afresh"
             log.record(BLOCK_SCALES, *better.nodes)
-        if points.losses[start] <= MARGIN * max_error or trials.clock.has_used(0.4):
+        if points.losses[start] <= aim or trials.clock.has_used(0.4):
             log.trade += points.trade(start)
             return model
     graph = as_graph(model)
@@ -86,8 +88,8 @@ def mend_regions(
     search = _AdjustmentSearch(model, regions, points, start, prefer)
     choice = {at: _cure(x) for at, x in enumerate(regions) if x.is_broken}
     if max_error is not None and has_excess:
-        if not choice or search.error(choice, "breaks mended") > MARGIN * max_error:
-            choice = search.meet(choice, MARGIN * max_error)
+        if not choice or search.error(choice, "breaks mended") > aim:
+            choice = search.meet(choice, aim)
         log.trade += points.trade(search.key(choice))
     return search.build(choice, log)
 
