@@ -24,6 +24,11 @@ def end_if_abandoned() -> None:
         raise _Abandoned
 
 
+def has_deadline() -> bool:
+    """Whether the work that calls this may be abandoned."""
+    return _ABANDONED.get() is not None
+
+
 def is_work_left_running() -> bool:
     """Whether abandoned work is still inside one long call."""
     return any(x.name == _THREAD for x in threading.enumerate())

@@ -223,6 +223,20 @@ def test_an_original_stays_as_narrow_as_its_file_and_computes_in_float32(made, f
     assert {x.itemsize for x in original.weights.values()} == {size}
 
 
+def test_an_original_that_changes_its_weights_in_place_and_has_a_stray_file(tmp_path):
+    sizes = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 3, "rescale_every": 1}
+    torch.manual_seed(0)
+    model = transformers.RwkvForCausalLM(transformers.RwkvConfig(**sizes))
+    for weight in model.parameters():
+        weight.data += torch.randn_like(weight) / 4
+    model.bfloat16().save_pretrained(tmp_path)
+    (tmp_path / "consolidated.safetensors").write_text("a pointer of Git LFS")
+    original = HubWeights(str(tmp_path), "logits")
+    right = model.float().eval()(torch.tensor([[1, 2, 3]])).logits[0].detach().numpy()
+    assert {x.itemsize for x in original.weights.values()} == {2}
+    np.testing.assert_allclose(original.outputs([1, 2, 3]), right, atol=1e-4)
+
+
 def test_a_config_that_understates_the_type_of_its_weights_rounds_none(made, tmp_path):
     shutil.copytree(made.home / "llama", folder := tmp_path / "other")
     config = folder / "config.json"

@@ -5,9 +5,11 @@ outputs are only the tensors that the rest of the model reads.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from leantensor.auditor.checks.groups import GroupSearch, Nodes
 from leantensor.auditor.checks.nodes import Survey
@@ -18,7 +20,10 @@ from leantensor.auditor.report.data import Cause
 from leantensor.auditor.subject import Subject, describe_shapes
 from leantensor.auditor.walk import Recall, Walk
 from leantensor.program.errors import BackendCrashError, BackendError
+from leantensor.program.nodes import Node
 from leantensor.program.values import Values
+
+_FEW_VALUES = 8
 
 
 class _WrongPiece(NamedTuple):
@@ -78,11 +83,22 @@ class FusionSearch(GroupSearch[_WrongPiece]):
         return Fault(culprit, piece.evidence(expected, shown.got))
 
     def repeats(self, nodes: Nodes) -> bool:
-        kinds = [(x.op_type, self._survey.shapes.get(x.name)) for x in nodes]
+        if not self._is_hasty or len(nodes) > self.first_window or self.found:
+            return False
+        kinds = list(map(self._kind, nodes))
         half = self.first_window // 2
         runs = {tuple(kinds[at : at + half]) for at in range(max(len(kinds) - half, 0) + 1)}
         is_known, self._tried = runs <= self._tried, self._tried | runs
-        return self._is_hasty and is_known and len(nodes) <= self.first_window and not self.found
+        return is_known
+
+    def _kind(self, node: Node) -> Hashable:
+        subject = self._subject
+        given = (subject.given.get(x) for x in node.reads if x in subject.constants)
+        settings = [
+            x.tolist() for x in given if isinstance(x, np.ndarray) and x.size <= _FEW_VALUES
+        ]
+        attributes = subject.start(node, [], frozenset()).call.attributes
+        return node.op_type, self._survey.shapes.get(node.name), repr([attributes, settings])
 
     def attempt(self, nodes: Nodes, most_runs: int) -> _WrongPiece | None:
         self._progress("searching for fused groups", self.position, len(self._subject.nodes))

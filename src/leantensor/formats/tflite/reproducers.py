@@ -19,6 +19,7 @@ _README = """\
 Shapes: {shapes}
 
 Run `python reproduce.py`. It exits with 1 while the fault shows, and with 0 once it is gone.
+The right values go with the inputs that the operator had, so mending an earlier one outdates them.
 """
 
 

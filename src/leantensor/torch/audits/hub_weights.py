@@ -3,14 +3,15 @@
 Its weights stay as its files have them, and each is widened to float32 while it is used.
 """
 
+import re
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
@@ -24,6 +25,7 @@ from leantensor.torch.audits.hub import HubDecoder, load, recorded
 from leantensor.torch.audits.values import to_array
 
 _HALVES = {"BF16": torch.bfloat16, "F16": torch.float16}
+_MAY_WRITE = re.compile(r"data|.*[^_]_|__(setitem|i(add|sub|mul|truediv))__")
 _WIDENED = 2**22  # elements of a linear layer at a time
 
 
@@ -75,7 +77,8 @@ class HubWeights:
             return model
         stored = set[str]()
         for path in config.parent.glob("*.safetensors") if config else ():
-            with safe_open(path, "pt") as file:
+            # One that does not open is none of the model's, since that has loaded.
+            with suppress(SafetensorError, OSError), safe_open(path, "pt") as file:
                 stored.update(file.get_slice(x).get_dtype() for x in file.keys())  # noqa: SIM118
         floats = {_HALVES.get(x) for x in stored if "F" in x}
         is_exact = floats == {model.dtype} and all(x.dtype != model.dtype for x in model.buffers())
@@ -101,6 +104,10 @@ class _Widening(TorchFunctionMode):
         kwargs = kwargs or {}
         if not any(map(_is_narrow, pytree.tree_leaves((args, kwargs)))):
             return func(*args, **kwargs)
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if args and _is_narrow(args[0]) and _MAY_WRITE.fullmatch(name):
+            args[0].data = args[0].data.float()  # for good, or a copy would get the change
+            return self.__torch_function__(func, types, args, kwargs)
         if func.__name__ == "__get__" and not torch.is_tensor(found := func(*args)):
             return torch.float32 if isinstance(found, torch.dtype) else found
         if func is torch.nn.functional.embedding:

@@ -29,7 +29,7 @@ from leantensor.auditor.findings import (
 )
 from leantensor.auditor.numerics.deviation import is_float, output_error
 from leantensor.auditor.report.phrases import ORIGINAL
-from leantensor.auditor.time_limit import Helpers
+from leantensor.auditor.time_limit import Helpers, has_deadline
 from leantensor.backends.phone import Kernels, Phone
 from leantensor.files.destinations import replacing
 from leantensor.program.errors import BackendError, ModelError
@@ -154,12 +154,12 @@ class ConvertedAudit(PhoneAudit):
         yield Listed(subject.nodes, subject.outputs)
         with Helpers(1, self.cancel) as helpers:
             plain = replace(subject, kernels="plain")
-            if not (self._content or self._phone.choice):
+            if not (self._content or self._phone.choice or has_deadline()):
                 plain = self._started(plain, call, helpers)
             yield from self._on_both(checks, subject, plain, run, progress)
 
     def _started(self, plain: PhoneSubject, call: Invocation, helpers: Helpers) -> PhoneSubject:
-        """Plain kernels are slow, so they run while the rest is converted."""
+        """Plain kernels are slow, so they hold the worker while the rest is converted."""
         with suppress(ConversionError), call.state.preserved():
             content = self._fresh(call).content("plain")
             results = helpers.start(self._phone.run, content, copy_value(_fed(call)), "plain")
