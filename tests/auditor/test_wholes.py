@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import leantensor as lt
 from leantensor.auditor.numerics.pools import Pools
-from tests.auditor.planting import blamed, computing
+from tests.auditor.planting import blamed, computing, replacing
 from tests.repairer.models import by_onnxruntime, normal, parse
 
 DETECTOR = """g ({0}[200, 32] x) => ({0}[{1}] y) {{
@@ -317,3 +317,36 @@ def test_a_channel_that_underflows_before_the_last_cast(gain):
     nodes = "h = Cast<to = 10>(x) [gain] p = Mul(h, k) y = Cast<to = 1>(p)"
     report = lt.audit(parse(text.format(nodes), k=np.float16(gains * gain)), original=original)
     assert blamed(report) == [("conversion", "gain")] * (gain != 1)
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(2e-8, "clean"), (4e-7, "faulty")])
+def test_an_output_that_is_cast_from_float16_keeps_its_subnormal_step(offset, verdict):
+    """A CPU leaves such a channel in float32. Noise in float16 would be rounded away."""
+    scales = np.float16(np.where(np.arange(32) == 3, 6e-8, 1))
+    text = """g (float16[40, 32] x) => (float[40, 32] y) {
+        a = Tanh(x) b = Mul(a, scales) c = Add(b, shifts) y = Cast<to = 1>(c) }"""
+    model = parse(text, scales=scales, shifts=scales * np.float16(8))
+
+    def backend(path, feeds):
+        loaded = onnx.load(path)
+        got = dict(lt.GraphModel(loaded).execute(feeds))
+        if (
+            "x" in feeds
+            and list(got) == ["y"]
+            and loaded.graph.output[0].type.tensor_type.shape.dim
+        ):
+            got["y"] = got["y"] + np.float32(offset) * (scales < 1)
+        return got
+
+    assert lt.audit(model, {"x": np.float16(normal(40, 32))}, backend=backend).verdict == verdict
+
+
+@pytest.mark.parametrize(("rounds", "culprits"), [(3, ["small_values"]), (16, [])])
+def test_lost_small_values_are_no_fault_where_any_rounding_does_as_much(rounds, culprits):
+    body = " ".join(f"m{n} = Mul(z{n}, nine) z{n + 1} = Sin(m{n})" for n in range(rounds))
+    text = f"g (float[999] x) => (float[999] z{rounds}) {{ t = Tanh(x) z0 = Mul(t, k) {body} }}"
+    model = parse(text, nine=np.float32(9), k=np.float32(1e3))
+    backend = replacing("Tanh", lambda _, right: [right[0] + np.float32(2e-7)])
+    report = lt.audit(model, {"x": normal(999) / 1000}, backend=backend)
+    assert [x.cause for x in report.culprits] == culprits, str(report)
+    assert report.outputs[0].error > 0.01

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ from leantensor.auditor.numerics.envelope import (
     judge_outputs,
 )
 from leantensor.auditor.numerics.limits import LARGE_ERROR, plain_limits
-from leantensor.auditor.numerics.noise import has_nan
+from leantensor.auditor.numerics.noise import MARGIN, Noise, has_nan
 from leantensor.auditor.report.data import OutputResult
 from leantensor.auditor.subject import Rule, Subject
 from leantensor.auditor.tasks import is_cache
@@ -134,11 +135,26 @@ def blame_floors(subject: Subject, survey: Survey, trial: Trial) -> Iterator[Fau
     """An error that is tiny beside 1 is a fault after all if the model makes it large."""
     expected = {name: survey.expected[name] for name in trial.far_off.keys() | trial.wrong}
 
+    def errors_by(rule: Rule) -> dict[str, float]:
+        got = outputs_of(subject, rule)
+        pairs = {n: tensor_pairs(got[n], x) for n, x in expected.items() if n in got}
+        return {
+            name: max((furthest(*x).error for x in each if not _is_within_floor(*x)), default=0.0)
+            for name, each in pairs.items()
+        }
+
+    @cache
+    def by_noise(run: int) -> dict[str, float]:
+        return errors_by(Noise(subject, run))
+
+    def is_usual(name: str, error: float) -> bool:
+        """Where ties of a quantiser tip one after another, any rounding does as much."""
+        moves = (by_noise(run).get(name, 0.0) for run in range(QUICK))
+        return any(error <= MARGIN * x < math.inf for x in moves)
+
     def harm(names: Sequence[str]) -> float:
-        got = outputs_of(subject, Witness(subject, names))
-        pairs = (x for n in expected if n in got for x in tensor_pairs(got[n], expected[n]))
-        errors = [furthest(a, b).error for a, b in pairs if not _is_within_floor(a, b)]
-        return max([x for x in errors if x > LARGE_ERROR], default=0.0)
+        errors = errors_by(Witness(subject, names)).items()
+        return max([x for n, x in errors if x > LARGE_ERROR and not is_usual(n, x)], default=0.0)
 
     suspects = list(survey.floored)
     while expected and suspects and harm(suspects):

@@ -126,7 +126,8 @@ class _Spread:
     def __init__(self, got: Value, expected: Value, leeway: Leeway) -> None:
         self._expected, self._reshapes = expected, False
         self._steps_levels = False
-        self._has_choices, settings = False, (leeway.computed_in, bool(leeway.stored))
+        self._has_choices = False
+        settings = leeway.computed_in, bool(leeway.stored), leeway.has_halves
         self._tensors = [Reach(*pair, *settings) for pair in tensor_pairs(got, expected)]
         is_close = self._measure()
         self.outcome = Outcome("matches" if is_close else "differs", self._deviation)

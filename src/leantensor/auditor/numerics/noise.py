@@ -39,8 +39,8 @@ _NOISE_PERIOD = 65_521  # a prime, so that no two rows of a tensor get the same 
 _NARROW_NOISE = 1.5  # roundings; less would mostly be rounded away again
 # Runtimes requantise a bias or a scale, which moves a result by up to this share of a step.
 _LEAN = 0.02
-# Rounding to a level is off by 0.29 steps on average, which one step in every eighth value covers.
-LEVEL_RUNS = 8
+# Rounding to a level is off by 0.29 steps on average, which one step in every tenth value covers.
+LEVEL_RUNS = 10
 """How many noisy runs it takes for each stored level to have moved once."""
 # The largest of ordinary activations, in medians. An outlier past it excuses nothing.
 _ORDINARY_RANGE = 24

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, float_info
+from leantensor.arrays.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, float_info
 from leantensor.auditor.numerics.deviation import (
     Allowance,
     Deviation,
     are_alike,
+    cast_like,
     distance,
     finest_size,
     is_float,
@@ -27,6 +28,7 @@ from leantensor.program.dtypes import widen
 from leantensor.program.values import Value
 
 _FEW_ELEMENTS = 4096
+_HALF = np.empty(0, FLOAT16)
 _JUMP = 2.0**-7  # a larger move is a tie that tipped, and says nothing of other elements
 # In steps of a half-precision type. Truncating leans by 0.5, or by half of that where many
 # results are exact, as sums of two are.
@@ -42,7 +44,9 @@ class Excess(NamedTuple):
 
 
 class Reach:
-    def __init__(self, got: Value, expected: Value, computed_in: str | None, stored: bool) -> None:
+    def __init__(
+        self, got: Value, expected: Value, computed_in: str | None, stored: bool, has_halves: bool
+    ) -> None:
         self.got, self.expected, self.centres = got, expected, [expected]
         self._each: Array | None = None  # what the runs so far allow each element
         self._excused: Array | None = None
@@ -55,6 +59,13 @@ class Reach:
             if computed_in:
                 self.got = undo_overflow(got, expected, computed_in)
             self._limits, self._tiny = plain_limits(dtype), underflow(dtype)
+            # Cast from float16, it has that type's subnormal steps, which swallow a run's noise.
+            if (
+                has_halves
+                and expected.itemsize > 2
+                and np.array_equal(cast_like(expected, _HALF), expected)
+            ):
+                self._tiny = max(self._tiny, underflow(FLOAT16))
             self._finest = finest_size(expected)
             self._sizes: Value = capped_by_slices(expected, self._finest)
 
