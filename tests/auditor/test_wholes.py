@@ -350,3 +350,27 @@ def test_lost_small_values_are_no_fault_where_any_rounding_does_as_much(rounds, 
     report = lt.audit(model, {"x": normal(999) / 1000}, backend=backend)
     assert [x.cause for x in report.culprits] == culprits, str(report)
     assert report.outputs[0].error > 0.01
+
+
+def test_a_norm_of_equal_values_may_keep_the_drift_of_its_mean_and_no_more():
+    text = "g (float[1, 8, 6399] x) => (float[1, 8, 6399] y) { y = InstanceNormalization(x, s, b) }"
+    model = parse(text, s=np.ones(8, np.float32), b=np.zeros(8, np.float32))
+    feeds = {"x": np.repeat(normal(1, 8, 1), 6399, 2)}
+    assert lt.audit(model, feeds).verdict == "clean"
+    shifted = replacing("InstanceNormalization", lambda _, right: [right[0] + np.float32(0.1)])
+    assert lt.audit(model, feeds, backend=shifted).verdict == "faulty"
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(1e-6, "clean"), (5e-5, "faulty")])
+def test_a_fused_gelu_in_float16_has_the_floor_of_float32(offset, verdict):
+    text = "g (float16[64, 64] x) => (float16[64, 64] y) { s = Add(x, b) y = Gelu(s) }"
+    model = parse(text, 20, b=np.float16(-5 + normal(64) / 20))
+
+    def backend(path, feeds):
+        got = dict(lt.GraphModel(onnx.load(path)).execute(feeds))
+        if "x" in feeds and list(got) == ["y"]:
+            got["y"][3, 5] += np.float16(offset)
+        return got
+
+    feeds = {"x": np.float16(normal(64, 64) / 1000)}
+    assert lt.audit(model, feeds, backend=backend).verdict == verdict

@@ -181,14 +181,17 @@ class _Hearing:
     def _plain_sums(self, floats: list[int]) -> Iterator[None]:
         """How far each sum drifts when its own terms are added one after another."""
         manner = Manner(plainly_in=self._expected[floats[0]].dtype)
-        stalled: dict[int, Array] = {}
+        stalled, rng = dict[int, Array](), np.random.default_rng(0)
+        # Of equal values a norm leaves nothing, so its size is taken on others too.
+        usual = rerun(self._step, changed(self._step, lambda x: noise.jitter(x, 0.5, rng)))
         for factor in _RESCALINGS:
             operands = changed(self._step, lambda x: (x * factor).astype(x.dtype))  # noqa: B023
             step = replace(self._step, operands=operands)
             plain = rerun(step, manner=manner)
             for at, drift in self._gaps(plain, rerun(step, operands), floats):
                 exact = self._step.outputs[at]
-                most = _MOST_DRIFT * (np.abs(exact.astype(FLOAT64)) + typical_size(exact))
+                size = max(typical_size(x[at]) for x in (self._step.outputs, usual) if x)
+                most = _MOST_DRIFT * (np.abs(exact.astype(FLOAT64)) + size)
                 if plain and factor == 1:
                     is_nearer = distance(self._got[at], plain[at]) < distance(self._got[at], exact)
                     stalled[at] = is_nearer & (2 * drift > most)

@@ -36,6 +36,7 @@ PROBES = (1, -1, np.inf, -np.inf)
 # What an operator may raise when an operand is not quite what the model computes.
 _REFUSALS = (ValueError, IndexError, TypeError, NotImplementedError, OverflowError)
 _NOISE_PERIOD = 65_521  # a prime, so that no two rows of a tensor get the same noise
+_FLOOR_NOISE = 4 * 2.0**-24
 _NARROW_NOISE = 1.5  # roundings; less would mostly be rounded away again
 # Runtimes requantise a bias or a scale, which moves a result by up to this share of a step.
 _LEAN = 0.02
@@ -250,6 +251,8 @@ class Noise:
         noisy = jitter(x, size, self._rng, dtype)
         if step.model.near_one and self._stored and dtype.itemsize >= 4:
             noisy = noisy + eps * self._rng.uniform(-1, 1, x.shape) * (x != 0)
+        elif step.model.near_one and dtype.itemsize < 4:  # It is computed in float32 at best.
+            noisy = noisy + _FLOOR_NOISE * self._rng.uniform(-1, 1, x.shape) * (x != 0)
         if step.model.tabulates and self._reads_steps(step, 0):
             # A table's steps may all lean one way.
             steps = self._rng.uniform(-1, 1, x.shape) + self._rng.uniform(-0.5, 0.5)
