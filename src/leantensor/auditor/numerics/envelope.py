@@ -128,7 +128,7 @@ class _Spread:
         self._steps_levels = False
         self._has_choices = False
         settings = leeway.computed_in, bool(leeway.stored), leeway.has_halves
-        self._tensors = [Reach(*pair, *settings) for pair in tensor_pairs(got, expected)]
+        self._tensors = [Reach(a, b, *settings) for a, b in tensor_pairs(got, expected)]
         is_close = self._measure()
         self.outcome = Outcome("matches" if is_close else "differs", self._deviation)
 

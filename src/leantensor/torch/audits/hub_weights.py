@@ -113,7 +113,7 @@ class _Widening(TorchFunctionMode):
         if func is torch.nn.functional.embedding:
             return func(*args, **kwargs).float()
         if func is torch.nn.functional.linear and not kwargs:
-            x, weight, bias = *args[:2], args[2] if len(args) > 2 else None
+            x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             parts = weight.split(max(_WIDENED // weight.shape[1], 1))
             results = [_recomputed(lambda x, y: func(x, y.float()), x, part) for part in parts]
             result = torch.cat(results, -1) if len(results) > 1 else results[0]
