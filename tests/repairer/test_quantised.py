@@ -1,4 +1,5 @@
 import logging
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -7,6 +8,9 @@ from onnxruntime import quantization
 
 import leantensor as lt
 from leantensor.repairer.quantised.levels import by_block
+from leantensor.repairer.quantised.regions import Option, Stretch
+from leantensor.repairer.quantised.search import _AdjustmentSearch
+from leantensor.repairer.trials import Clock
 from tests.repairer.models import CASES, by_onnxruntime, case, error, normal, operators, parse
 
 UNEVEN = np.float32(np.geomspace(1, 0.02, 64))
@@ -150,3 +154,23 @@ def test_a_break_is_mended(name, remedy, most, tmp_path):
     assert (report.ok, [x.remedy for x in report.changes]) == (True, [remedy])
     expected = by_onnxruntime(original, feeds, optimised=False)
     assert error(by_onnxruntime(tmp_path / "out.onnx", feeds), expected) < most
+
+
+@pytest.mark.parametrize(("aim", "widened"), [(0.75, {1, 2}), (0.5, {0})])
+def test_a_leap_in_size_is_taken_only_if_smaller_steps_are_not_enough(aim, widened):
+    """The large layer removes the most for each byte, and two small ones remove a little."""
+    sizes, errors = (100_000, 20_000, 20_000, 20_000), (0.9, 0.38, 0.37, 0.01)
+    regions = [
+        Stretch(str(n), str(n), [], [], False, [Option("", 0, e, x), Option("wide", 2, 0, 2 * x)])
+        for n, (x, e) in enumerate(zip(sizes, errors, strict=True))
+    ]
+    trials = SimpleNamespace(clock=Clock(None), progress=lambda *_: None)
+    points = SimpleNamespace(trials=trials, trades={})
+    search = _AdjustmentSearch(None, regions, points, "given", "size")
+
+    def error(choice, _):
+        points.trades[search.key(choice)] = SimpleNamespace(size=sum(sizes[n] for n in choice))
+        return sum(e**2 for n, e in enumerate(errors) if n not in choice) / 1.1
+
+    search.error = error
+    assert search.meet({}, aim).keys() == widened

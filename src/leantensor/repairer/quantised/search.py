@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import onnx_ir as ir
@@ -35,6 +37,7 @@ from leantensor.repairer.storage import as_graph, size_of, without_functions
 from leantensor.repairer.trials import MARGIN, Trials, shortest_prefix
 
 Choice = Mapping[int, Option]  # by the region's position
+Steps = list[tuple[int, Option]]
 
 _WORTHWHILE = 0.9  # A remedy must leave less than this share of the error.
 _MENDED = 0.15  # the most error that a region may keep from a break
@@ -190,18 +193,37 @@ class _AdjustmentSearch:
             return free
         steps, tried = list(self._steps(free)), [free]
 
-        def is_enough(count: int) -> bool:
+        def is_enough(some: Steps, count: int) -> bool:
             self._trials.progress(f"trying {count} further remedies", 0, 1)
-            tried.append(choice := self._kept_fused(free | dict(steps[:count])))
+            tried.append(choice := self._kept_fused(free | dict(some[:count])))
             return (
                 self.error(choice, f"{_RESCALED}, and {count_of(count, 'costlier change')}") <= aim
             )
 
-        is_enough(shortest_prefix(len(steps), is_enough, self._trials.clock))
-        passing = [x for x in tried if self.error(x, "") <= aim]
-        if not (self._wants_speed and passing):
+        clock, trades = self._trials.clock, self._points.trades
+        count = shortest_prefix(len(steps), partial(is_enough, steps), clock)
+        if not is_enough(steps, count) and not self._wants_speed:
             return tried[-1]
-        return min(passing[::-1], key=lambda x: self._points.trades[self.key(x)].seconds or 0)
+        if self._wants_speed:
+            passing = [x for x in tried if self.error(x, "") <= aim] or tried[-1:]
+            return min(passing[::-1], key=lambda x: trades[self.key(x)].seconds or 0)
+        best, taken = tried[-1], steps[: max(count - 1, 0)]
+        others = self._in_place_of(steps, count - 1) if count else []
+        if others and not clock.has_used(0.6) and is_enough(both := taken + others, len(both)):
+            more = shortest_prefix(len(others), lambda n: is_enough(both, len(taken) + n), clock)
+            is_enough(both, len(taken) + more)
+            return min(best, tried[-1], key=lambda x: trades[self.key(x)].size)
+        return best
+
+    def _in_place_of(self, steps: Steps, last: int) -> Steps:
+        """If the step that was enough is a leap, the later ones that cost less than it together."""
+        costs = [x.size - self._regions[at].options[0].size for at, x in steps]
+        if costs[last] < sum(costs[:last]) / 2:
+            return []
+        totals = accumulate(max(x, 0) for x in costs[last + 1 :])
+        return [
+            x for x, total in zip(steps[last + 1 :], totals, strict=True) if total < costs[last]
+        ]
 
     def error(self, choice: Choice, label: str) -> float:
         if (key := self.key(choice)) not in self._points.losses:
