@@ -218,7 +218,8 @@ class _AdjustmentSearch:
     def _in_place_of(self, steps: Steps, last: int) -> Steps:
         """If the step that was enough is a leap, the later ones that cost less than it together."""
         costs = [x.size - self._regions[at].options[0].size for at, x in steps]
-        if costs[last] < sum(costs[:last]) / 2:
+        at, option = steps[last]
+        if _tier(option, self._regions[at]) < 2 or costs[last] < sum(costs[:last]) / 2:
             return []
         totals = accumulate(max(x, 0) for x in costs[last + 1 :])
         return [
