@@ -60,11 +60,14 @@ def _statuses(pid: int) -> Iterator[str]:
                 yield from _statuses(int(child))
 
 
-def against_one_run(name: str, model: Path, inputs: Path) -> Iterator[Row]:
-    audit = BIN / "leantensor", "audit", model
+def against_one_run(name: str, model: Path, inputs: Path, folder: Path) -> Iterator[Row]:
+    audit, further = (BIN / "leantensor", "audit", model, "--inputs", inputs), []
+    for shift in (1, 2):
+        further += ["--inputs", folder / f"shifted-{shift}.npz"]
+        np.savez(further[-1], **{n: np.roll(x, shift, -1) for n, x in np.load(inputs).items()})
     one, three, peer = alternate(
-        lambda: run(*audit, "--inputs", inputs),
-        lambda: run(*audit, *("--inputs", inputs) * 3),
+        lambda: run(*audit),
+        lambda: run(*audit, *further),
         lambda: run(sys.executable, "-c", RUN_ONCE, model, inputs),
         rounds=3,
     )
@@ -95,10 +98,13 @@ def rows() -> Iterator[Row]:
             rounds=3,
         )
         yield Row("`leantensor audit`, MiniLM 2 × 19", "Polygraphy, two runs", *times, target=1)
-        yield from against_one_run("MiniLM 8 × 256", model, folder / "large.npz")
-        yield from against_one_run("Whisper-tiny encoder", whisper_encoder(), whisper_features())
-        yield from against_one_run("DINOv2-small", dinov2(), cat_pixels())
-        yield from against_one_run("a U-Net", unet(), cat_image())
+        for case in (
+            ("MiniLM 8 × 256", model, folder / "large.npz"),
+            ("Whisper-tiny encoder", whisper_encoder(), whisper_features()),
+            ("DINOv2-small", dinov2(), cat_pixels()),
+            ("a U-Net", unet(), cat_image()),
+        ):
+            yield from against_one_run(*case, folder)
         peaks = [
             tree_peak_mib(x, model, folder / "large.npz") for x in (AUDIT, EXPOSE_EVERY_TENSOR)
         ]

@@ -10,7 +10,7 @@ import leantensor as lt
 from benchmarks.audit import tree_peak_mib
 from benchmarks.harness import Row
 from benchmarks.models import minilm, token_inputs
-from benchmarks.zoo.seeded import decoder
+from benchmarks.zoo.seeded import chain, decoder
 
 _AUDIT = "import sys, leantensor as lt; assert lt.audit(sys.argv[1]).verdict == 'clean'"
 
@@ -24,12 +24,20 @@ def rows() -> Iterator[Row]:
     work = "`audit`, a decoder with 8 GiB of weights"
     yield Row(f"{work}, time", "8 times one with 1 GiB", seconds[8], 8 * seconds[1], "s")
     yield Row(f"{work}, peak memory", "its weights", peak, 8 * 1024, "MiB", 1 / 1.3)
+    short, long = map(_on_a_chain, (2_000, 16_000))
+    yield Row("`audit`, a chain of 16,000 nodes", "8 times one of 2,000", long, 8 * short, "s")
     yield Row(
         "`audit --scheduler`, MiniLM, 12 sets, two workers",
         "one worker",
         *map(_on_workers, (2, 1)),
         "s",
     )
+
+
+def _on_a_chain(nodes: int) -> float:
+    model, start = chain(nodes), time.perf_counter()
+    lt.audit(model).raise_if_failed()
+    return time.perf_counter() - start
 
 
 def _on_workers(count: int) -> float:

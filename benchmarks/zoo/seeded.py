@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from benchmarks.zoo.cache import cached, model
 
@@ -37,6 +37,19 @@ def unet(path: Path) -> None:
     torch.manual_seed(0)
     network = nn.Sequential(Level(3, 32), nn.Conv2d(32, 2, 1))
     export(network, cat_image, path, ("mask",), call=lambda network, image: network(image))
+
+
+def chain(count: int) -> onnx.ModelProto:
+    """Of small products, each with a weight of its own and a Tanh."""
+    rng, nodes, weights = np.random.default_rng(0), [], []
+    for at in range(0, count, 2):
+        weight = np.linalg.qr(rng.standard_normal((16, 16)))[0].astype(np.float32)
+        weights.append(numpy_helper.from_array(weight, f"w{at}"))
+        nodes.append(helper.make_node("MatMul", [f"x{at}", f"w{at}"], [f"x{at + 1}"]))
+        nodes.append(helper.make_node("Tanh", [f"x{at + 1}"], [f"x{at + 2}"]))
+    ends = ([helper.make_tensor_value_info(f"x{at}", 1, [4, 16])] for at in (0, count))
+    graph = helper.make_graph(nodes, "chain", *ends, weights)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
 
 
 def decoder(gibibytes: int) -> Path:

@@ -57,7 +57,8 @@ def assert_caught_at(cases, planting, size):
 
 def has_attributes(definition):
     parameters = inspect.signature(definition.function).parameters.values()
-    return {x.name for x in parameters if x.kind == x.KEYWORD_ONLY} - {"work", "output_count"}
+    keywords = {x.name for x in parameters if x.kind == x.KEYWORD_ONLY}
+    return keywords - {"work", "rounded", "output_count"}
 
 
 def test_every_definition_has_a_case_and_a_wrong_attribute():

@@ -61,8 +61,12 @@ def test_sizes_around_the_ends_of_slots_and_of_the_ring(cross):
 
 def test_a_large_array_that_a_message_repeats_is_sent_once(cross):
     a, b = np.arange(2**17), -np.arange(2**17)
-    got = cross([b"before", a, {"b": b, "a": a}, a[::-1], b])
-    assert (got[1] is got[2]["a"], got[4] is got[2]["b"]) == (True, True)
+    got = cross(
+        [b"before", a, {"b": b, "a": a}, a[::-1], b, square := a.reshape(-1, 256), square.T]
+    )
+    pairs = (got[1], got[2]["a"]), (got[4], got[2]["b"]), (got[1], got[5]), (got[1], got[6])
+    assert [np.shares_memory(*x) for x in pairs] == [True, True, True, False]
+    assert np.array_equal([got[5], got[6].T], [square, square])
     assert np.array_equal([got[1], got[3], got[4]], [a, a[::-1], b])
 
 

@@ -14,7 +14,7 @@ from leantensor.kernels.cpu.error_function import erf
 from leantensor.kernels.cpu.halves import converted
 from leantensor.kernels.cpu.plain_product import plain_product
 from leantensor.kernels.cpu.row_softmax import row_divergences, row_softmax
-from leantensor.kernels.cpu.scores import add_noise, score, squares
+from leantensor.kernels.cpu.scores import NOISE_LANES, add_noise, score, squares
 
 
 def bound(*arguments, **attributes):
@@ -56,7 +56,7 @@ def test_noise_goes_round_its_table_and_spares_exact_values(size, start):
     rng = np.random.default_rng(0)
     values, noise = rng.standard_normal(size), rng.uniform(-1, 1, 101)
     values[::3] = [1, 0.5, np.inf][start % 3]
-    noisy = add_noise(values, np.resize(noise, 109), start, 0.01, 2.0**26 + 1, 1e300)
+    noisy = add_noise(values, np.resize(noise, 101 + NOISE_LANES), start, 0.01, 2.0**26 + 1, 1e300)
     wanted = values * (1 + 0.01 * noise[(start + np.arange(size)) % 101])
     wanted[::3] = values[::3]
     np.testing.assert_allclose(noisy, wanted, rtol=1e-14)

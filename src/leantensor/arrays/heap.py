@@ -10,7 +10,7 @@ import mmap
 import sys
 from contextlib import suppress
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _LARGEST_REUSED_BLOCKS = (128 * 2**20, 32 * 2**20)  # an older glibc allows only the second
 _MOST_FREE_BYTES = 2**30  # at the top of the heap
 _MOST_SPARE_BYTES = 256 * 2**20
@@ -25,6 +25,7 @@ def keep_freed_memory() -> None:
     if _libc and _trim:
         any(_libc.mallopt(_M_MMAP_THRESHOLD, size) for size in _LARGEST_REUSED_BLOCKS)
         _libc.mallopt(_M_TRIM_THRESHOLD, _MOST_FREE_BYTES)
+        _libc.mallopt(_M_ARENA_MAX, 1)  # Another thread's heap would be unmapped when it is empty.
 
 
 def give_back_freed_memory() -> None:

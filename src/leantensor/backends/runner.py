@@ -1,5 +1,6 @@
 """The audit's only door to a backend."""
 
+import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -39,6 +40,7 @@ class Runner:
         self.deadline = Deadline()
         self._has_worked = self._has_been_tried = False
         self._served: tuple[Graph, Session] | None = None
+        self._turn = threading.RLock()  # A crash is put down to the one graph that was running.
 
     def __enter__(self) -> Self:
         if self._remote:
@@ -66,7 +68,7 @@ class Runner:
     @property
     def width(self) -> int:
         """How many graphs it can run at once, while this process goes on with other work."""
-        return 0  # On one machine the two would only take the cores from each other.
+        return int(self._remote is not None and not self.is_costly)
 
     @property
     def providers(self) -> dict[str, str]:
@@ -82,6 +84,11 @@ class Runner:
         """End the worker, so that a run on another thread waits no longer."""
         if self._remote:
             self._remote.discard_worker()
+
+    def rest(self) -> None:
+        """Lend the worker to another runner, unless it holds a graph."""
+        if self._remote and self._served is None:
+            self._remote.close()
 
     def notes(self) -> list[str]:
         """What a reader must know about the runs so far."""
@@ -152,11 +159,17 @@ class Runner:
     ) -> list[dict[str, Value]]:
         if self._remote is None:
             return run()
-        self._remote.deadline = self.deadline
+        with self._turn:
+            return self._in_worker(self._remote, graph, run)
+
+    def _in_worker(
+        self, remote: RemoteEngine, graph: Graph, run: Callable[[], list[dict[str, Value]]]
+    ) -> list[dict[str, Value]]:
+        remote.deadline = self.deadline
         if self.is_costly and not self._has_been_tried:
             self._has_been_tried = True
             require_right_wiring(self._engine)
-        was_fresh = self._remote.is_fresh
+        was_fresh = remote.is_fresh
         try:
             results = run()
         except BackendHangError:
@@ -166,8 +179,8 @@ class Runner:
             if was_fresh or self.is_costly or len(graph.nodes) > 1:
                 raise
             # An earlier graph may have damaged the heap, so only a fresh process convicts a node.
-            self._remote.discard_worker()
-            return self._guarded(graph, run)
+            remote.discard_worker()
+            return self._in_worker(remote, graph, run)
         except BackendError as error:
             if type(error) is BackendError and not self._has_worked:
                 require_working(self._engine)

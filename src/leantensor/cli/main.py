@@ -36,6 +36,7 @@ app = typer.Typer(
 )
 
 _CHECKPOINT = "Safetensors, NumPy, PyTorch, ONNX, Keras, HDF5 or GGUF; a shard index; or a folder."
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # Imports make many, and none is garbage.
 
 
 def _show_version(wanted: bool) -> None:
@@ -196,6 +197,7 @@ def main() -> None:
         from leantensor.arrays.heap import keep_freed_memory
 
         keep_freed_memory()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     status = run_command()
     limit = sys.modules.get("leantensor.auditor.time_limit")
     if limit and limit.is_work_left_running():  # Python would abort if it ended that thread in C++.

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from leantensor.arrays.dtypes import FLOAT32, Array, DType, float_info
+from leantensor.arrays.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, float_info
 from leantensor.program.dtypes import is_float, value_range
 
 _TIE_ROUNDINGS = 8  # x / scale, x * (1 / scale) and adding the zero point first all occur
+_MANY_TERMS, _FEWEST_COLUMNS = 2**22, 16
 
 
 class Manner(NamedTuple):
@@ -61,6 +62,14 @@ def total(x: Array, axes: Sequence[int], *, stashed: bool = False) -> Array:
     terms = np.moveaxis(x if stashed else as_terms(x), axes, range(len(axes)))
     running = np.add.accumulate(terms.reshape(-1, math.prod(shape)), dtype=terms.dtype)
     return np.asarray(running[-1], x.dtype).reshape(shape)
+
+
+def suits_our_product(a: Array, b: Array, terms: int, columns: int) -> bool:
+    """Whether `stacked_product` may stand in for `product`, and is worth compiling for them."""
+    manner = _MANNER.get()
+    is_usual = manner.plainly_in is None and manner.factors is None
+    is_plain = all(x.dtype in (FLOAT16, FLOAT32, FLOAT64) and x.flags.aligned for x in (a, b))
+    return is_usual and is_plain and terms >= _MANY_TERMS and columns >= _FEWEST_COLUMNS
 
 
 def product(a: Array, b: Array, out: Array | None = None) -> Array:

@@ -1,5 +1,6 @@
 """The values that flow between nodes."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -38,9 +39,12 @@ def format_shape(shape: Iterable[Dim]) -> str:
     return "[" + ", ".join("?" if dim is None else str(dim) for dim in shape) + "]"
 
 
+_name_of = functools.lru_cache(64)(str)  # NumPy works it out anew each time.
+
+
 def describe_value(value: Value) -> str:
     if isinstance(value, np.ndarray | np.generic):
-        return f"{value.dtype} {format_shape(value.shape)}"
+        return f"{_name_of(value.dtype)} {format_shape(value.shape)}"
     if isinstance(value, list):
         return f"a sequence of {len(value)}"
     return "none" if value is None else type(value).__name__

@@ -131,7 +131,9 @@ def run_repair(job: Job, progress: Progress) -> RepairReport:
         seen = len(feeds) - max(len(feeds) // 5, len(feeds) > 1)
         gate = replace(job.gate, gate_on=job.gate.gate_on or job.logits)
         budget = Budget(gate, seen < len(feeds) or bool(job.logits), job.logits)
-        trials = Trials(graph, right, feeds[:seen], runner, clock, progress, budget)
+        trials = Trials(
+            graph, right, feeds[:seen], runner, clock, progress, budget, job.prefer == "speed"
+        )
         held_out = replace(trials, sets=feeds[seen:], _expected={}) if feeds[seen:] else None
         if rebuilt and _is_quantised(graph):
             job.check_rebuilt(trials.expected(0), feeds[0])
@@ -144,16 +146,23 @@ def run_repair(job: Job, progress: Progress) -> RepairReport:
         progress("measuring the cost", 0, 1)
         problem = storage.checker_problem(staged)
         size = sum(x.stat().st_size for x in staged.parent.iterdir())
-        before = measure(graph, _size_of(given.files.main), trials, held_out, is_strict=is_strict)
+        before = measure(
+            graph, _size_of(given.files.main, graph), trials, held_out, is_strict=is_strict
+        )
         mended = storage.as_graph(model)
         log.notes += lost_providers(graph, mended)
         unconverted = before if job.to else None
         if given.original is not None and (given.original_files or rebuilt):
             theirs = given.original_files.main if given.original_files else rebuilt
-            unconverted = Measures(size=_size_of(theirs), error=0.0, seconds=trials.seconds(right))
+            unconverted = Measures(
+                size=_size_of(theirs, right), error=0.0, seconds=trials.seconds(right)
+            )
         if not (job.to or log.changes) and (names := _changed_nodes(graph, mended)):
             log.record("converted afresh from float32", *names)
         after = measure(mended, size, trials, held_out, is_strict=is_strict)
+        log.trade = [
+            replace(x, seconds=x.seconds or after.seconds) if x.is_chosen else x for x in log.trade
+        ]
         storage.publish(staged, job.output)
     kept_out = [label for label, _ in sets[seen:]]
     ends = " to ".join(dict.fromkeys(kept_out[:1] + kept_out[-1:])) or None
@@ -237,6 +246,7 @@ class _Mending:
 
     def _run_proof(self) -> AuditReport:
         trials = self._trials
+        trials.backend.rest()
         return run_audit(
             self._proof,
             replace(self.gate, time_limit=trials.clock.left, start=time.monotonic()),
@@ -290,7 +300,9 @@ def _changed_nodes(old: Graph, new: Graph) -> list[str]:
     ]
 
 
-def _size_of(model: Any) -> int:
+def _size_of(model: Any, graph: Graph) -> int:
+    if graph.path and graph.external_data == "none":
+        return graph.path.stat().st_size
     if isinstance(model, ir.Model):
         return storage.size_of(model)
     if isinstance(model, ModelProto):

@@ -21,7 +21,7 @@ from leantensor.program.values import Value, Values
 from leantensor.repairer.budget import Budget, Reading
 
 MANY_SETS = 8
-_MOST_RUNS, _TIMING_SECONDS = 25, 0.25
+_MOST_RUNS, _TIMING_SECONDS, _SECONDS_TO_DECIDE = 25, 0.08, 0.25
 MARGIN = 0.9
 """A search aims this far under the bound, since other inputs and devices round otherwise."""
 
@@ -83,6 +83,7 @@ class Trials:
     clock: Clock
     progress: Progress
     budget: Budget = field(default_factory=lambda: Budget(Gate()))
+    seeks_speed: bool = False  # or else times are only reported
     _expected: dict[int, Values] = field(default_factory=dict)
     _outputs: dict[str, str] = field(default_factory=dict)
 
@@ -137,8 +138,9 @@ class Trials:
         if self.clock.is_over or runner.is_costly or runner.name not in registered_names():
             return None
         feeds = self._feeds(graph, 0)
+        enough = _SECONDS_TO_DECIDE if self.seeks_speed else _TIMING_SECONDS
         with suppress(BackendError):
-            while len(times) < 3 or (len(times) < _MOST_RUNS and sum(times[1:]) < _TIMING_SECONDS):
+            while len(times) < 3 or (len(times) < _MOST_RUNS and sum(times[1:]) < enough):
                 start = time.perf_counter()
                 runner.serve(graph, feeds)
                 times.append(time.perf_counter() - start)

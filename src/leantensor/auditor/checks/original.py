@@ -83,13 +83,9 @@ def align_with(copy: Subject, counterpart: Counterpart, progress: Progress) -> A
 
 
 def check_original(
-    copy: Subject,
-    counterpart: Counterpart,
-    seen: Behaviour,
-    progress: Progress,
+    found: Alignment, counterpart: Counterpart, seen: Behaviour, progress: Progress
 ) -> Iterator[Finding]:
-    got, own_faults = seen.outputs, seen.own_faults
-    found = align_with(copy, counterpart, progress)
+    copy, got, own_faults = found.cursor.subject, seen.outputs, seen.own_faults
     original, outputs, kind = found.cursor.original, counterpart.outputs or {}, counterpart.kind
     yield Matched({x.name: error for x, error in found.matched.items()}, found.originals)
     yield from _missing_outputs(original, outputs.values(), kind)

@@ -1,11 +1,12 @@
 """All the checks of one subject, in order."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from leantensor.auditor.align.alignment import Alignment
 from leantensor.auditor.checks.backend import Effort, check_backend
 from leantensor.auditor.checks.levels import check_levels
-from leantensor.auditor.checks.original import Behaviour, Counterpart, check_original
+from leantensor.auditor.checks.original import Behaviour, Counterpart, align_with, check_original
 from leantensor.auditor.checks.outputs import REPEAT_SECONDS
 from leantensor.auditor.findings import (
     Checked,
@@ -19,6 +20,10 @@ from leantensor.auditor.findings import (
 )
 from leantensor.auditor.report.data import NodeResult
 from leantensor.auditor.subject import Subject
+from leantensor.auditor.time_limit import Helpers
+from leantensor.program.values import count_bytes
+
+_LIGHT_BYTES = 2**27  # of weights and inputs; two walks of more would take much memory
 
 
 @dataclass
@@ -37,6 +42,27 @@ class Checks:
     def of(
         self, subject: Subject, original: Counterpart | None, progress: Progress
     ) -> Iterator[Finding]:
+        with Helpers(1, subject.cancel) as helpers:
+            early = None
+            # The alignment needs no backend, so it can use the time that is spent waiting for one.
+            if original and _suits_a_helper(subject) and _suits_a_helper(original.subject):
+                early = helpers.start(align_with, subject, original, lambda *_: None)
+
+            def aligned(counterpart: Counterpart) -> Alignment:
+                if early is None:
+                    return align_with(subject, counterpart, progress)
+                progress("comparing with the original", 0, 1)
+                return Helpers.wait(early)
+
+            yield from self._of(subject, original, aligned, progress)
+
+    def _of(
+        self,
+        subject: Subject,
+        original: Counterpart | None,
+        aligned: Callable[[Counterpart], Alignment],
+        progress: Progress,
+    ) -> Iterator[Finding]:
         seen = Behaviour(ranked=self.ranked, ranks_losses=self.effort.ranks_losses)
         yield Listed(subject.nodes, subject.outputs)
         for finding in check_backend(subject, progress, self.effort):
@@ -53,7 +79,9 @@ class Checks:
                 continue
             seen.outputs = finding.outputs if isinstance(finding, Ran) else seen.outputs
             yield finding
-        for finding in check_original(subject, original, seen, progress) if original else ():
+        for finding in (
+            check_original(aligned(original), original, seen, progress) if original else ()
+        ):
             yield finding
             if isinstance(finding, Matched) and subject.offers == "taps":
                 for node in (x for x in subject.nodes if x.name in finding.errors and x.op_type):
@@ -63,3 +91,8 @@ class Checks:
                     )
         if self.faulty_levels:
             yield from check_levels(subject, self.faulty_levels, progress)
+
+
+def _suits_a_helper(subject: Subject) -> bool:
+    """Whether it may be walked on another thread. PyTorch's modes belong to one."""
+    return subject.width > 0 and count_bytes(list(subject.given.values())) < _LIGHT_BYTES

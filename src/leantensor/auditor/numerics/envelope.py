@@ -20,6 +20,7 @@ from leantensor.auditor.numerics.deviation import (
 )
 from leantensor.auditor.numerics.headroom import Headroom
 from leantensor.auditor.numerics.judgement import judge
+from leantensor.auditor.numerics.limits import LARGE_ERROR
 from leantensor.auditor.numerics.noise import LEVEL_RUNS, PROBES, Noise, Probe
 from leantensor.auditor.numerics.precision import FORMATS
 from leantensor.auditor.numerics.reach import Excess, Reach
@@ -96,10 +97,16 @@ def judge_outputs(
             outputs = outputs_of(subject, noise := make())
             for name in outputs.keys() & unsettled():
                 spreads[name].add_noisy_run(outputs[name], make, noise)
-            if run == 0 and leeway.has_halves:
-                try_centre(partial(Headroom, subject, always=True))
+            if run == 0 and leeway.has_halves and not is_likely_wide:
+                try_centre(in_float32)
         return THOROUGH
 
+    # Most runtimes for CPUs compute a few half-precision nodes in float32, and need no noise.
+    is_likely_wide = leeway.has_halves and most_runs == QUICK and not leeway.stored
+    is_likely_wide &= all(x.outcome.deviation.error < LARGE_ERROR for x in spreads.values())
+    in_float32 = partial(Headroom, subject, always=True)
+    if is_likely_wide:
+        try_centre(in_float32)
     made = add_noisy_runs(0)
     for of_nan in (False, True) if leeway.has_open_values else ():
         for probe in PROBES:

@@ -21,8 +21,8 @@ from leantensor.auditor.numerics.deviation import (
 )
 from leantensor.auditor.numerics.limits import node_limits
 from leantensor.auditor.subject import Results, Step, Subject
-from leantensor.kernels.cpu.scores import add_noise
-from leantensor.program.dtypes import value_range
+from leantensor.kernels.cpu.scores import NOISE_LANES, add_noise
+from leantensor.program.dtypes import as_type, value_range
 from leantensor.program.error_models import Arithmetic
 from leantensor.program.manner import Manner, computing
 from leantensor.program.operator import round_results
@@ -51,10 +51,17 @@ _BLOCK, _LITTLE = 32, 0.02
 
 @functools.cache
 def _noise(dtype: DType) -> Array:
-    return np.random.default_rng(0).uniform(-1, 1, _NOISE_PERIOD + 8).astype(dtype)
+    return np.random.default_rng(0).uniform(-1, 1, _NOISE_PERIOD + NOISE_LANES).astype(dtype)
 
 
-def jitter(x: Array, size: float, rng: np.random.Generator, like: DType | None = None) -> Array:
+def jitter(
+    x: Array,
+    size: float,
+    rng: np.random.Generator,
+    like: DType | None = None,
+    *,
+    may_overwrite: bool = False,
+) -> Array:
     """Each element times 1 ± up to `size`, in float32 or float64.
 
     With `like`, results stay in that type's range, and a value that needs only half of its digits
@@ -65,7 +72,9 @@ def jitter(x: Array, size: float, rng: np.random.Generator, like: DType | None =
     if like is not None:
         splitter = 2.0 ** (float_info(work).nmant - float_info(like).nmant // 2) + 1
     start = int(rng.integers(_NOISE_PERIOD))
-    return add_noise(x.astype(work, copy=False), _noise(work), start, size, splitter, largest)
+    values = as_type(x, work)
+    in_place = may_overwrite or values is not x
+    return add_noise(values, _noise(work), start, size, splitter, largest, in_place=in_place)
 
 
 def rerun(
@@ -248,7 +257,7 @@ class Noise:
         dtype = self._type_of(x)
         eps, _, typical = node_limits(step, dtype)
         size = eps * (typical / 2 if dtype.itemsize >= 4 else _NARROW_NOISE)
-        noisy = jitter(x, size, self._rng, dtype)
+        noisy = jitter(x, size, self._rng, dtype, may_overwrite=_is_its_own(step, x))
         if step.model.near_one and self._stored and dtype.itemsize >= 4:
             noisy = noisy + eps * self._rng.uniform(-1, 1, x.shape) * (x != 0)
         elif step.model.near_one and dtype.itemsize < 4:  # It is computed in float32 at best.
@@ -257,11 +266,20 @@ class Noise:
             # A table's steps may all lean one way.
             steps = self._rng.uniform(-1, 1, x.shape) + self._rng.uniform(-0.5, 0.5)
             noisy = noisy + steps / 255 * x.max(initial=0)
-        return np.asarray(noisy, x.dtype)
+        return as_type(np.asarray(noisy), x.dtype)
 
     def _type_of(self, x: Array) -> DType:
         narrower = self._narrower
         return narrower if narrower is not None and narrower.itemsize < x.itemsize else x.dtype
+
+
+def _is_its_own(step: Step, result: Array) -> bool:
+    """Whether it is large, and no other tensor would see it change."""
+    is_alone = len(step.outputs) == 1 and step.source is None and result.size > _MANY_TERMS
+    are_apart = (
+        not isinstance(x, list) and not np.may_share_memory(x, result) for x in step.operands
+    )
+    return is_alone and result.flags.writeable and all(are_apart)
 
 
 def _is_short(step: Step) -> bool:

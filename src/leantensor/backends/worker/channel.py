@@ -124,11 +124,16 @@ def _encode(value: Any, arrays: list[Array]) -> Any:
     place = place_in_file(array)
     if place is None and array.nbytes > _LEAST_SHARED_BYTES:
         for at, sent in enumerate(arrays):
-            if sent is array:
-                return {"again": at}
+            if sent is array or _is_reshaped(sent, array):
+                return {"again": [at, array.shape]}
     if place is None:
         arrays.append(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder()))
     return {"array": [name_of(array.dtype), array.shape, place]}
+
+
+def _is_reshaped(a: Array, b: Array) -> bool:
+    are_alike = a.size == b.size and a.dtype == b.dtype and a.flags.c_contiguous
+    return are_alike and b.flags.c_contiguous and a.ctypes.data == b.ctypes.data
 
 
 def _decode(value: Any, arrays: list[Array], files: dict[str, Array]) -> Any:
@@ -147,7 +152,7 @@ def _decode(value: Any, arrays: list[Array], files: dict[str, Array]) -> Any:
     if kind == "strings":
         return np.array(content[0], object).reshape(content[1])
     if kind == "again":
-        return arrays[content]
+        return arrays[content[0]].reshape(content[1])
     name, shape, place = content
     if place is None:
         arrays.append(np.empty(shape, dtype_named(name)))

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from leantensor.arrays.dtypes import FLOAT32, FLOAT64, DType
+from leantensor.arrays.dtypes import FLOAT32, FLOAT64, Array, DType
 from leantensor.graph.operators.registry import Definition
 from leantensor.program.dtypes import dtype_of, is_float, widen
 from leantensor.program.error_models import Arithmetic
 from leantensor.program.operator import Operator, as_value, round_results
+
+_BLOCK = 2**16  # elements
 
 
 class NativeOperator(Operator):
@@ -29,7 +31,20 @@ class NativeOperator(Operator):
             with np.errstate(all="ignore"):
                 results = self._call(inputs, work=FLOAT64, rounded=FLOAT32)
                 return round_results(results, self._declared_types(inputs))
+        model = self.error_model
+        is_alone = len(inputs) == self._output_count == 1 and dtype_of(inputs[0]) == FLOAT32
+        if is_alone and model.near_one and model.pointwise and inputs[0].size > 2 * _BLOCK:
+            return [self._in_blocks(inputs[0])]
         return super().run_exact(inputs)
+
+    def _in_blocks(self, x: Array) -> Array:
+        """An activation's temporaries in float64 then stay in the cache."""
+        values, result = x.reshape(-1), np.empty(x.size, x.dtype)
+        with np.errstate(all="ignore"):
+            for start in range(0, x.size, _BLOCK):
+                part = slice(start, start + _BLOCK)
+                (result[part],) = self._compute_in(FLOAT64, [values[part]])
+        return result.reshape(x.shape)
 
     def _run(self, inputs: Sequence[Any]) -> list[Any]:
         if self.arithmetic is not Arithmetic.ROUNDS:

@@ -23,7 +23,7 @@ from leantensor.kernels.cpu.base.vectors import (
 )
 from leantensor.kernels.cpu.tiles import task_range
 
-_LANES = 8
+_LANES, NOISE_LANES = 8, 32
 _AHEAD = 512  # elements
 _ABSENT = np.empty(0, FLOAT64)
 
@@ -130,21 +130,22 @@ def _squares(
 
 
 def add_noise(
-    values: Array, noise: Array, start: int, size: float, splitter: float, largest: float
-) -> Array:
+    values: Array, noise: Array, start: int, size: float, splitter: float, largest: float,
+    *, in_place: bool = False,
+) -> Array:  # fmt: skip
     """`values * (1 + size * noise)` for float32 or float64, with `noise` read round and round.
 
     A value stays as it is if it would pass `largest`, or if Veltkamp's split with `splitter`
     leaves nothing over, which means that its last digits are zeros. A splitter of 0 keeps none.
     """
     values = np.require(values, requirements=("C", "A"))
-    if noise.dtype != values.dtype or noise.size <= _LANES:
+    if noise.dtype != values.dtype or noise.size <= NOISE_LANES:
         raise ValueError("the noise must be longer than a vector, and of the values' type")
-    result, period = np.empty_like(values), noise.size - _LANES
+    result, period = values if in_place else np.empty_like(values), noise.size - NOISE_LANES
     tasks = count_tasks(2 * values.nbytes)
     _add_noise(
         tasks, tasks, values, result, values.size, noise, start % period, period,
-        float(size), float(splitter), float(largest), _LANES,
+        float(size), float(splitter), float(largest), NOISE_LANES,
     )  # fmt: skip
     return result
 

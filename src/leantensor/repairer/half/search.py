@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 
 import onnx_ir as ir
 
@@ -42,16 +42,19 @@ def to_half(
     base = {*needed, *(x for x in already if x in planner.nodes)}
     measured: dict[frozenset[str], tuple[float, Trade]] = {}
 
-    def build(more: Collection[str]) -> ir.Model:
+    @lru_cache(1)
+    def build(more: frozenset[str]) -> ir.Model:
         kept = planner.spans({*base, *more}, wide_outputs)
         return narrower({name: x for name, x in planner.slots.items() if name not in kept})
 
     def error(more: Collection[str]) -> float:
         if frozenset(more) not in measured:
             trials.progress(f"trying {len(base) + len(more)} nodes in float32", 0, 1)
-            candidate = build(more)
+            candidate = build(frozenset(more))
             seen = trials.strictly(runnable := as_graph(candidate))
-            label, seconds = f"{len(base) + len(more)} nodes in float32", trials.seconds(runnable)
+            label = f"{len(base) + len(more)} nodes in float32"
+            is_final = not more and seen.loss <= aim  # The result is timed in the end.
+            seconds = None if is_final else trials.seconds(runnable)
             measured[frozenset(more)] = (
                 seen.loss,
                 trade_of(label, size_of(candidate), seen, seconds),
@@ -62,7 +65,9 @@ def to_half(
     more: Sequence[str] = []
     if error(more) > aim and least_error <= max_error:
         free = [name for name in planner.slots if name not in base]
-        harms = harm_of_each(graph, free, dtype, aim / 2, trials, _worst_set(build(()), trials))
+        harms = harm_of_each(
+            graph, free, dtype, aim / 2, trials, _worst_set(build(frozenset()), trials)
+        )
         free.sort(key=lambda x: -harms[x] / (_NODE_BYTES + planner.bytes_to_keep(x)))
         more = _fewest(free, lambda some: error(some) <= aim, trials)
     elif least_error > max_error:
@@ -83,7 +88,7 @@ def to_half(
             log.block_list.append(name)
             if name not in already:
                 log.record(f"kept in float32: {reasons.get(name, BETWEEN)}", name)
-    return build(more)
+    return build(frozenset(more))
 
 
 def mend_half(

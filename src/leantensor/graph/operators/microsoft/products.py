@@ -119,7 +119,7 @@ def fused_conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Array:
-    window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads}
+    window: dict[str, Any] = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads}
     result = conv(
         x, weights, bias, auto_pad=auto_pad, group=group, strides=strides, work=work, **window
     )

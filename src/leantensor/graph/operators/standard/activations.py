@@ -112,8 +112,8 @@ def mish(x: Array) -> Any:
 
 
 @operator("Erf", NEAR_ONE)
-def erf(x: Array, *, work: DType) -> Array:
-    return error_function.erf(x, work)
+def erf(x: Array, *, work: DType, rounded: DType | None = None) -> Array:
+    return error_function.erf(x, work if rounded is None else rounded)
 
 
 @operator("Gelu", NEAR_ONE.but(float32_constants=True))
@@ -177,20 +177,21 @@ def hardmax(x: Array, *, axis: int) -> Array:
     return result
 
 
-def _over_trailing_axes(function: Callable[..., Array]) -> Callable[..., Array]:
+def _as_rows(x: Array, axis: int) -> Array:
     """Before opset 13 the family treats every axis from `axis` on as one."""
-
-    def flattened(x: Array, *, axis: int) -> Array:
-        axis = normalize_axis_index(axis, x.ndim)
-        rows = x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
-        return function(rows, axis=1).reshape(x.shape)
-
-    return flattened
+    axis = normalize_axis_index(axis, x.ndim)
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-operator("Softmax", normalising(_trailing_length, **_SOFTMAX))(
-    _over_trailing_axes(lambda rows, axis: softmax_node(rows, axis=axis, work=rows.dtype))
-)
+def _over_trailing_axes(function: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda x, *, axis: function(_as_rows(x, axis), axis=1).reshape(x.shape)
+
+
+@operator("Softmax", normalising(_trailing_length, **_SOFTMAX))
+def old_softmax(x: Array, *, axis: int, work: DType, rounded: DType | None = None) -> Array:
+    return softmax_node(_as_rows(x, axis), axis=1, work=work, rounded=rounded).reshape(x.shape)
+
+
 operator("LogSoftmax", normalising(_trailing_length, **_LOG_SOFTMAX))(
     _over_trailing_axes(log_softmax)
 )

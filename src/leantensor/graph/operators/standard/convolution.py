@@ -17,9 +17,10 @@ from leantensor.graph.operators.standard.windows import (
     taps,
     window_axes,
 )
+from leantensor.kernels.cpu.products import Stack, stacked_product
 from leantensor.program.dtypes import widen
 from leantensor.program.error_models import Call, summing
-from leantensor.program.manner import product
+from leantensor.program.manner import product, suits_our_product
 
 BLOCK_ELEMENTS = 1 << 20
 """The size aimed at for a block of unfolded windows; one row of the output is the least."""
@@ -45,13 +46,13 @@ def conv(
     auto_pad: str,
     group: int,
     work: DType,
+    rounded: DType | None = None,
     dilations: Sequence[int] | None = None,
     kernel_shape: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Array:
     _check_weights(x, weights, kernel_shape, group, channels=weights.shape[1] * group)
-    x = widen(x, FLOAT32)
     axes = window_axes(
         x.shape[2:],
         weights.shape[2:],
@@ -60,7 +61,10 @@ def conv(
         pads=pads,
         strides=strides,
     )
-    depth = math.prod(weights.shape[1:])
+    places = math.prod(axis.count for axis in axes)
+    if suits_our_product(x, weights, len(x) * weights.size * places, places):
+        return _by_kernel(x, weights, bias, axes, work, work if rounded is None else rounded)
+    x, depth = widen(x, FLOAT32), math.prod(weights.shape[1:])
     filters = widen(weights, work).reshape(group, len(weights) // group, depth)
     first, *others = axes
     row = math.prod(axis.count for axis in others)
@@ -75,17 +79,36 @@ def conv(
         for start in range(0, first.count, rows):
             part = first.part(start, min(rows, first.count - start))
             target = result[batch, ..., start * row : (start + part.count) * row]
-            columns = _unfold(x[batch], [part, *others], work)
+            columns = np.ascontiguousarray(_windows(x[batch], [part, *others], work))
             columns = columns.reshape(len(target), group, depth, part.count * row)
             product(filters, columns, out=target)
 
     return _add_bias(result.reshape(len(x), len(weights), *(axis.count for axis in axes)), bias)
 
 
-def _unfold(x: Array, axes: Sequence[WindowAxis], work: DType) -> Array:
+def _by_kernel(
+    x: Array,
+    weights: Array,
+    bias: Array | None,
+    axes: Sequence[WindowAxis],
+    work: DType,
+    dtype: DType,
+) -> Array:
+    """Without ever unfolding the windows."""
+    windows, groups = _windows(x, axes, x.dtype), (len(x), x.shape[1] // weights.shape[1])
+    filters = weights.reshape(groups[1], -1, *weights.shape[1:])
+    left = Stack(np.broadcast_to(filters, (len(x), *filters.shape)), 2, weights.ndim - 1)
+    right = Stack(windows.reshape(*groups, weights.shape[1], *windows.shape[2:]), 2, len(axes))
+    if bias is not None:
+        bias = np.broadcast_to(bias, (len(x), len(weights))).reshape(math.prod(groups), -1)
+    result = stacked_product(left, right, work, dtype, bias)
+    return result.reshape(len(x), len(weights), *(axis.count for axis in axes))
+
+
+def _windows(x: Array, axes: Sequence[WindowAxis], work: DType) -> Array:
     """What each kernel position sees in each window: (sample, channel, *position, *windows)."""
     if all(a.kernel == a.stride == 1 and a.before == 0 and a.count == a.length for a in axes):
-        return x.astype(work, copy=False)
+        return np.expand_dims(x.astype(work, copy=False), tuple(range(2, x.ndim)))
     spans = [max((a.count - 1) * a.stride + (a.kernel - 1) * a.dilation + 1, 0) for a in axes]
     padded = np.zeros((*x.shape[:2], *spans), work)
     inputs, places = [slice(None)] * 2, [slice(None)] * 2
@@ -98,7 +121,7 @@ def _unfold(x: Array, axes: Sequence[WindowAxis], work: DType) -> Array:
     pairs = list(zip(axes, padded.strides[2:], strict=True))
     shape = *x.shape[:2], *(a.kernel for a in axes), *(a.count for a in axes)
     steps = *(a.dilation * n for a, n in pairs), *(a.stride * n for a, n in pairs)
-    return np.ascontiguousarray(as_strided(padded, shape, (*padded.strides[:2], *steps)))
+    return as_strided(padded, shape, (*padded.strides[:2], *steps))
 
 
 @operator("ConvTranspose", summing(_transposed_depth, typical=16, multiplies=True))

@@ -8,9 +8,10 @@ import numpy as np
 
 from leantensor.arrays.dtypes import Array, DType
 from leantensor.graph.operators.registry import operator
+from leantensor.kernels.cpu.products import Stack, stacked_product
 from leantensor.program.dtypes import widen
 from leantensor.program.error_models import Call, summing
-from leantensor.program.manner import product, sums_plainly, total
+from leantensor.program.manner import product, suits_our_product, sums_plainly, total
 
 BLOCK_ELEMENTS = 1 << 20
 """The size of a converted block of weights."""
@@ -46,13 +47,28 @@ PRODUCT = summing(_depth, multiplies=True)
 
 
 @operator("MatMul", PRODUCT)
-def matmul(a: Array, b: Array, *, work: DType) -> Array:
+def matmul(a: Array, b: Array, *, work: DType, rounded: DType | None = None) -> Array:
+    are_matrices = min(a.ndim, b.ndim) > 1 and a.shape[-1] == b.shape[-2]
+    needs_widening = are_matrices and min(a.itemsize, b.itemsize) < work.itemsize
+    if needs_widening and suits_our_product(a, b, a.size * b.shape[-1], b.shape[-1]):
+        return _by_kernel(a, b, work, work if rounded is None else rounded)
     a = widen(a, work)
     if b.ndim != 2:
         return product(a, widen(b, work))
     if b.dtype != a.dtype:
         return multiply_by_blocks(a, b, lambda block, _: widen(block, work))
     return np.reshape(product(_rows(a), b), (*a.shape[:-1], b.shape[1]))
+
+
+def _by_kernel(a: Array, b: Array, work: DType, dtype: DType) -> Array:
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if b.ndim == 2:  # as one tall matrix
+        left, right = Stack(a, 0, 1), Stack(b, 0, 1)
+    else:
+        left, right = (
+            Stack(np.broadcast_to(x, batch + x.shape[-2:]), len(batch), 1) for x in (a, b)
+        )
+    return stacked_product(left, right, work, dtype).reshape(*batch, a.shape[-2], b.shape[-1])
 
 
 @operator("Gemm", PRODUCT, since=7)

@@ -12,8 +12,12 @@ from leantensor.arrays.dtypes import Array, DType
 from leantensor.graph.operators.axes import spread
 from leantensor.graph.operators.registry import Declaration, operator
 from leantensor.graph.structure import numpy_dtype
+from leantensor.kernels.cpu.instance_norm import instance_norm
+from leantensor.program.dtypes import widen
 from leantensor.program.error_models import Attributes, Call, Count, ErrorModel, normalising
 from leantensor.program.manner import sums_plainly, total
+
+_LEAST_FOR_A_KERNEL = 2**18  # elements
 
 
 def _mean(x: Array, axes: tuple[int, ...]) -> Array:
@@ -104,7 +108,18 @@ def rms_normalization(
 
 
 @operator("InstanceNormalization", normalising(_group_length))
-def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
+def instance_normalization(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    *,
+    epsilon: float,
+    work: DType,
+    rounded: DType | None = None,
+) -> Array:
+    if rounded is not None and x.size >= _LEAST_FOR_A_KERNEL and not sums_plainly():
+        return instance_norm(x, scale, bias, epsilon)
+    x, scale, bias = (widen(values, work) for values in (x, scale, bias))
     return group_normalization(x, scale, bias, epsilon=epsilon, num_groups=x.shape[1])
 
 
