@@ -40,13 +40,13 @@ def unet(path: Path) -> None:
 
 
 def chain(count: int) -> onnx.ModelProto:
-    """Of small products, each with a weight of its own and a Tanh."""
+    """Of small products, each with a weight of its own and an Abs."""
     rng, nodes, weights = np.random.default_rng(0), [], []
     for at in range(0, count, 2):
         weight = np.linalg.qr(rng.standard_normal((16, 16)))[0].astype(np.float32)
         weights.append(numpy_helper.from_array(weight, f"w{at}"))
         nodes.append(helper.make_node("MatMul", [f"x{at}", f"w{at}"], [f"x{at + 1}"]))
-        nodes.append(helper.make_node("Tanh", [f"x{at + 1}"], [f"x{at + 2}"]))
+        nodes.append(helper.make_node("Abs", [f"x{at + 1}"], [f"x{at + 2}"]))
     ends = ([helper.make_tensor_value_info(f"x{at}", 1, [4, 16])] for at in (0, count))
     graph = helper.make_graph(nodes, "chain", *ends, weights)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)

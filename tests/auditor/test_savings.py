@@ -1,6 +1,8 @@
 """What the audit spares itself, and that no fault gets through for that."""
 
 import json
+import threading
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import leantensor as lt
 from leantensor.auditor.align.original import Original
 from leantensor.auditor.checks import fusions, nodes, replay
 from leantensor.auditor.numerics import envelope
+from leantensor.auditor.walk import outputs_of
 from leantensor.backends.runner import Runner
 from leantensor.formats.onnx.reference import Reference
 from leantensor.formats.onnx.subject import OnnxSubject
@@ -99,3 +102,38 @@ def test_a_tensor_with_a_huge_element_finds_its_partner_and_not_its_past():
     assert not original.nearest(noisy, 0.3)
     assert list(original.nearest_by_outliers(noisy, 0.3)) == ["y"]
     assert not original.nearest_by_outliers(noisy - huge, 0.3)
+
+
+def test_the_reference_goes_on_while_the_worker_runs_and_the_report_is_the_same(
+    monkeypatch, tmp_path
+):
+    threads, real = defaultdict(set), OnnxSubject.start
+
+    def start(subject, *arguments):
+        threads[subject.graph.path.name if subject.graph.path else ""].add(threading.get_ident())
+        return real(subject, *arguments)
+
+    def report_of(folder):
+        model, feeds = tower(12)
+        original = save(model, folder / "original.onnx")
+        model.graph.node[16].op_type = "Sin"
+        found = lt.audit(save(model, folder / "copy.onnx"), feeds, original=original)
+        return found.nodes, found.culprits, found.outputs
+
+    monkeypatch.setattr(replay, "_WINDOW_NODES", 5)
+    monkeypatch.setattr(OnnxSubject, "start", start)
+    overlapped = report_of(tmp_path)
+    assert len(threads["copy.onnx"]) == 2
+    threads.clear()
+    monkeypatch.setattr(Runner, "width", 0)
+    assert report_of(tmp_path) == overlapped
+    assert len(threads["copy.onnx"]) == 1
+    assert [x.nodes for x in overlapped[1]] == [["t5"]]
+
+
+def test_noise_never_overwrites_a_tensor_that_is_passed_on():
+    model = parse("g (float[99, 99] x) => (float[99, 99] y) { s = Sum(x) y = Sub(s, x) }")
+    runner, x = Runner("numpy"), normal(99, 99)
+    subject = OnnxSubject(load_graph(model), {"x": x}, Reference(runner, runner), runner)
+    assert outputs_of(subject, envelope.Noise(subject, 0))["y"].any()
+    assert np.array_equal(x, normal(99, 99))

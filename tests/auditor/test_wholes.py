@@ -374,3 +374,20 @@ def test_a_fused_gelu_in_float16_has_the_floor_of_float32(offset, verdict):
 
     feeds = {"x": np.float16(normal(64, 64) / 1000)}
     assert lt.audit(model, feeds, backend=backend).verdict == verdict
+
+
+@pytest.mark.parametrize(("fused_gain", "culprits"), [(1, []), (1.0002, [("fusion", "a9", "t9")])])
+def test_a_slight_bias_of_a_right_kernel_may_add_up_with_the_depth(fused_gain, culprits):
+    """Noise grows only with the root of the depth."""
+    body = " ".join(f"[a{n}] b{n} = Abs(z{n}) [t{n}] z{n + 1} = Sin(b{n})" for n in range(80))
+    model = parse(f"g (float[500] z0) => (float[500] z80) {{ {body} }}")
+    biased = replacing("Sin", lambda _, right: [right[0] * np.float32(1 + 12 * 2**-24)])
+
+    def backend(path, feeds):
+        got, names = biased(path, feeds), {x.name for x in onnx.load(path).graph.node}
+        gain = fused_gain if {"a9", "t9"} <= names and len(got) == 1 else 1
+        return {name: x * np.float32(gain) for name, x in got.items()}
+
+    report = lt.audit(model, {"z0": normal(500) / 100}, backend=backend)
+    assert blamed(report) == culprits, str(report)
+    assert report.outputs[0].error > 5e-5

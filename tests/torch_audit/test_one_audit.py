@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import onnx
@@ -199,3 +200,19 @@ def test_a_module_is_audited_without_onnx():
         print(audit_compile(lambda x: x.sin(), x, backend="eager").verdict)
         print("faulty" in audit_modules(lambda x: x.sin(), lambda x: x.cos(), x).to_html())"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "clean\nTrue\n"
+
+
+def test_the_search_varies_a_complex_argument_and_its_saved_set_replays(tmp_path):
+    class Sizes(torch.nn.Module):
+        def __init__(self, longest):
+            super().__init__()
+            self.longest = longest
+
+        def forward(self, z):
+            return z.abs() * (1 if len(z) <= self.longest else 2)
+
+    audit = partial(audit_modules, Sizes(8), Sizes(10**6), (torch.randn(6, dtype=torch.cfloat),))
+    assert audit().verdict == "clean"
+    (failing,) = audit(explore=12).save_inputs(tmp_path).exploration.failing
+    assert failing.label == "z as [9, 2]"
+    assert audit(inputs=failing.file).verdict == "faulty"

@@ -9,6 +9,7 @@ from typing import Any
 
 from leantensor.auditor.baseline import Baseline
 from leantensor.auditor.checks.backend import Effort
+from leantensor.auditor.checks.suite import Checks
 from leantensor.auditor.explore.search import InputSearch
 from leantensor.auditor.explore.space import Space
 from leantensor.auditor.findings import (
@@ -61,6 +62,10 @@ class Audit(abc.ABC):
     """One kind of model."""
 
     effort = Effort()  # A caller may spare it figures that nobody will read.
+
+    def new_checks(self) -> Checks:
+        """For the sets that the user has given."""
+        return Checks(effort=self.effort)
 
     @abc.abstractmethod
     def open(self, stack: ExitStack) -> Heading:

@@ -54,9 +54,8 @@ class LanguageAudit(Audit):
     _examiner: "_Examiner | None" = None
 
     def check(self, at: int, progress: Progress) -> Iterator[Finding]:
-        checks = Checks(effort=self.effort)
         self._examiner = self._examiner or _Examiner(
-            self.model, self.original, self.material, progress, checks
+            self.model, self.original, self.material, progress, self.new_checks()
         )
         *earlier, passage = self.material.passages[: at + 1]
         is_first = all(x.is_prompt != passage.is_prompt for x in earlier)  # of its kind

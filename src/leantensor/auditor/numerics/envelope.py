@@ -32,6 +32,7 @@ from leantensor.program.values import Value, Values
 
 QUICK, THOROUGH = 4, 24  # the most noisy runs; a near miss always gets the second
 _BY_LUCK = 32  # times its limit: how far off an element may seem after a few runs
+_NEAR = 4
 _FEW_NODES = 64
 _MOST_WITNESSED = 512  # nodes in one run; each costs the backend a compilation
 
@@ -58,8 +59,10 @@ class Outcome(NamedTuple):
 class Witness:
     """A rule that passes on the backend's own results for these nodes, wherever they are right."""
 
-    def __init__(self, subject: Subject, names: Collection[str]) -> None:
-        self._subject, self._names, self._left = subject, names, _MOST_WITNESSED
+    def __init__(
+        self, subject: Subject, names: Collection[str], most: int = _MOST_WITNESSED
+    ) -> None:
+        self._subject, self._names, self._left = subject, names, most
 
     def __call__(self, step: Step) -> None:
         self._subject.compute(step, inside=self)
@@ -118,12 +121,16 @@ def judge_outputs(
                 spreads[name].excuse_reached(outputs[name], of_nan)
     add_noisy_runs(made)  # what is now excused may have made them give up
     names = set(leeway.loose)
-    is_small = len(subject.nodes) <= _FEW_NODES and not subject.converts_pieces
-    if most_runs == THOROUGH and is_small and not leeway.stored:
+    # A slight bias of a right kernel grows with the depth, and noise only with its root.
+    is_near = not subject.is_costly and all(x.is_near_miss for x in unsettled().values())
+    is_due = (is_near or len(subject.nodes) <= _FEW_NODES) and not subject.converts_pieces
+    most = _MOST_WITNESSED
+    if most_runs == THOROUGH and is_due and not leeway.stored:
+        most = max(most, len(subject.nodes))
         moving = Arithmetic.MOVES
         names.update(x.name for x in subject.nodes if subject.model_of(x).arithmetic is not moving)
     if names:
-        try_centre(partial(Witness, subject, names))
+        try_centre(partial(Witness, subject, names, most))
     return {name: spread.final_outcome() for name, spread in spreads.items()}
 
 
@@ -139,15 +146,19 @@ class _Spread:
         is_close = self._measure()
         self.outcome = Outcome("matches" if is_close else "differs", self._deviation)
 
+    @property
+    def is_near_miss(self) -> bool:
+        return self._excess.share < _NEAR
+
     def may_still_grow(self, run: int, most_runs: int) -> bool:
         """A smooth spread is known after three runs, but not each element's; nor a near-tie."""
         share, _, overall = self._excess
         if overall <= 1 and (share < _BY_LUCK or run < QUICK):
             return True
-        if self._steps_levels and run < LEVEL_RUNS and (overall < 4 or most_runs == THOROUGH):
+        if self._steps_levels and run < LEVEL_RUNS and (overall < _NEAR or most_runs == THOROUGH):
             return True
         may_tip = any(x.may_tip for x in self._tensors) and (self._has_choices or share < _BY_LUCK)
-        return run < most_runs and (run < 3 or share < 4 or may_tip)
+        return run < most_runs and (run < 3 or share < _NEAR or may_tip)
 
     def add_noisy_run(self, value: Value, make: Callable[[], Rule], noise: Noise) -> None:
         self._has_choices |= noise.has_choices

@@ -52,7 +52,7 @@ class OnnxAudit(Audit):
         source = None if self.original is None else with_places(load_graph(self.original))
         self._pair = GraphPair(graph, source, paired_inputs(graph, source) if source else {})
         self._sets = input_sets(graph, source, self.inputs, self.shapes, self.seed)
-        self._checks = Checks(effort=self.effort)
+        self._checks = self.new_checks()
         self._stays_here = runtimes.cluster is None
         return Heading(
             model=label_of(self.model),

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from leantensor.auditor.checks.suite import Checks
@@ -47,7 +48,7 @@ def argument_sets(
         TensorSpec(
             n,
             None if x.is_floating_point() or x.is_complex() else to_array(x).dtype,
-            (None,) * x.ndim,
+            None if x.is_complex() else (None,) * x.ndim,
         )
         for n, x in tensors.items()
     )
@@ -56,7 +57,10 @@ def argument_sets(
 
 
 def _like(example: Tensor, value: Any) -> Tensor:
-    return to_tensor(value, example.device).to(example.dtype).requires_grad_(example.requires_grad)
+    """A complex tensor may be given as pairs of real numbers."""
+    is_paired = example.is_complex() and np.isrealobj(value) and value.shape[example.ndim :] == (2,)
+    tensor = to_tensor(value, example.device, is_paired)
+    return tensor.to(example.dtype).requires_grad_(example.requires_grad)
 
 
 def space_of(
@@ -65,15 +69,12 @@ def space_of(
     axes: Callable[[Values], Axes] | None = None,
 ) -> Space:
     """`example` is of the code that decides what may be given. By default any size may change."""
-    named = example.named().items()
-    arrays = {
-        n: to_array(x)
-        for n, x in named
-        if isinstance(x, Tensor) and is_plain(x) and not x.is_complex()
-    }
+    tensors = {n: x for n, x in example.named().items() if isinstance(x, Tensor) and is_plain(x)}
+    arrays = {name: to_array(x) for name, x in tensors.items()}
+    specs = (TensorSpec(n, None, (None,) * x.ndim) for n, x in tensors.items())
     return Space(
         arrays,
-        axes(arrays) if axes else declared_axes(map(TensorSpec, arrays), arrays),
+        axes(arrays) if axes else declared_axes(specs, arrays),
         lambda checks, feeds, progress: check(
             checks, with_feeds(example, feeds).arguments, progress
         ),

@@ -68,7 +68,7 @@ class ExportAudit(Audit):
         self._runtimes = runtimes = Runtimes(stack, self.backend, self.reference)
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self._known: list[Finding] = []
-        self._checks, self._blamed, self._has_varied = Checks(), set[object](), False
+        self._checks, self._blamed, self._has_varied = self.new_checks(), set[object](), False
         paths = self._by_name if self.model is not None and self._graph and self.inputs else None
         self._sets = argument_sets(module, self.arguments, self.inputs, paths)
         name = type(module).__name__

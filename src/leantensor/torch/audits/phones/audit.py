@@ -74,7 +74,7 @@ class PhoneAudit(Audit):
         module, name = getattr(self.module, "_orig_mod", self.module), type(self.module).__name__
         self._example = Invocation(module, self.arguments, Modes.now()._replace(grad=False))
         self._sets = argument_sets(module, self.arguments, self.inputs)
-        self._phone, self._checks = stack.enter_context(Phone(self.backend)), Checks()
+        self._phone, self._checks = stack.enter_context(Phone(self.backend)), self.new_checks()
         self._heading = Heading(
             model=os.fspath(self.file or f"{name}, converted"),
             original=name,

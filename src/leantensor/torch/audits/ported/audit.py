@@ -55,7 +55,7 @@ class PortAudit(Audit):
                 )
         self._modes = Modes.now()._replace(grad=False, inference=False)
         self._sets = argument_sets(self.module, self.arguments, self.inputs)
-        self._checks = Checks()
+        self._checks = self.new_checks()
         names = [getattr(x, "__name__", type(x).__name__) for x in (self.module, self.original)]
         self._heading = Heading(
             model=names[0],
