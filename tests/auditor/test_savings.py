@@ -2,15 +2,20 @@
 
 import json
 import threading
+import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import numpy as np
 import pytest
 
 import leantensor as lt
+from leantensor.auditor import driver
 from leantensor.auditor.align.original import Original
-from leantensor.auditor.checks import fusions, nodes, replay
+from leantensor.auditor.checks import fusions, nodes, replay, suite
 from leantensor.auditor.numerics import envelope
+from leantensor.auditor.time_limit import end_if_abandoned
 from leantensor.auditor.walk import outputs_of
 from leantensor.backends.runner import Runner
 from leantensor.formats.onnx.reference import Reference
@@ -137,3 +142,50 @@ def test_noise_never_overwrites_a_tensor_that_is_passed_on():
     subject = OnnxSubject(load_graph(model), {"x": x}, Reference(runner, runner), runner)
     assert outputs_of(subject, envelope.Noise(subject, 0))["y"].any()
     assert np.array_equal(x, normal(99, 99))
+
+
+def test_nor_one_that_an_operator_keeps():
+    model = parse("g (float[99, 99] x) => (float[99, 99] y) { y = Exp(x) }")
+    runner, kept = Runner("numpy"), normal(99, 99, seed=1)
+    subject = OnnxSubject(load_graph(model), {"x": kept * 0}, Reference(runner, runner), runner)
+    operator = subject.reference.operator(subject.graph, subject.nodes[0])
+    operator.run, operator.keeps_results = lambda _: [kept], True
+    assert not np.array_equal(outputs_of(subject, envelope.Noise(subject, 0))["y"], kept)
+    assert np.array_equal(kept, normal(99, 99, seed=1))
+
+
+def test_an_audit_that_ends_between_two_findings_leaves_no_helper_at_work(monkeypatch):
+    ended = threading.Event()
+
+    def endless(*_):
+        try:
+            while True:
+                end_if_abandoned()
+                time.sleep(0.01)
+        finally:
+            ended.set()
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(suite, "align_with", endless)
+    monkeypatch.setattr(driver, "end_if_abandoned", lambda: time.sleep(0.1) or interrupt())
+    model, feeds = tower(2)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        lt.audit(model, feeds, original=model)
+    assert (ended.is_set(), caught.value.report.partial) == (True, True)
+
+
+def test_a_busy_worker_is_not_handed_to_another_level():
+    def graph_of(op_type):
+        return load_graph(
+            parse(f"g (float[999, 999] x) => (float[999, 999] y) {{ y = {op_type}(x) }}")
+        )
+
+    feeds = {"x": normal(999, 999)}
+    with Runner("onnxruntime") as runner, ThreadPoolExecutor(1) as pool:
+        negated = [pool.submit(runner.run, graph_of("Neg"), feeds) for _ in range(6)]
+        negated[0].result()
+        for _, other in islice(runner.levels(), 2):
+            assert np.array_equal(other.run(graph_of("Abs"), feeds)["y"], abs(feeds["x"]))
+        assert all(np.array_equal(x.result()["y"], -feeds["x"]) for x in negated)

@@ -32,7 +32,7 @@ from leantensor.auditor.report.audit_report import AuditReport
 from leantensor.auditor.report.data import OutputResult, Strength
 from leantensor.auditor.report.phrases import EXPECTED, ORIGINAL, REFERENCE
 from leantensor.auditor.tasks import is_cache
-from leantensor.auditor.time_limit import end_if_abandoned, finishes_by
+from leantensor.auditor.time_limit import closing_generators, end_if_abandoned, finishes_by
 from leantensor.auditor.verdict import collect, decide
 from leantensor.feeds.expected import saved_outputs
 from leantensor.feeds.sets import Inputs
@@ -111,7 +111,8 @@ def run_audit(
         resources = stack.pop_all()
 
     def work() -> None:
-        with resources:  # on the thread that uses them, which may outlast the time limit
+        # On the thread that uses them, which may outlast the time limit.
+        with resources, closing_generators():
             collect(run.check_all(), run.findings)
 
     deadline = None if gate.time_limit is None else gate.start + gate.time_limit

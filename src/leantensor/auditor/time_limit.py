@@ -3,15 +3,17 @@
 import contextvars
 import threading
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from concurrent import futures
+from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
 Result = TypeVar("Result")
 
 _UNWINDING_SECONDS = 1.0
 _THREAD = "leantensor audit"
-_ABANDONED = contextvars.ContextVar[threading.Event | None]("abandoned", default=None)
+_ABANDONED = contextvars.ContextVar[tuple[threading.Event, ...]]("abandoned", default=())
 
 
 class _Abandoned(BaseException):
@@ -20,18 +22,28 @@ class _Abandoned(BaseException):
 
 def end_if_abandoned() -> None:
     """Work calls this often, and unwinds from here once nobody waits for it."""
-    if (abandoned := _ABANDONED.get()) and abandoned.is_set():
+    if any(x.is_set() for x in _ABANDONED.get()):
         raise _Abandoned
 
 
 def has_deadline() -> bool:
     """Whether the work that calls this may be abandoned."""
-    return _ABANDONED.get() is not None
+    return bool(_ABANDONED.get())
 
 
 def is_work_left_running() -> bool:
     """Whether abandoned work is still inside one long call."""
     return any(x.name == _THREAD for x in threading.enumerate())
+
+
+@contextmanager
+def closing_generators() -> Iterator[None]:
+    """An exception's frames would keep them open, and their helpers at work, until a collection."""
+    try:
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 class Helpers:
@@ -54,7 +66,7 @@ class Helpers:
 
     def start(self, work: Callable[..., Result], *arguments: Any) -> futures.Future[Result]:
         context = contextvars.copy_context()
-        context.run(_ABANDONED.set, self._abandoned)
+        context.run(_ABANDONED.set, (*_ABANDONED.get(), self._abandoned))
         self._running.add(future := self._pool.submit(context.run, work, *arguments))
         future.add_done_callback(self._running.discard)
         return future
@@ -80,7 +92,7 @@ def finishes_by(
     ended, abandoned, failures = threading.Event(), threading.Event(), list[BaseException]()
 
     def run() -> None:
-        _ABANDONED.set(abandoned)
+        _ABANDONED.set((abandoned,))
         try:
             work()
         except BaseException as error:

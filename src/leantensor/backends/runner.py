@@ -87,8 +87,8 @@ class Runner:
 
     def rest(self) -> None:
         """Lend the worker to another runner, unless it holds a graph."""
-        if self._remote and self._served is None:
-            self._remote.close()
+        if self._served is None:
+            self._hand_back()
 
     def notes(self) -> list[str]:
         """What a reader must know about the runs so far."""
@@ -116,7 +116,7 @@ class Runner:
         choice = self._remote.choice
         levels = choice.backend.option_values.get("optimize")
         for level in levels if isinstance(levels, tuple) else ():
-            self._remote.close()  # for the other runner to take, and to give back
+            self._hand_back()  # for the other runner to take, and to give back
             with self._like(format_spec(self.name, {**choice.options, "optimize": level})) as other:
                 other.deadline, other._has_worked = self.deadline, self._has_worked
                 yield level, other
@@ -147,6 +147,11 @@ class Runner:
             return [self.run(graph, feeds)]
         session = self._engine.prepare(self._suited(graph, feeds), purpose="racing")
         return self._guarded(graph, lambda: session.run_repeatedly(feeds, watched, seconds))
+
+    def _hand_back(self) -> None:
+        with self._turn:  # Another thread may be waiting for that worker's answer.
+            if self._remote:
+                self._remote.close()
 
     def _like(self, spec: str) -> "Runner":
         return Runner(spec)

@@ -24,6 +24,7 @@ class Operator(abc.ABC):
     """
 
     source: str
+    keeps_results = True  # whether it may hold on to an array that it gives
 
     def __init__(
         self, op_type: str, error_model: ErrorModel, attributes: Attributes | None = None

@@ -44,7 +44,7 @@ class Checks:
     ) -> Iterator[Finding]:
         with Helpers(1, subject.cancel) as helpers:
             early = None
-            # The alignment needs no backend, so it can use the time that is spent waiting for one.
+            # The alignment seldom needs the backend, so it uses the time spent waiting for that.
             if original and _suits_a_helper(subject) and _suits_a_helper(original.subject):
                 early = helpers.start(align_with, subject, original, lambda *_: None)
 

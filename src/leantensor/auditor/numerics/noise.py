@@ -275,11 +275,13 @@ class Noise:
 
 def _is_its_own(step: Step, result: Array) -> bool:
     """Whether it is large, and no other tensor would see it change."""
-    is_alone = len(step.outputs) == 1 and step.source is None and result.size > _MANY_TERMS
+    if not step.operator or step.operator.keeps_results or step.source or len(step.outputs) > 1:
+        return False
     are_apart = (
-        not isinstance(x, list) and not np.may_share_memory(x, result) for x in step.operands
+        x is None or (isinstance(x, np.ndarray) and not np.may_share_memory(x, result))
+        for x in step.operands
     )
-    return is_alone and result.flags.writeable and all(are_apart)
+    return result.size > _MANY_TERMS and result.flags.writeable and all(are_apart)
 
 
 def _is_short(step: Step) -> bool:

@@ -34,7 +34,10 @@ class Reference:
         self._operators: dict[Node, Operator | str] = {}
         self._bodies: dict[Node, dict[str, Graph]] = {}
         # A graph is walked many times, and must not wait for the same hang in each walk.
-        self._crashes: dict[tuple[str, str], str] = {}
+        self._crashes: dict[tuple[str, Node], str] = {}
+
+    def cancel(self) -> None:
+        self._runner.cancel()
 
     def operator(self, graph: Graph, node: Node) -> Operator | None:
         if node not in self._operators:
@@ -101,7 +104,7 @@ class Reference:
     def _unless_it_crashed(
         self, runner: Runner, step: Step, run_on: Callable[[Runner], Results]
     ) -> Results:
-        key = (runner.spec, step.node.name)
+        key = (runner.spec, step.node)
         if key not in self._crashes:
             try:
                 return run_on(runner)

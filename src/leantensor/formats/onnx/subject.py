@@ -167,6 +167,7 @@ class OnnxSubject(Subject):
 
     def cancel(self) -> None:
         self.runner.cancel()
+        self.reference.cancel()
 
     @property
     def has_hung(self) -> bool:

@@ -15,7 +15,7 @@ _BLOCK = 2**16  # elements
 
 
 class NativeOperator(Operator):
-    source = "leantensor"
+    source, keeps_results = "leantensor", False
 
     def __init__(
         self, op_type: str, definition: Definition, attributes: dict[str, Any], output_count: int

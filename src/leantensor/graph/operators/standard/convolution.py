@@ -100,7 +100,7 @@ def _by_kernel(
     left = Stack(np.broadcast_to(filters, (len(x), *filters.shape)), 2, weights.ndim - 1)
     right = Stack(windows.reshape(*groups, weights.shape[1], *windows.shape[2:]), 2, len(axes))
     if bias is not None:
-        bias = np.broadcast_to(bias, (len(x), len(weights))).reshape(math.prod(groups), -1)
+        bias = np.broadcast_to(bias.ravel(), (len(x), len(weights))).reshape(math.prod(groups), -1)
     result = stacked_product(left, right, work, dtype, bias)
     return result.reshape(len(x), len(weights), *(axis.count for axis in axes))
 

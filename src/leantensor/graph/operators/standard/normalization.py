@@ -117,7 +117,8 @@ def instance_normalization(
     work: DType,
     rounded: DType | None = None,
 ) -> Array:
-    if rounded is not None and x.size >= _LEAST_FOR_A_KERNEL and not sums_plainly():
+    is_usual = scale.shape == bias.shape == x.shape[1:2] and not sums_plainly()
+    if rounded is not None and x.size >= _LEAST_FOR_A_KERNEL and is_usual:
         return instance_norm(x, scale, bias, epsilon)
     x, scale, bias = (widen(values, work) for values in (x, scale, bias))
     return group_normalization(x, scale, bias, epsilon=epsilon, num_groups=x.shape[1])
