@@ -78,7 +78,8 @@ def main() -> None:
         print(row, flush=True)
         if not explore:
             publish(name, row)
-        surprises += [name] if report["verdict"] not in entry.verdicts else []
+        allowed = (*entry.verdicts, *["faulty"] * bool(explore and entry.fails_a_search))
+        surprises += [name] if report["verdict"] not in allowed else []
     if surprises:
         sys.exit(f"Unconfirmed verdicts: {', '.join(surprises)}. See {FOLDER / 'reports'}")
 

@@ -30,6 +30,7 @@ class Entry(NamedTuple):
     original: File | None = None
     backend: str = "onnxruntime"
     verdicts: tuple[str, ...] = ("clean",)
+    fails_a_search: bool = False  # as docs/zoo.md confirms
 
     def copy(self, suffix: str, form: str, model: File) -> "Entry":
         """A converted model, to be held to this one."""
@@ -68,7 +69,7 @@ def _text() -> Iterator[Entry]:
     )
     yield bert
     fused = bert.converted("optimised", "float32, optimised", optimised, "bert", 12, 768)
-    yield fused
+    yield fused._replace(fails_a_search=True)
     yield fused.converted("float16", "float16, optimised", float16)
     yield fused.converted("int8", "int8, dynamic, optimised", dynamic_int8)
     t5 = Entry("t5", "T5-small", "text", SCRIPT, sources.t5, sources.t5_tokens)

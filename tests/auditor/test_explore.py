@@ -216,3 +216,13 @@ def test_resized_and_changed_inputs_keep_their_meaning(length, rows, change, see
     assert (feeds["x"].shape, feeds["mask"].shape) == ((rows, length), (rows, length + 1))
     assert (feeds["position_ids"] == np.arange(length)).all()
     assert 1 <= feeds["lengths"].min() <= feeds["lengths"].max() <= length
+
+
+@given(st.integers(1, 40))
+def test_a_mask_of_another_length_keeps_its_padding_on_one_side(length):
+    mask = np.array([[1] * 7, [1, 1, 1, 0, 0, 0, 0], [0, 0, 0, 0, 0, 1, 1]])
+    space = Space({"mask": mask}, {"n": [("mask", 1)]}, check=None)
+    full, right, left = space.resized(space.example, {"n": length})["mask"].tolist()
+    assert (full, right, left) == ([1] * length, sorted(right, reverse=True), sorted(left))
+    assert right[0] == left[-1] == 1
+    assert length < 7 or right[-1] == left[0] == 0

@@ -21,6 +21,7 @@ from leantensor.program.plain_text import count_of
 _COMPARED = ("float16", "bfloat16", "float32", "float64", "int32", "int64", "bool")
 _WIDTHS = (16, 32, 64, 128, 256)  # the last stands for all wider rows
 _FEW_BAGS, _MANY_BAGS = 4, 2**14  # for one thread, and for several
+_LONG = 512
 
 
 def warm_cache() -> None:
@@ -61,6 +62,10 @@ def _compare() -> None:
 
 def _audit() -> None:
     lt.audit(build_encoder(faulty=True), original=build_encoder(faulty=False), backend="numpy")
+    tokens = {
+        "input_ids": np.arange(8 * _LONG).reshape(8, _LONG) % 100
+    }  # for large tensors' kernels
+    lt.audit(build_encoder(faulty=False), tokens, backend="numpy")
 
 
 def _reduce_and_update() -> None:

@@ -227,7 +227,10 @@ class Cursor:
         candidates = list(dict.fromkeys(filter(None, [bound, partner, *found[:_MOST_CANDIDATES]])))
         for at, theirs in enumerate(candidates):
             is_short = theirs == partner and len(region.varying) < _FEW_NODES
-            is_known = theirs in (bound, *named) or (is_short and not self._is_trial)
+            # Most trials fail, and noise in all the layers after one would cost minutes.
+            is_hopeless = self._is_trial and not is_narrow and theirs not in near
+            is_named = theirs in named and not (is_hopeless and is_float(got))
+            is_known = theirs == bound or is_named or (is_short and not self._is_trial)
             runs = THOROUGH if is_known else QUICK * (theirs in near and (is_narrow or at < 2))
             runs *= misses < _MOST_MISSES or theirs == bound
             is_clipped = is_known and bool(runs) and Trait.QUANTISED in traits

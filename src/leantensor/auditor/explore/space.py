@@ -76,7 +76,7 @@ class Space:
         return {dim: feeds[x[0][0]].shape[x[0][1]] for dim, x in self.axes.items()}
 
     def resized(self, feeds: Values, sizes: Sizes) -> dict[str, Value]:
-        """Each input is cut short, or repeats its own values, so that ids and masks stay valid."""
+        """Each input is cut short, or repeats its own values, so that ids stay valid."""
         old, made = self.sizes_of(feeds), dict(feeds)
         new = old | dict(sizes)
         for dim, terms in self._sums.items():
@@ -162,6 +162,8 @@ def _use_of(name: str, x: Value) -> Use:
 
 
 def _resized(x: Array, axis: int, size: int, use: Use) -> Array:
+    if use == "mask" and axis == x.ndim - 1:
+        return _resized_mask(x, size)
     laps, places = np.divmod(np.arange(size), x.shape[axis])
     made = np.moveaxis(x.take(places, axis), axis, -1)
     if use == "floats":  # or a mean over the axis would not change
@@ -169,3 +171,11 @@ def _resized(x: Array, axis: int, size: int, use: Use) -> Array:
     elif use == "order" and axis == x.ndim - 1:
         made = made + laps * x.shape[axis] if (np.diff(x) == 1).all() else np.sort(made)
     return np.ascontiguousarray(np.moveaxis(made, -1, axis), x.dtype)
+
+
+def _resized_mask(x: Array, size: int) -> Array:
+    """Its padding stays on one side, and no row is left with nothing else."""
+    if size >= x.shape[-1]:
+        return x.take(np.arange(size) * x.shape[-1] // size, -1)
+    start = x[..., :size]
+    return np.where(start.any(-1, keepdims=True), start, x[..., -size:])

@@ -290,6 +290,8 @@ def _is_short(step: Step) -> bool:
 
 
 def _as_operand(noisy: Array, exact: Array, may_be_wide: bool) -> Array:
+    if noisy.dtype == exact.dtype:  # `jitter` has kept it in range.
+        return noisy
     with np.errstate(all="ignore"):
         fits = np.isfinite(np.asarray(noisy, exact.dtype))
         return np.where(fits, noisy, exact).astype(FLOAT64 if may_be_wide else exact.dtype)
