@@ -31,22 +31,24 @@ _PEER_SECONDS = 240
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "repaired.onnx")
-        yield from _float16("ResNet-18", resnet18(), sources.cat_image(), output)
+        yield from _float16("ResNet-18", resnet18(), sources.cat_image(), output, rounds=5)
         flan, tokens = sources.flan_t5_encoder(), sources.t5_encoder_tokens()
         yield from _float16("FLAN-T5-small encoder", flan, tokens, output)
         yield from _int8(output)
         _check_minilm(output)
 
 
-def _float16(name: str, source: Path, inputs: Path, output: Path) -> Iterator[Row]:
+def _float16(name: str, source: Path, inputs: Path, output: Path, rounds: int = 1) -> Iterator[Row]:
     feeds = dict(np.load(inputs))
     expected, plain = _by_onnxruntime(source, feeds), _without_casts_to_float(source)
-    start = time.perf_counter()
-    lt.repair(source, feeds, output=output, to="float16", max_error=_BOUND).raise_if_failed()
-    middle = time.perf_counter()
-    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-        theirs, peer = _by_peer(plain, feeds)
-    end = time.perf_counter()
+    times = []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        lt.repair(source, feeds, output=output, to="float16", max_error=_BOUND).raise_if_failed()
+        middle = time.perf_counter()
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            theirs, peer = _by_peer(plain, feeds)
+        times.append((middle - start, time.perf_counter() - middle))
     models, work = (onnx.load(output), theirs), f"{name} to float16"
     errors = [100 * _error(_strictly(x, feeds), expected) for x in models]
     sizes = [x.ByteSize() / MIB for x in models]
@@ -54,7 +56,7 @@ def _float16(name: str, source: Path, inputs: Path, output: Path) -> Iterator[Ro
     yield Row(f"{work}, error in `onnx.reference`", peer, *errors, "%")
     yield Row(f"{work}, size", peer, *sizes, "MiB")
     yield Row(f"{work}, size", "float32", sizes[0], source.stat().st_size / MIB, "MiB", 1 / 0.55)
-    yield Row(f"{work}, time, ours with its audit", peer, middle - start, end - middle, "s")
+    yield Row(f"{work}, time, ours with its audit", peer, *np.median(times, 0), "s", 1 / 2)
 
 
 def _by_peer(model: onnx.ModelProto, feeds: Feeds) -> tuple[onnx.ModelProto, str]:

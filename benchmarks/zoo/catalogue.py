@@ -92,7 +92,8 @@ def _text() -> Iterator[Entry]:
         "smollm2", "SmolLM2-135M, one step", "text", BY_HAND, sources.smollm2, sources.smollm2_step
     )
     yield smol
-    yield smol.converted("4bit", "4-bit, int8 activations", four_bit, 4)
+    small = smol.converted("4bit", "4-bit, int8 activations", four_bit, 4)
+    yield small._replace(fails_a_search=True)
 
 
 def _vision() -> Iterator[Entry]:
