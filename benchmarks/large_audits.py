@@ -17,14 +17,14 @@ _AUDIT = "import sys, leantensor as lt; assert lt.audit(sys.argv[1]).verdict == 
 
 def rows() -> Iterator[Row]:
     seconds, peak = {}, 0.0
-    for size in (1, 8):
+    for size in (1, 1, 8):  # The first compiles the kernels.
         path, start = decoder(size), time.perf_counter()
         peak = tree_peak_mib(_AUDIT, path)
         seconds[size] = time.perf_counter() - start
     work = "`audit`, a decoder with 8 GiB of weights"
     yield Row(f"{work}, time", "8 times one with 1 GiB", seconds[8], 8 * seconds[1], "s")
     yield Row(f"{work}, peak memory", "its weights", peak, 8 * 1024, "MiB", 1 / 1.3)
-    short, long = map(_on_a_chain, (2_000, 16_000))
+    _, short, long = map(_on_a_chain, (500, 2_000, 16_000))
     yield Row("`audit`, a chain of 16,000 nodes", "8 times one of 2,000", long, 8 * short, "s")
     yield Row(
         "`audit --scheduler`, MiniLM, 12 sets, two workers",

@@ -67,6 +67,20 @@ def test_noise_in_the_last_nodes_explains_only_what_rounding_does(factor, verdic
         assert sorted(report.culprits[0].nodes) == ["s7", "t7"]
 
 
+def test_noise_in_the_last_nodes_is_soon_given_up(monkeypatch):
+    model, feeds = tower(2)
+    runner, runs, real = Runner("numpy"), [], envelope.Noise
+    subject = OnnxSubject(load_graph(model), feeds, Reference(runner, runner), runner)
+    right = outputs_of(subject)
+    got = {"h2": right["h2"].copy()}
+    got["h2"][5, 5] += 2e-4
+    monkeypatch.setattr(envelope, "Noise", lambda *given: runs.append(given[1]) or real(*given))
+    for most, made in ((envelope.BRIEF, 1), (envelope.QUICK, envelope.THOROUGH)):
+        runs.clear()
+        found = envelope.judge_outputs(subject, got, right, envelope.Leeway(), most)
+        assert (found["h2"].status, len(runs)) == ("differs", made)
+
+
 def test_a_hasty_search_skips_only_short_windows_whose_like_it_has_tried():
     model, feeds = tower(30)
     runner = Runner("numpy")

@@ -92,7 +92,7 @@ class Survey:
             self.shapes[step.node.name] = step.shapes
         self.has_infinite_halves |= not all(np.isfinite(x).all() for x in halves)
         self.has_open_values |= bool(step.open_places)
-        passes_nan_on = step.model.correctly_rounded or step.model.multiplies
+        passes_nan_on = step.model.correctly_rounded or step.model.multiplies or _is_view(step)
         if not (self.has_open_values or (passes_nan_on and all(map(is_float, step.outputs)))):
             self.has_open_values = any(has_nan(x) for x in _varying(step))
         if step.doubt:
@@ -306,6 +306,16 @@ def _has_wrong_form(step: Step, got: Results) -> bool:
     """Chance excuses a random operator's values, not their shape or type."""
     pairs = zip(got, step.outputs, strict=True) if step.is_random and not step.has_bodies else ()
     return any(x is not None and describe_value(x) != describe_value(y) for x, y in pairs)
+
+
+def _is_view(step: Step) -> bool:
+    """Of all of its first operand, as after a Reshape or a Transpose."""
+    pairs = zip(step.operands, step.outputs[:1], strict=False)
+    is_move = step.model.arithmetic is Arithmetic.MOVES
+    return is_move and any(
+        is_float(a) and is_float(b) and a.size == b.size and np.may_share_memory(a, b)
+        for a, b in pairs
+    )
 
 
 def _varying(step: Step) -> Iterator[Any]:

@@ -20,6 +20,7 @@ from leantensor.auditor.numerics.deviation import (
     tensor_pairs,
 )
 from leantensor.auditor.numerics.envelope import (
+    BRIEF,
     QUICK,
     THOROUGH,
     Leeway,
@@ -97,7 +98,7 @@ def run_whole(subject: Subject, survey: Survey, seconds: float = REPEAT_SECONDS)
 def _by_the_tail(survey: Survey, got: Values, expected: Values) -> dict[str, Outcome] | None:
     """A run with noise in only its last nodes is a right one too, and mostly reaches far enough."""
     if survey.tail and not survey.is_coarse and output_error(got, expected) < _SLIGHT_ERROR:
-        outcomes = judge_outputs(survey.tail, got, expected, Leeway(), 1)
+        outcomes = judge_outputs(survey.tail, got, expected, Leeway(), BRIEF)
         if all(x.status != "differs" for x in outcomes.values()):
             return outcomes
     return None

@@ -31,6 +31,7 @@ from leantensor.program.errors import BackendError
 from leantensor.program.values import Value, Values
 
 QUICK, THOROUGH = 4, 24  # the most noisy runs; a near miss always gets the second
+BRIEF = 3  # for a short cut, which is given up unless it nearly succeeds
 _BY_LUCK = 32  # times its limit: how far off an element may seem after a few runs
 _NEAR = 4
 _FEW_NODES = 64
@@ -96,7 +97,8 @@ def judge_outputs(
         for run in range(first, THOROUGH if most_runs else 0):
             if not any(x.may_still_grow(run, most_runs) for x in unsettled().values()):
                 return run
-            make = partial(Noise, subject, run, computed_in, leeway.stored)
+            is_light = run < QUICK and all(x.needs_only_luck for x in unsettled().values())
+            make = partial(Noise, subject, run, computed_in, leeway.stored, is_light)
             outputs = outputs_of(subject, noise := make())
             for name in outputs.keys() & unsettled():
                 spreads[name].add_noisy_run(outputs[name], make, noise)
@@ -150,9 +152,16 @@ class _Spread:
     def is_near_miss(self) -> bool:
         return self._excess.share < _NEAR
 
+    @property
+    def needs_only_luck(self) -> bool:
+        """Whether the noise is large enough, and has only happened to spare some elements."""
+        return self.is_near_miss and self._excess.overall <= 1
+
     def may_still_grow(self, run: int, most_runs: int) -> bool:
         """A smooth spread is known after three runs, but not each element's; nor a near-tie."""
         share, _, overall = self._excess
+        if most_runs == BRIEF:
+            return not run or (run < BRIEF and self.is_near_miss)
         if overall <= 1 and (share < _BY_LUCK or run < QUICK):
             return True
         if self._steps_levels and run < LEVEL_RUNS and (overall < _NEAR or most_runs == THOROUGH):

@@ -164,16 +164,23 @@ class Probe:
 class Noise:
     """A rule that computes each node as another right kernel might.
 
-    The first two runs are cheap. Later ones also round the operands of sums, and add plainly.
-    `computed_in` is a narrower type that the backend is known to use. With `stored`, all operands
-    are rounded copies of truer values: by one step of a narrow type, or this many of a wide one.
+    The first two runs are cheap, and so is a light one. Others also round the operands of sums,
+    and add plainly. `computed_in` is a narrower type that the backend is known to use. With
+    `stored`, all operands are rounded copies of truer values: by one step of a narrow type, or this
+    many of a wide one.
     """
 
     def __init__(
-        self, subject: Subject, run: int, computed_in: DType | None = None, stored: float = 0
+        self,
+        subject: Subject,
+        run: int,
+        computed_in: DType | None = None,
+        stored: float = 0,
+        is_light: bool = False,
     ) -> None:
         self._subject, self._run, self._narrower, self._stored = subject, run, computed_in, stored
         self._rng = np.random.default_rng(run)
+        self._is_thorough = run > 1 and (bool(stored) or not is_light)
         self._dequantised: set[str] = set()
         self.takes_steps = False  # so that one step of a result is no sign of a fault
         self.steps_levels = False  # of weights
@@ -211,7 +218,7 @@ class Noise:
         return None
 
     def _manner(self, step: Step) -> Manner:
-        model, is_due = step.model, self._run and self._run % 2 == 0
+        model, is_due = step.model, self._is_thorough and self._run % 2 == 0
         is_plain = is_due and model.sums and not (model.multiplies and _is_short(step))
         is_wide = all(x.itemsize == 4 for x in step.operands if is_float(x))
         lean = self._rng.uniform(-_LEAN, _LEAN)
@@ -242,7 +249,7 @@ class Noise:
             # What a cast reads is rounded again, so less than a subnormal step would be lost.
             tiny = underflow(dtype) * (1 if model.converts else 0.5 / MARGIN)
             return x if _is_exact(x) else _as_operand(self._restored(x, size, tiny), x, rounds)
-        if dtype != x.dtype or (self._run > 1 and rounds and not model.pointwise):
+        if dtype != x.dtype or (self._is_thorough and rounds and not model.pointwise):
             return _as_operand(jitter(x, size, self._rng, dtype), x, rounds)
         return x
 
