@@ -176,6 +176,6 @@ def _resized(x: Array, axis: int, size: int, use: Use) -> Array:
 def _resized_mask(x: Array, size: int) -> Array:
     """Its padding stays on one side, and no row is left with nothing else."""
     if size >= x.shape[-1]:
-        return x.take(np.arange(size) * x.shape[-1] // size, -1)
+        return np.asarray(x.take(np.arange(size) * x.shape[-1] // size, -1))
     start = x[..., :size]
     return np.where(start.any(-1, keepdims=True), start, x[..., -size:])
