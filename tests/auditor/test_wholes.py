@@ -391,3 +391,20 @@ def test_a_slight_bias_of_a_right_kernel_may_add_up_with_the_depth(fused_gain, c
     report = lt.audit(model, {"z0": normal(500) / 100}, backend=backend)
     assert blamed(report) == culprits, str(report)
     assert report.outputs[0].error > 5e-5
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(2e-7, "clean"), (2e-5, "faulty")])
+def test_half_precision_nodes_that_run_in_float32_have_its_floor(offset, verdict):
+    """In float16 the Tanh is exactly -1, and a large factor brings out what float32 leaves."""
+    text = """g (float16[40, 32] x, float16[40, 32] k) => (float16[40, 32] y) {
+        t = Tanh(x) a = Add(t, one) y = Mul(a, k) }"""
+    feeds = {"x": np.float16(normal(40, 32)), "k": np.float16(normal(40, 32, seed=1))}
+    feeds["x"][3, 5], feeds["k"][3, 5] = -7.5, 6e4
+
+    def backend(path, given):
+        got = dict(lt.GraphModel(onnx.load(path)).execute(given))
+        if "x" in given and list(got) == ["y"]:
+            got["y"] = np.float16((np.tanh(np.float64(given["x"])) + offset + 1) * given["k"])
+        return got
+
+    assert lt.audit(parse(text, one=np.float16(1)), feeds, backend=backend).verdict == verdict

@@ -9,12 +9,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from leantensor.auditor.numerics.deviation import (
     Deviation,
     are_alike,
     cast_like,
     distance,
     furthest,
+    is_float,
     tensor_pairs,
     worst_of,
 )
@@ -34,6 +37,7 @@ QUICK, THOROUGH = 4, 24  # the most noisy runs; a near miss always gets the seco
 BRIEF = 3  # for a short cut, which is given up unless it nearly succeeds
 _BY_LUCK = 32  # times its limit: how far off an element may seem after a few runs
 _NEAR = 4
+_FLOAT32_FLOOR = 2 * 2.0**-24
 _FEW_NODES = 64
 _MOST_WITNESSED = 512  # nodes in one run; each costs the backend a compilation
 
@@ -122,6 +126,12 @@ def judge_outputs(
             for name in outputs.keys() & unsettled():
                 spreads[name].excuse_reached(outputs[name], of_nan)
     add_noisy_runs(made)  # what is now excused may have made them give up
+    may_be_wide = most_runs and leeway.has_halves and not leeway.stored and unsettled()
+    if may_be_wide and any(subject.model_of(x).near_one for x in subject.nodes):
+        # Half precision rounds this noise away, but a run in float32 keeps it, as in 1 + tanh(x).
+        ends = [outputs_of(subject, in_float32(lift=x)) for x in (0, _FLOAT32_FLOOR)]
+        for name in ends[0].keys() & ends[1].keys() & unsettled().keys():
+            spreads[name].add_move(ends[0][name], ends[1][name])
     names = set(leeway.loose)
     # A slight bias of a right kernel grows with the depth, and noise only with its root.
     is_near = not subject.is_costly and all(x.is_near_miss for x in unsettled().values())
@@ -175,6 +185,16 @@ class _Spread:
         for tensor, moved in self._beside(value):
             tensor.widen(moved, noise.takes_steps)
         self._reconsider(value, make)
+
+    def add_move(self, start: Value, end: Value) -> None:
+        """As far as it is between these two, from any centre."""
+        for (tensor, a), (_, b) in zip(self._beside(start), self._beside(end), strict=False):
+            if is_float(a) and are_alike(a, tensor.expected) and are_alike(a, b):
+                with np.errstate(all="ignore"):
+                    move = np.nan_to_num(b - a, posinf=0, neginf=0)
+                    tensor.widen(np.asarray(tensor.expected + move), takes_steps=False)
+        if self._measure():
+            self.outcome = self.outcome._replace(status="rounding")
 
     def add_centre(self, value: Value, make: Callable[[], Rule]) -> None:
         for tensor, centre in self._beside(value):

@@ -17,13 +17,19 @@ class Headroom:
     """A rule that keeps a tensor in float32 where its own type would overflow.
 
     It does so for all half-precision tensors if `always`, as CPUs do, and never for the results
-    of the nodes named in `strict`.
+    of the nodes named in `strict`. `lift` is added to the wide results that have the rounding of 1.
     """
 
     def __init__(
-        self, subject: Subject, *, always: bool = False, strict: Container[str] = ()
+        self,
+        subject: Subject,
+        *,
+        always: bool = False,
+        strict: Container[str] = (),
+        lift: float = 0.0,
     ) -> None:
         self._subject, self._always, self._strict = subject, always, strict
+        self._lift = lift
         self.held: dict[str, DType] = {}  # the declared type of each that is kept in float32
 
     def __call__(self, step: Step) -> None:
@@ -71,7 +77,10 @@ class Headroom:
         is_cast = step.model.converts and step.model.arithmetic is Arithmetic.DISCRETE
         if is_cast and is_float(true[0]) and is_half(step.outputs[0]):
             return true[:1]
-        return rerun(step, [widen(x, FLOAT32) for x in true])
+        wide = rerun(step, [widen(x, FLOAT32) for x in true])
+        if wide and self._lift and step.model.near_one:
+            return [np.asarray(x + self._lift) if is_float(x) else x for x in wide]
+        return wide
 
 
 def _finite(value: Value) -> Value | Array:
