@@ -62,10 +62,8 @@ def _compare() -> None:
 
 def _audit() -> None:
     lt.audit(build_encoder(faulty=True), original=build_encoder(faulty=False), backend="numpy")
-    tokens = {
-        "input_ids": np.arange(8 * _LONG).reshape(8, _LONG) % 100
-    }  # for large tensors' kernels
-    lt.audit(build_encoder(faulty=False), tokens, backend="numpy")
+    ids = np.arange(8 * _LONG).reshape(8, _LONG) % 100  # for the kernels of large tensors
+    lt.audit(build_encoder(faulty=False), {"input_ids": ids}, backend="numpy")
 
 
 def _reduce_and_update() -> None:

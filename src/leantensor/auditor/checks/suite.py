@@ -79,9 +79,8 @@ class Checks:
                 continue
             seen.outputs = finding.outputs if isinstance(finding, Ran) else seen.outputs
             yield finding
-        for finding in (
-            check_original(aligned(original), original, seen, progress) if original else ()
-        ):
+        compared = check_original(aligned(original), original, seen, progress) if original else ()
+        for finding in compared:
             yield finding
             if isinstance(finding, Matched) and subject.offers == "taps":
                 for node in (x for x in subject.nodes if x.name in finding.errors and x.op_type):

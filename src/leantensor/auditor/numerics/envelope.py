@@ -6,7 +6,7 @@ from the reference's result, or from that of another run that is known to be rig
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -90,8 +90,12 @@ def judge_outputs(
     def unsettled() -> dict[str, _Spread]:
         return {name: x for name, x in spreads.items() if x.outcome.status == "differs"}
 
+    @cache
+    def outputs_by(make: Callable[[], Rule]) -> Values:
+        return outputs_of(subject, make())
+
     def try_centre(make: Callable[[], Rule]) -> None:
-        outputs = outputs_of(subject, make()) if unsettled() else {}
+        outputs = outputs_by(make) if unsettled() else {}
         for name in outputs.keys() & unsettled():
             spreads[name].add_centre(outputs[name], make)
 
@@ -129,15 +133,15 @@ def judge_outputs(
     may_be_wide = most_runs and leeway.has_halves and not leeway.stored and unsettled()
     if may_be_wide and any(subject.model_of(x).near_one for x in subject.nodes):
         # Half precision rounds this noise away, but a run in float32 keeps it, as in 1 + tanh(x).
-        ends = [outputs_of(subject, in_float32(lift=x)) for x in (0, _FLOAT32_FLOOR)]
-        for name in ends[0].keys() & ends[1].keys() & unsettled().keys():
-            spreads[name].add_move(ends[0][name], ends[1][name])
+        wide, lifted = outputs_by(in_float32), outputs_of(subject, in_float32(lift=_FLOAT32_FLOOR))
+        for name in wide.keys() & lifted.keys() & unsettled().keys():
+            spreads[name].add_move(wide[name], lifted[name])
     names = set(leeway.loose)
     # A slight bias of a right kernel grows with the depth, and noise only with its root.
     is_near = not subject.is_costly and all(x.is_near_miss for x in unsettled().values())
     is_due = (is_near or len(subject.nodes) <= _FEW_NODES) and not subject.converts_pieces
     most = _MOST_WITNESSED
-    if most_runs == THOROUGH and is_due and not leeway.stored:
+    if most_runs == THOROUGH and is_due and not leeway.stored and unsettled():
         most = max(most, len(subject.nodes))
         moving = Arithmetic.MOVES
         names.update(x.name for x in subject.nodes if subject.model_of(x).arithmetic is not moving)
